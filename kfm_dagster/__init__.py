@@ -1,0 +1,1 @@
+"""Dagster assets that are safe to run twice."""

@@ -1,0 +1,1 @@
+"""Checks that a result must pass before it is published."""

@@ -1,0 +1,1 @@
+"""Labels, FAIR+CARE and the protection of locations."""

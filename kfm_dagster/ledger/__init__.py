@@ -1,0 +1,1 @@
+"""The database of record: slots, operations, publications, the journal and the outbox."""

@@ -1,0 +1,1 @@
+"""Frozen records, keys and errors. Nothing here does I/O."""

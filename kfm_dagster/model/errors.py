@@ -1,0 +1,77 @@
+"""Errors. Their messages never hold a credential or a value from a non-public dataset."""
+
+
+class KfmError(Exception):
+    """The root of every error that this package raises."""
+
+
+class TransientError(KfmError):
+    """Raise this from a body or a sink for a fault that passes by itself, so that it is retried."""
+
+    def __init__(self, message: str = "", *, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class UsageError(KfmError):
+    """A declaration, setting or argument is wrong."""
+
+
+class MissingExtra(KfmError):
+    """A feature needs a library that is not installed."""
+
+
+class NotPublished(KfmError):
+    """The slot has no such version."""
+
+
+class NotCanonical(KfmError):
+    """A value that belongs in a key has no canonical form."""
+
+
+class NotStorable(KfmError):
+    """A value would not come back from the store equal."""
+
+
+class ArtifactDamaged(KfmError):
+    """An artifact is missing, or its bytes do not match its checksum."""
+
+
+class SourceError(KfmError):
+    """A source file cannot be chosen or read."""
+
+
+class SourceGone(SourceError):
+    """The chosen source file does not exist."""
+
+
+class BadEnvelope(KfmError):
+    """An event envelope or notification is refused."""
+
+
+class MaskRefused(KfmError):
+    """A mask cannot show that its result is safe."""
+
+
+class LedgerError(KfmError):
+    """The ledger cannot be used as it is."""
+
+
+class LockBusy(TransientError):
+    """A lock was not free within the time allowed."""
+
+
+class LockLost(TransientError):
+    """Another holder has taken the slot since this one locked it."""
+
+
+class Frozen(KfmError):
+    """A freeze or a spent error budget forbids new publications."""
+
+
+class Diverged(KfmError):
+    """A result that had to match the recorded one does not."""
+
+
+class Refused(KfmError):
+    """A decision or a publication is not allowed in the slot's present state."""

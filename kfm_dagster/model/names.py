@@ -1,0 +1,21 @@
+"""Names of datasets and partitions, made safe for paths and object keys."""
+
+import hashlib
+import re
+
+from kfm_dagster.model.records import Slot
+
+_PLAIN = re.compile(r"[a-z0-9][a-z0-9_-]{0,63}")
+
+
+def path_segment(name: str) -> str:
+    """One readable segment that no other name shares, even on a file system that ignores case."""
+    if _PLAIN.fullmatch(name):
+        return name
+    readable = re.sub(r"[^A-Za-z0-9_-]+", "_", name).strip("_-")[:48]
+    return f"{readable or '_'}.{hashlib.sha256(name.encode(errors='surrogatepass')).hexdigest()[:16]}"
+
+
+def slot_path(slot: Slot) -> str:
+    """`<dataset>/<partition>`, with `_` for no partition."""
+    return f"{path_segment(slot.dataset)}/{path_segment(slot.partition) if slot.partition else '_'}"

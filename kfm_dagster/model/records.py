@@ -1,0 +1,301 @@
+"""The records that the ledger keeps. They are stored as JSON, so a field may be added but never renamed."""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from enum import StrEnum
+from typing import Any, Literal
+
+from kfm_dagster.model.labels import Label, Protection
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Slot:
+    """A dataset and one of its partitions. The partition is empty if the dataset has none."""
+
+    dataset: str
+    partition: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.dataset}[{self.partition}]" if self.partition else self.dataset
+
+    def command(self, verb: str) -> str:
+        """The `kfm` command that applies `verb` to this slot, quoted for a shell."""
+        partition = ["--partition", self.partition] if self.partition else []
+        return f"kfm {verb} {shlex.join([self.dataset, *partition])}"
+
+
+class Outcome(StrEnum):
+    REPLAYED = "replayed"
+    SUPERSEDED = "superseded"
+    REVOKED = "revoked"
+    REBUILT = "rebuilt"
+    RELABELLED = "relabelled"
+    DUPLICATE = "duplicate"
+    UNCHANGED = "unchanged"
+    REUSED = "reused"
+    PUBLISHED = "published"
+    # An operator took the head back.
+    ROLLED_BACK = "rolled_back"
+    # These fail the step.
+    REJECTED = "rejected"
+    HELD = "held"
+    FROZEN = "frozen"
+    DIVERGED = "diverged"
+    FAILED = "failed"
+
+    @property
+    def ok(self) -> bool:
+        return self not in (Outcome.REJECTED, Outcome.HELD, Outcome.FROZEN, Outcome.DIVERGED, Outcome.FAILED)
+
+
+@dataclass(frozen=True, slots=True)
+class Artifact:
+    """Immutable bytes, and the codec that reads them. `name` is a file's or directory's own name."""
+
+    checksum: str
+    size: int
+    codec: str
+    name: str = ""
+
+    def same_content(self, other: "Artifact | None") -> bool:
+        return other is not None and (self.checksum, self.codec) == (other.checksum, other.codec)
+
+
+@dataclass(frozen=True, slots=True)
+class Profile:
+    """The shape of a table: its row count, and each column's name and type. It holds no value."""
+
+    rows: int
+    columns: tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Envelope:
+    """A KFM event that names a revision of a source. `source_uri` is normalised, so holds no credential."""
+
+    dataset_id: str
+    version: str
+    source_uri: str
+    partition: str = ""
+    event_id: str | None = None
+    event_type: str | None = None
+    correlation_id: str | None = None
+    pipeline: str | None = None
+    care_label: Label | None = None
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    provenance: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Revision:
+    """A source file that was seen, or named by an envelope.
+
+    `stamp` is what the file's metadata said. On a revision with a `snapshot`, an equal stamp proves that
+    the file still has the snapshot's bytes; it is None when nothing could prove that.
+    """
+
+    slot: Slot
+    uri: str
+    revision: str = ""
+    envelope: Envelope | None = None
+    stamp: str | None = None
+    snapshot: Artifact | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Input:
+    """One slot that an operation reads. `argument` is empty for a dependency that the body reads by itself.
+
+    In this ledger, `version` is the checksum of `artifact`, which publication `sequence` took from operation
+    `key`. Elsewhere it is the orchestrator's version. It is None if the slot has none.
+    """
+
+    argument: str
+    slot: Slot
+    version: str | None = None
+    artifact: Artifact | None = None
+    sequence: int = 0
+    key: str | None = None
+    protection: Protection = field(default_factory=Protection)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class MaskSettings:
+    """All that decides a mask's result."""
+
+    resolution: int
+    latitude: str | None
+    longitude: str | None
+    keep: tuple[str, ...]
+    min_count: int
+    bounds: tuple[float, float, float, float] | None
+
+    def satisfies(self, wanted: "MaskSettings") -> bool:
+        """Whether data under this mask shows no more than `wanted` would."""
+        return (
+            self.resolution <= wanted.resolution
+            and self.min_count >= wanted.min_count
+            and set(self.keep) <= set(wanted.keep)
+            and (self.latitude, self.longitude) == (wanted.latitude, wanted.longitude)
+            and wanted.bounds in (None, self.bounds)
+        )
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Recipe:
+    """What an operation key is made from. `config` maps each field to a digest of its value."""
+
+    slot: Slot
+    dataset_version: str
+    code_version: str
+    config: Mapping[str, str] = field(default_factory=dict)
+    source: Revision | None = None
+    mask: MaskSettings | None = None
+    invalidations: int = 0
+    inputs: tuple[Input, ...] = ()
+    # A volatile asset's own result.
+    result: str | None = None
+
+    @property
+    def envelope(self) -> Envelope | None:
+        return self.source.envelope if self.source else None
+
+    @property
+    def version(self) -> str:
+        return self.envelope.version if self.envelope else self.dataset_version
+
+    @property
+    def source_uri(self) -> str:
+        return self.source.uri if self.source else ""
+
+    @property
+    def parameters(self) -> Mapping[str, Any]:
+        return self.envelope.parameters if self.envelope else {}
+
+
+Action = Literal["reject", "hold", "warn"]
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """A gate's answer. `action` is what a failure does: reject the result, hold it for approval, or warn."""
+
+    passed: bool
+    message: str = ""
+    action: Action = "reject"
+    failed_rows: int | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Check:
+    """A verdict, with the gate that gave it and the bytes that it judged.
+
+    `error` marks a gate that broke, which says nothing about the data but still blocks.
+    """
+
+    gate: str
+    checksum: str
+    verdict: Verdict
+    fingerprint: str = ""
+    error: bool = False
+
+    def fails(self, action: Action) -> bool:
+        return not self.verdict.passed and self.verdict.action == action
+
+
+@dataclass(frozen=True, slots=True)
+class Emitted:
+    """An event of the user's own, from `step.emit`."""
+
+    name: str
+    payload: Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Operation:
+    """A key, and the artifact that it gave. `config` is what a replay needs, with no secret in it."""
+
+    key: str
+    event_key: str
+    recipe: Recipe
+    artifact: Artifact
+    at: datetime
+    seed: int
+    seconds: float
+    tools: Mapping[str, str]
+    profile: Profile | None = None
+    config: Mapping[str, Any] = field(default_factory=dict)
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    emitted: tuple[Emitted, ...] = ()
+    checks: tuple[Check, ...] = ()
+    log_digest: str = ""
+    # False for a body that the orchestrator ran by itself, which we cannot run again.
+    replayable: bool = True
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class About:
+    """What a catalogue says of a dataset."""
+
+    description: str = ""
+    license: str | None = None
+    steward: str | None = None
+    publisher: str | None = None
+    contact: str | None = None
+    keywords: tuple[str, ...] = ()
+    ai_model: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Publication:
+    """A slot's head from `at` on. With no `artifact`, the slot has no head.
+
+    `public` is true if the bytes belong under `public/`: they were declared public and passed their gates.
+    `previous` is the last head that had other bytes.
+    """
+
+    slot: Slot
+    sequence: int
+    at: datetime
+    outcome: Outcome
+    key: str | None = None
+    artifact: Artifact | None = None
+    previous: Artifact | None = None
+    protection: Protection = field(default_factory=Protection)
+    public: bool = False
+    mask: MaskSettings | None = None
+    sha256: str | None = None
+    run_id: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Attempt:
+    """One try at a slot, whatever came of it. Telemetry, objectives and sensors read these.
+
+    `trigger` is a digest of all that the try could see without reading the source. `validated` is None
+    unless a gate really ran. `saved_seconds` is how long the body took that did not have to run.
+    """
+
+    id: str
+    slot: Slot
+    pipeline: str
+    at: datetime
+    outcome: Outcome
+    reason: str
+    run_id: str | None = None
+    key: str | None = None
+    event_key: str | None = None
+    event_id: str | None = None
+    trigger: str | None = None
+    checksum: str | None = None
+    protection: Protection = field(default_factory=Protection)
+    changes: tuple[str, ...] = ()
+    body_ran: bool = False
+    validated: bool | None = None
+    retries: int = 0
+    rows: int | None = None
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    saved_seconds: float = 0.0

@@ -1,0 +1,1 @@
+"""Delivery of what the ledger has recorded."""

@@ -1,0 +1,1 @@
+"""The Dagster side: decorator, IO manager, sensors, jobs and component."""

@@ -1,0 +1,1 @@
+"""Pure functions from ledger records to lineage and catalogue documents."""

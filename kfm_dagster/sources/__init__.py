@@ -1,0 +1,1 @@
+"""Where an asset's source file comes from, and which revision of it counts."""

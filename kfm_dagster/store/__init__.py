@@ -1,0 +1,1 @@
+"""Artifacts, stored by content, and the codecs that turn values into them."""

@@ -1,0 +1,1 @@
+"""OpenTelemetry, telemetry records and service level objectives."""

@@ -1,0 +1,75 @@
+import os
+import uuid
+
+import pytest
+from hypothesis import settings
+
+from tests import servers
+
+os.environ.update(servers.QUIET)
+for name in [name for name in os.environ if name.startswith(("KFM_", "OTEL_", "OPENLINEAGE"))]:
+    del os.environ[name]
+os.environ.pop("DAGSTER_HOME", None)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+
+def needs(program):
+    if not servers.program(program):
+        pytest.skip(f"{program} is not installed")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of real data and published schemas that lies beside the checkout."""
+    folder = servers.ROOT.parent / "shared"
+    if not (folder / "data").is_dir():
+        pytest.skip("the real data is not beside the checkout")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    needs("initdb")
+    with servers.Postgres() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def ledger_url(request, tmp_path):
+    """An empty ledger of each kind."""
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path}/ledger.db"
+    return request.getfixturevalue("postgres").database()
+
+
+@pytest.fixture(scope="session")
+def minio():
+    needs("minio")
+    with servers.minio() as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def s3(minio, monkeypatch):
+    """A client for MinIO, to which the usual AWS settings now point too."""
+    import boto3
+
+    monkeypatch.setenv("AWS_ENDPOINT_URL", minio)
+    return boto3.client("s3")
+
+
+@pytest.fixture
+def bucket(s3):
+    name = f"bucket-{uuid.uuid4().hex}"
+    s3.create_bucket(Bucket=name)
+    return name
+
+
+@pytest.fixture(params=["local", "s3"])
+def store_url(request, tmp_path):
+    """An empty store of each kind."""
+    if request.param == "local":
+        return str(tmp_path / "store")
+    return f"s3://{request.getfixturevalue('bucket')}/kfm"
