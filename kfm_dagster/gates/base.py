@@ -1,0 +1,59 @@
+"""What the built-in gates share: their names, their error, and how they reach a table or a file."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from kfm_dagster.model.errors import KfmError, UsageError
+from kfm_dagster.model.gate import Candidate
+
+
+class GateError(KfmError):
+    """A gate could not judge. This says nothing about the data, and still blocks it."""
+
+
+def gate_name(name: str) -> str:
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9_]+", name):
+        raise UsageError(f"{name!r} cannot name a gate. Use letters, digits and underscores.")
+    return name
+
+
+def table(value: Any, gate: str) -> Any:
+    """The value as a pandas DataFrame."""
+    from kfm_dagster.store.tables import as_pandas
+
+    frame = as_pandas(value)
+    if frame is None:
+        raise GateError(f"The gate {gate} checks tables, and was given a {type(value).__name__}.")
+    return frame
+
+
+def absent(frame: Any, *columns: str | None) -> str:
+    """A sentence naming those of the columns that the table lacks, or nothing."""
+    names = [column for column in columns if column is not None and column not in frame.columns]
+    return f"the table has no column {', '.join(names)}" if names else ""
+
+
+def quotable(candidate: Candidate) -> bool:
+    """Whether a message may name a group or a JSON key, which are values too."""
+    return candidate.public and not candidate.protection.guarded
+
+
+def read_rules(path: Path) -> str:
+    """The text of a file that holds a gate's rules."""
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_rules(path))
+    except json.JSONDecodeError as error:
+        raise UsageError(f"{path} is not JSON: {error}. Correct the file.") from None
+    except RecursionError:
+        raise UsageError(f"{path} nests too deeply to be read. Flatten it.") from None

@@ -1,0 +1,175 @@
+"""Finds positions in the columns that a mask is asked to keep.
+
+A few of many numbers always fall near a coordinate, so a column counts as a repeat when most of it matches
+roughly, or when more of it matches closely than chance explains.
+"""
+
+import math
+import re
+from collections.abc import Iterator
+from datetime import date, time, timedelta
+from decimal import Decimal
+from numbers import Real
+from typing import Any, NoReturn
+from uuid import UUID
+
+import numpy as np
+import pandas as pd
+
+from kfm_dagster.model.errors import MaskRefused
+from kfm_dagster.model.extras import require
+
+ROUGH = 0.01
+CLOSE = 1.5e-4
+# Minus the logarithm of the chance below which matches are no accident.
+SURPRISE = 7
+
+_NUMBER = re.compile(r"\d{1,18}(?:\.\d+)?(?:[eE][+-]?\d{1,2}\b)?")
+_DECIMAL = re.compile(r"(?<![\d.])(\d{1,3})[.,](\d{2,})")
+_SEXAGESIMAL = re.compile(r"(?<![\d.])(?=(\d{1,3})[^\d.]{1,9}(\d\d?(?:\.\d+)?)(?:[^\d.]{1,9}(\d\d?)(?!\d))?)")
+_WORD = re.compile(r"[0-9a-z]{5,}")
+_NAMED = re.compile(r"(?<![a-z])(lat|latitude|lon|lng|longitude|easting|northing|utm)(?![a-z])|long$")
+_NOTATIONS = {
+    "degrees and minutes": (
+        r"\d\s?[°º˚]\s?\d\d?(\.\d+)?\s?['\u2032\u2019]"
+        r"|\b\d{6,7}(\.\d+)?[NSEW](?![A-Za-z])"
+        r"|\b\d{1,3}[ :d-]\d\d?[ :m-]\d\d?(\.\d+)?s? ?[NS]\W{0,3}\d{1,3}[ :d-]\d"
+    ),
+    "decimal degrees": (
+        r"(?<![\d.])\d{1,3}\.\d{4,}[°\sNSEW]{0,3}[,;/ ] ?[-+\u2212]?\d{1,3}\.\d{4}"
+        r"|(?i:\b(lat|latitude|lon|lng|longitude))\b\D{1,12}\d{1,3}\.\d\d"
+    ),
+    "a geometry": (
+        r"(?i:(point|linestring|polygon) ?[zm]{0,2} ?\([( ]{0,3}-?[\d.]+ -?\d)"
+        r"|coordinates['\"]: ?\[|\b(0[01]0[1-7]0000[028A]0|000000000[1-7])[0-9A-Fa-f]{32}"
+    ),
+    "a grid reference": (
+        r"\b\d\d?[C-X] ?[A-Z]{2} ?\d{3,5} ?\d{3,5}\b|\b\d{6}(\.\d+)? ?m?E?,? \d{7}(\.\d+)? ?m?N?\b"
+        r"|\b[2-9CFGHJMPQRVWX]{4,8}\+[2-9CFGHJMPQRVWX]{2,3}\b"
+    ),
+}
+
+
+def refuse_positions(kept: Any, lat: Any, lon: Any) -> None:
+    """Raise MaskRefused if a column of `kept` gives away its rows' position, or evidently holds another."""
+    near: list[list[str]] = [[], []]
+    for name in kept.columns:
+        texts, rows, numbers = _contents(kept[name], name)
+        if found := _in_text(texts, lat, lon):
+            _refuse(name, f"holds a position as {found}")
+        if any(_repeats(rows, abs(numbers), abs(axis)) for axis in (lat, lon)):
+            _refuse(name, "repeats the position")
+        if any(_NUMBER.fullmatch(text.strip().lstrip("+-")) is None for text in texts.values()):
+            continue
+        words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+        if _NAMED.search(words) and ((numbers % 1 != 0) | (abs(numbers) > 180)).any():
+            _refuse(name, "holds another position")
+        if _is_projected(numbers, lat[rows], lon[rows]):
+            _refuse(name, "repeats the position in projected units")
+        for names, axis in zip(near, (lat, lon), strict=True):
+            if _mostly((numbers % 0.5 != 0) & (abs(abs(numbers) - abs(axis[rows])) < 1)):
+                names.append(name)
+    if all(near) and len({*near[0], *near[1]}) > 1:
+        _refuse(near[0][0], f"holds another position, together with {near[1][-1]}")
+
+
+def _refuse(name: str, why: str) -> NoReturn:
+    raise MaskRefused(f"The kept column {name} {why}. Take it out of the mask's keep.")
+
+
+def _mostly(matches: Any) -> bool:
+    return bool(matches.sum() * 2 > len(matches))
+
+
+def _contents(column: Any, name: str) -> tuple[dict[int, str], Any, Any]:
+    """The column's texts by row, and every number in it other than zero, with its row."""
+    texts, found = {}, []
+    for row, cell in column.astype(object).dropna().items():
+        if isinstance(cell, str):
+            texts[row] = cell
+            found += [(row, float(number)) for number in _NUMBER.findall(cell)]
+        elif isinstance(cell, int) and cell >> 59 == 1:
+            texts[row] = f"{cell:x}"
+        elif isinstance(cell, Real | Decimal):
+            found.append((row, float(cell)))
+        elif not isinstance(cell, date | time | timedelta | UUID | np.bool_ | pd.Period):
+            _refuse(name, f"holds values of type {type(cell).__name__}, which a mask cannot inspect")
+    rows, numbers = np.array(found, dtype=float).reshape(-1, 2).T
+    known = np.isfinite(numbers) & (numbers != 0)
+    return texts, rows[known].astype(int), numbers[known]
+
+
+def _in_text(texts: dict[int, str], lat: Any, lon: Any) -> str | None:
+    h3 = require("h3", "geo")
+    distinct = "\0".join(set(texts.values()))
+    for notation, pattern in _NOTATIONS.items():
+        if re.search(pattern, distinct):
+            return notation
+    if any(h3.is_valid_cell(word) for word in re.findall(r"(?i)8[0-9a-f]{14}(?![0-9a-f])", distinct)):
+        return "an H3 cell"
+    for row, text in texts.items():
+        if not re.search(r"\d", text) and (" " in text or not text.islower()):
+            continue
+        position = abs(lat[row]), abs(lon[row])
+        decimals = [(float(f"{whole}.{part}"), len(part)) for whole, part in _DECIMAL.findall(text)]
+        if any(places > 2 and abs(n - axis) < 0.001 for n, places in decimals for axis in position) or (
+            len(decimals) > 1 and all(any(abs(n - axis) < 0.5 for n, _ in decimals) for axis in position)
+        ):
+            return "decimal degrees"
+        angles = _SEXAGESIMAL.findall(text)
+        degrees = [int(d) + float(m) / 60 + int(s or 0) / 3600 for d, m, s in angles]
+        close = [any(abs(angle - axis) < 0.0004 for angle in degrees) for axis in position]
+        rough = [any(abs(angle - axis) < 0.02 for angle in degrees) for axis in position]
+        if all(rough) or (any(close) and any(s for *_, s in angles) and position[0] > 31):
+            return "degrees and minutes"
+        if (words := _WORD.findall(text.lower())) and _geohash(lat[row], lon[row]) in {w[:5] for w in words}:
+            return "a geohash"
+    return None
+
+
+def _geohash(lat: float, lon: float) -> str:
+    """The first five characters, which name a cell about 5 km wide."""
+    across = f"{min(int((lon + 180) / 360 * 2**13), 2**13 - 1):013b}"
+    up = f"{min(int((lat + 90) / 180 * 2**12), 2**12 - 1):012b}"
+    bits = "".join(a + b for a, b in zip(across, up, strict=False)) + across[-1]
+    return "".join("0123456789bcdefghjkmnpqrstuvwxyz"[int(bits[i : i + 5], 2)] for i in range(0, 25, 5))
+
+
+def _readings(numbers: Any) -> Iterator[Any]:
+    """The degrees that the numbers could stand for."""
+    yield np.where(numbers % 1 == 0, np.nan, numbers)
+    yield np.where(numbers % 1 == 0, np.nan, 360 - numbers)
+    yield np.where(abs(numbers - numbers.round(3)) < 1e-9, np.nan, np.degrees(numbers))
+    for scale in (*(10**power for power in range(2, 10)), 3600, 3_600_000):
+        yield np.where(numbers < 1000, np.nan, numbers / scale)
+    yield np.where(numbers % 1 == 0, np.nan, numbers // 100 + numbers % 100 / 60)
+    for packed in (numbers, numbers / 100, (numbers * 10_000).round(4)):
+        yield packed // 10_000 + packed // 100 % 100 / 60 + packed % 100 / 3600
+
+
+def _repeats(rows: Any, numbers: Any, axis: Any) -> bool:
+    if not len(rows):
+        return False
+    own, ordered, filled = axis[rows], np.sort(axis), len(np.unique(rows))
+    precise = abs(own - own.round(2)) > CLOSE
+    for degrees in _readings(numbers.clip(max=1e18)):
+        gaps = abs(degrees - own)
+        if len(np.unique(rows[(gaps < ROUGH) & (degrees > 1)])) * 2 > filled:
+            return True
+        if hits := int(((gaps < CLOSE) & precise & (degrees > 1)).sum()):
+            plausible = degrees[(degrees > ordered[0] - CLOSE) & (degrees < ordered[-1] + CLOSE)]
+            pairs = (ordered.searchsorted(plausible + CLOSE) - ordered.searchsorted(plausible - CLOSE)).sum()
+            spread = max(ordered[-1] - ordered[0], ROUGH)
+            chance = max(pairs - hits, 0) / len(axis) + len(plausible) * 2 * CLOSE / spread
+            if hits > chance and hits * math.log(hits / chance) - hits + chance > SURPRISE:
+                return True
+    return bool(((abs(numbers - own) < 1e-9) & (abs(own - own.round(3)) > 1e-6)).any())
+
+
+def _is_projected(numbers: Any, lat: Any, lon: Any) -> bool:
+    """Whether the numbers follow the position as metres or feet on a map do."""
+    if len(np.unique(numbers)) < 6 or abs(numbers).max() > 1e9:
+        return False
+    places, centred = np.column_stack([lat - lat.mean(), lon - lon.mean()]), numbers - numbers.mean()
+    slopes, unexplained, rank, _ = np.linalg.lstsq(places, centred, rcond=1e-6)
+    return bool(rank == 2 and unexplained[0] < 0.002 * (centred**2).sum() and 3e4 < np.hypot(*slopes) < 6e5)
