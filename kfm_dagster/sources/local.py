@@ -1,0 +1,99 @@
+"""Files on a file system."""
+
+import os
+import stat
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from kfm_dagster.model.errors import SourceError, SourceGone
+from kfm_dagster.sources.base import CHUNK, SourceUnavailable, Stage, Staged
+from kfm_dagster.sources.pattern import PLACEHOLDER
+
+SECOND = 10**9
+# Kernels stamp files from a clock that ticks every 16 ms at worst. FAT counts in steps of two seconds.
+FINE_TICK, COARSE_TICK = SECOND // 50, 2 * SECOND + SECOND // 50
+
+
+def names(pattern: str) -> list[str]:
+    """Paths that may fit the pattern, spelled as it is. Only folders that hold a placeholder are listed."""
+    found = [""]
+    for index, segment in enumerate(pattern.split("/")):
+        folders = [f"{path}/" if index else "" for path in found]
+        first, *rest = PLACEHOLDER.split(segment)
+        found = [
+            folder + name
+            for folder in folders
+            for name in (_entries(folder or ".") if rest else [segment])
+            if name.startswith(first)
+        ]
+    return found
+
+
+def _entries(folder: str) -> list[str]:
+    with suppress(SourceGone), _explained(folder):
+        return os.listdir(folder)  # noqa: PTH208
+    return []
+
+
+def probe(path: str) -> str:
+    with _explained(path):
+        return _stamp(Path(path).stat())
+
+
+def read(
+    path: str, trusted: str | None, stage: Stage[Staged], guard: Callable[[str], None] | None = None
+) -> tuple[str | None, Staged | None]:
+    """`guard` is shown where the open file really lies, so that a link swapped in late is caught too."""
+    now = time.time_ns()
+    with _explained(path):
+        before = Path(path).stat()
+    if not stat.S_ISREG(before.st_mode):
+        kind = "a directory" if stat.S_ISDIR(before.st_mode) else "a pipe, socket or device"
+        raise SourceError(f"The source {path} is {kind}. A source must be one regular file.")
+    if _stamp(before) == trusted:
+        return trusted, None
+
+    def chunks() -> Iterator[bytes]:
+        # Opening without blocking, in case a pipe has taken the file's place.
+        with (
+            _explained(path),
+            open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file,
+        ):
+            real = Path(path).resolve()
+            if guard:
+                guard(str(real))
+            if _stamp(real.lstat()) != _stamp(before):
+                raise changed
+            while _stamp(os.fstat(file.fileno())) == _stamp(before):
+                if not (chunk := file.read(CHUNK)):
+                    return
+                yield chunk
+            raise changed
+
+    changed = SourceUnavailable(
+        f"The source {path} changed while it was being read. Run again once it is complete; "
+        "writing under another name and then renaming avoids this."
+    )
+    return _stamp(before) if _settled(before, now) else None, stage(chunks(), Path(path).name)
+
+
+def _stamp(status: os.stat_result) -> str:
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{status.st_ino}"
+
+
+def _settled(status: os.stat_result, now: int) -> bool:
+    """Whether any write after `now` must give other times. One within the same tick would not."""
+    ticks = [FINE_TICK if at % SECOND else COARSE_TICK for at in (status.st_ctime_ns, status.st_mtime_ns)]
+    return now - status.st_ctime_ns > ticks[0] and abs(now - status.st_mtime_ns) > ticks[1]
+
+
+@contextmanager
+def _explained(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError):
+        raise SourceGone(f"The source {path} does not exist. Put it back, or deliver a newer one.") from None
+    except OSError as error:
+        raise SourceError(f"The source {path} cannot be read: {error.strerror}.") from error

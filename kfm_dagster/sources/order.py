@@ -1,0 +1,22 @@
+"""The order of revisions."""
+
+import re
+
+_PART = re.compile(r"([0-9]+)|[^0-9]+")
+# A bare `a` or `b` is left out, because publishers use `2024a` for what follows `2024`.
+_PRERELEASE = re.compile(r"(?<=[0-9])[-_.]?(dev|alpha|beta|preview|pre|rc)(?![a-z])[-_.]?")
+_STAGES = {"dev": 0, "alpha": 1, "beta": 2, "preview": 3, "pre": 3, "rc": 4}
+_END, _NUMBER, _TEXT = 5, 6, 7
+
+
+def natural(revision: str) -> tuple[list[tuple[int, int, str]], str]:
+    """A sort key: v9 < v10, 1.9 < 1.10 and 1.0-rc1 < 1.0 < 1.0.1. The text itself breaks ties."""
+    parts = []
+    for index, piece in enumerate(_PRERELEASE.split(re.sub(r"^v(?=[0-9])", "", revision.casefold()))):
+        if index % 2:
+            parts.append((_STAGES[piece], 0, ""))
+            continue
+        for part in _PART.finditer(piece):
+            digits = part[0].lstrip("0")
+            parts.append((_NUMBER, len(digits), digits) if part[1] else (_TEXT, 0, part[0]))
+    return [*parts, (_END, 0, "")], revision

@@ -1,0 +1,146 @@
+"""A source that is found by its name."""
+
+import os
+import re
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from urllib.parse import quote
+
+from kfm_dagster.model.errors import SourceError, SourceGone, UsageError
+from kfm_dagster.model.keys import normal_uri
+from kfm_dagster.model.records import Revision, Slot
+from kfm_dagster.sources import local, s3, web
+from kfm_dagster.sources.base import S3Client, Stage, Staged, trusted_stamp
+from kfm_dagster.sources.order import natural
+from kfm_dagster.sources.pattern import PARTITION, PLACEHOLDER, REVISION, fill, splitter
+
+
+class Source:
+    """One file for each slot: a path, or an `s3://` or `http(s)://` URL.
+
+    `{partition}` selects the file, and `{revision}` orders its revisions. All else is literal text.
+    """
+
+    def __init__(self, pattern: str | os.PathLike[str]) -> None:
+        self._pattern = os.fspath(pattern)
+        url = re.match(r"([A-Za-z][A-Za-z0-9+.-]*)://([^/?#]*)", self._pattern)
+        self._scheme, host = (url[1].lower(), url[2]) if url else ("", "")
+        self._pattern = self._scheme + self._pattern[len(self._scheme) :]
+        self._http = self._scheme in ("http", "https")
+        problems = {
+            "is empty": not self._pattern.strip(),
+            "holds a NUL character": "\0" in self._pattern,
+            "is not a plain path, or an s3://, http:// or https:// URL": url
+            and not (host and (self._http or self._scheme == "s3")),
+            "has braces other than {partition} and {revision}": set("{}")
+            & set(PLACEHOLDER.sub("", self._pattern)),
+            "has a placeholder in its host or bucket": PLACEHOLDER.search(host),
+            "has {revision}, but HTTP cannot list files": self._http and REVISION in self._pattern,
+            "holds credentials, which belong in the AWS settings": self._scheme == "s3" and "@" in host,
+        }
+        for problem, found in problems.items():
+            if found:
+                raise UsageError(f"The source pattern {normal_uri(self._pattern)!r} {problem}.")
+
+    def __repr__(self) -> str:
+        return f"Source({self.describe()!r})"
+
+    def describe(self) -> str:
+        return normal_uri(self._pattern) if self._http else self._pattern
+
+    def scan(
+        self,
+        dataset: str,
+        partitions: Collection[str] | None,
+        s3_client: S3Client,
+        *,
+        known: Collection[str] = (),
+    ) -> list[Revision]:
+        if partitions is not None and not partitions:
+            return []
+        asked = None if partitions is None else set(partitions)
+        # A file whose name has no partition in it serves them all.
+        shared = None if PARTITION in self._pattern else sorted(asked or [""])
+        if self._http:
+            urls = {key: self._url(key) for key in shared or sorted(asked or ())}
+            return [
+                Revision(slot=Slot(dataset, key), uri=normal_uri(url)) for key, url in urls.items() if url
+            ]
+        split = splitter(self._pattern, None if asked is None else {*asked, *known})
+
+        def wanted(uri: str) -> list[Revision]:
+            found = split(uri)
+            keys = [key for key in shared or [found[0]] if asked is None or key in asked] if found else []
+            return [Revision(slot=Slot(dataset, key), uri=uri, revision=found[1]) for key in keys if found]
+
+        return self._list(asked, wanted, s3_client)
+
+    def _list(
+        self, asked: set[str] | None, wanted: Callable[[str], list[Revision]], s3_client: S3Client
+    ) -> list[Revision]:
+        # One partition narrows the listing, unless its key could be taken for a placeholder.
+        only = next(iter(asked)) if asked and len(asked) == 1 else "{"
+        pattern = self._pattern if set("{}") & set(only) else fill(self._pattern, only)
+        if pattern is None:
+            return []
+        if self._scheme == "s3":
+            stamps = s3.stamps(PLACEHOLDER.split(pattern)[0], s3_client())
+            return [replace(each, stamp=stamp) for uri, stamp in stamps.items() for each in wanted(uri)]
+        # A directory that is asked for by name is kept, so that reading it says what is wrong.
+        by_name = REVISION not in pattern and (asked is not None or PARTITION not in pattern)
+        found = []
+        for path in sorted(local.names(pattern)):
+            if (revisions := wanted(path)) and (by_name or Path(path).is_file()):
+                with suppress(SourceGone):
+                    found += [replace(each, stamp=local.probe(path)) for each in revisions]
+        return found
+
+    def match(self, dataset: str, uri: str, *, known: Collection[str] | None = None) -> Revision | None:
+        """The revision that a notification's URI names, if it fits. `known` is the dataset's partitions."""
+        found = None if self._http else splitter(self._pattern, known)(uri)
+        return Revision(slot=Slot(dataset, found[0]), uri=uri, revision=found[1]) if found else None
+
+    def choose(self, slot: Slot, on_record: Sequence[Revision]) -> Revision:
+        found = [each for each in on_record if each.slot == slot and not each.envelope]
+        if self._http:
+            url = self._url(slot.partition)
+            fitting = [each for each in found if url and each.uri == normal_uri(url)]
+        else:
+            split = splitter(self._pattern, [slot.partition])
+            fitting = [replace(each, revision=parts[1]) for each in found if (parts := split(each.uri))]
+        if fitting:
+            return max(fitting, key=lambda each: natural(each.revision))
+        if fill(self._pattern, slot.partition) is None:
+            advice = (
+                "Its partition key is not part of a file name, and may not lead to another folder."
+                if slot.partition
+                else "The pattern has {partition}, so give the asset a partitions_def."
+            )
+        else:
+            relative = not self._scheme and not Path(self._pattern).is_absolute()
+            start = f", which starts at {Path.cwd()}" if relative else ""
+            advice = f"Deliver the file, or correct the pattern{start}."
+        raise SourceError(f"No file fits {self.describe()} for {slot}. {advice}")
+
+    def probe(self, revision: Revision, s3_client: S3Client) -> str | None:
+        if self._http:
+            return web.probe(self._url(revision.slot.partition) or revision.uri)
+        return s3.probe(revision.uri, s3_client()) if self._scheme else local.probe(revision.uri)
+
+    def read(
+        self, revision: Revision, stage: Stage[Staged], s3_client: S3Client
+    ) -> tuple[str | None, Staged | None]:
+        trusted = trusted_stamp(revision)
+        if self._http:
+            return web.read(self._url(revision.slot.partition) or revision.uri, trusted, stage)
+        if self._scheme:
+            return s3.read(revision.uri, trusted, stage, s3_client())
+        return local.read(revision.uri, trusted, stage)
+
+    def _url(self, partition: str) -> str | None:
+        """The URL to fetch, credentials and all. Some servers decode a slash before they resolve `..`."""
+        if ".." in re.split(r"[/\\]", partition) and PARTITION in self._pattern.partition("?")[0]:
+            return None
+        return fill(self._pattern, quote(partition, safe=""))
