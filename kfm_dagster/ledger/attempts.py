@@ -1,0 +1,62 @@
+"""The record of every try at a slot. It informs; no guarantee rests on it, and a restore does not bring it back."""
+
+from collections.abc import Iterator
+from datetime import datetime
+
+import sqlalchemy as sa
+
+from kfm_dagster.ledger.schema import at_slot, attempts, slots
+from kfm_dagster.ledger.session import Session
+from kfm_dagster.ledger.slots import named
+from kfm_dagster.model.records import Attempt, Slot
+from kfm_dagster.model.text import from_text, to_text
+
+_ADD = attempts.insert().inline()
+_RECORDS = sa.select(attempts.c.record)
+
+
+def add(session: Session, attempt: Attempt) -> None:
+    session.execute(
+        _ADD,
+        {
+            "dataset": attempt.slot.dataset,
+            "partition": attempt.slot.partition,
+            "pipeline": attempt.pipeline,
+            "outcome": attempt.outcome.value,
+            "run_id": attempt.run_id,
+            "at": attempt.at.timestamp(),
+            "record": to_text(attempt),
+        },
+    )
+
+
+def recent(session: Session, slot: Slot, most: int) -> list[Attempt]:
+    """The slot's latest attempts, newest first."""
+    query = _RECORDS.where(at_slot(attempts)).order_by(attempts.c.id.desc()).limit(most)
+    return list(_read(session, query.params(named(slot))))
+
+
+def latest(session: Session, dataset: str) -> dict[Slot, Attempt]:
+    """The latest attempt at each of the dataset's slots."""
+    other = attempts.alias()
+    newest = sa.select(sa.func.max(other.c.id)).where(
+        other.c.dataset == slots.c.dataset, other.c.partition == slots.c.partition
+    )
+    ids = sa.select(newest.scalar_subquery()).select_from(slots).where(slots.c.dataset == dataset)
+    return {each.slot: each for each in _read(session, _RECORDS.where(attempts.c.id.in_(ids)))}
+
+
+def of_run(session: Session, run_id: str) -> list[Attempt]:
+    return list(_read(session, _RECORDS.where(attempts.c.run_id == run_id).order_by(attempts.c.id)))
+
+
+def since(session: Session, start: datetime | None = None, pipeline: str | None = None) -> Iterator[Attempt]:
+    """Attempts in the order in which they ended."""
+    query = _RECORDS.order_by(attempts.c.id)
+    if pipeline is not None:
+        query = query.where(attempts.c.pipeline == pipeline)
+    return _read(session, query if start is None else query.where(attempts.c.at >= start.timestamp()))
+
+
+def _read(session: Session, query: sa.Executable) -> Iterator[Attempt]:
+    return (from_text(Attempt, text) for text in session.execute(query).scalars().all())

@@ -1,0 +1,119 @@
+"""Opening a ledger: its dialect, its format, and one pool of connections for each process."""
+
+import os
+import sqlite3
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from kfm_dagster.ledger.dialect import Dialect
+from kfm_dagster.ledger.schema import REVISION, VERSION_TABLE
+from kfm_dagster.ledger.session import Session
+from kfm_dagster.model.errors import LedgerError, TransientError, UsageError
+
+_MOST_OPEN = 4
+_open: dict[tuple[int, str], "Database"] = {}
+_opening = threading.Lock()
+
+
+class LedgerUnreachable(LedgerError, TransientError):
+    """No connection to the ledger's server could be made."""
+
+
+class Database:
+    def __init__(self, url: str) -> None:
+        self._name = safe_url(url)
+        try:
+            self.dialect = _dialect(_parse(url))
+        except (sqlite3.DatabaseError, OSError) as error:
+            raise LedgerError(f"The ledger at {self._name} cannot be opened: {error}") from error
+        # The stores whose history this ledger is known to hold.
+        self.matched_stores: set[str] = set()
+        with self.session() as session:
+            if _revision(session) != REVISION:
+                with session.locked(["migrations"], wait=600), session.transaction():
+                    self._upgrade(session)
+
+    @contextmanager
+    def session(self) -> Iterator[Session]:
+        try:
+            connection = self.dialect.engine.connect()
+        except sa.exc.OperationalError as error:
+            cause = str(error.orig).strip().splitlines()[0]
+            raise LedgerUnreachable(f"The ledger at {self._name} cannot be reached: {cause}") from None
+        with connection:
+            yield Session(self.dialect, connection)
+
+    def _upgrade(self, session: Session) -> None:
+        from alembic import command
+        from alembic.config import Config
+
+        found = _revision(session)
+        if found is not None and found > REVISION:
+            raise LedgerError(
+                f"The ledger at {self._name} has format {found}, from a newer release of kfm_dagster; "
+                f"this one knows formats up to {REVISION}. Upgrade kfm_dagster. Nothing was changed."
+            )
+        config = Config(attributes={"connection": session.connection})
+        config.set_main_option("script_location", "kfm_dagster.ledger:migrations")
+        command.upgrade(config, "head")
+
+
+def open_database(url: str) -> Database:
+    """The ledger at `url`, created or upgraded if need be."""
+    # Connections must not cross a fork.
+    key = (os.getpid(), url)
+    with _opening:
+        database = _open.pop(key, None)
+        if database and database.dialect.replaced():
+            database.dialect.engine.dispose()
+            database = None
+        _open[key] = database = database or Database(url)
+        for old in [each for each in _open if each[0] == key[0]][:-_MOST_OPEN]:
+            _open.pop(old).dialect.engine.dispose()
+        return database
+
+
+def safe_url(url: str) -> str:
+    """The URL without a password, which may stand in its query too."""
+    parsed = _parse(url)
+    return f"sqlite:///{parsed.database}" if is_embedded(url) else parsed.set(query={}).render_as_string()
+
+
+def is_embedded(url: str) -> bool:
+    return _parse(url).get_backend_name() == "sqlite"
+
+
+def _parse(url: str) -> sa.URL:
+    # A path is taken as it is: URL parsing would read `?` and `%` in a folder's name.
+    if url.startswith("sqlite:///") and url != "sqlite:///:memory:":
+        return sa.URL.create("sqlite", database=url.removeprefix("sqlite:///"))
+    try:
+        parsed = sa.make_url(url)
+    except (sa.exc.ArgumentError, ValueError):
+        parsed = None
+    if parsed is None or parsed.get_backend_name() not in ("postgresql", "postgres"):
+        raise UsageError("The ledger URL must be sqlite:///PATH or postgresql://USER@HOST/DATABASE.")
+    if "@" in (parsed.host or ""):
+        raise UsageError("The ledger URL's password holds an @. Write it as %40.")
+    return parsed
+
+
+def _dialect(url: sa.URL) -> Dialect:
+    if url.get_backend_name() == "sqlite":
+        from kfm_dagster.ledger.sqlite import SQLite
+
+        return SQLite(Path(url.database or "").absolute())
+    from kfm_dagster.ledger.postgres import Postgres
+
+    return Postgres(url)
+
+
+def _revision(session: Session) -> str | None:
+    if not sa.inspect(session.connection).has_table(VERSION_TABLE):
+        return None
+    found: str | None = session.execute(sa.text(f"SELECT version_num FROM {VERSION_TABLE}")).scalar()
+    return found

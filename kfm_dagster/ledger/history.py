@@ -1,0 +1,71 @@
+"""Reading operations and publications."""
+
+from collections.abc import Iterable
+from datetime import datetime
+from itertools import groupby
+
+import sqlalchemy as sa
+
+from kfm_dagster.ledger.schema import at_slot, operations, publications, slots
+from kfm_dagster.ledger.session import Session
+from kfm_dagster.ledger.slots import named
+from kfm_dagster.model.records import Operation, Publication, Slot
+from kfm_dagster.model.text import from_text
+
+# Well under each database's limit on parameters.
+_CHUNK = 500
+_OPERATION = sa.select(operations.c.record).where(operations.c.key == sa.bindparam("key"))
+_OF_SLOT = sa.select(publications.c.record).where(at_slot(publications))
+_LATEST = (
+    sa.select(publications.c.record)
+    .join(
+        slots,
+        sa.and_(*(slots.c[name] == publications.c[name] for name in ("dataset", "partition", "sequence"))),
+    )
+    .where(slots.c.dataset == sa.bindparam("d"))
+)
+_SOME_LATEST = _LATEST.where(slots.c.partition.in_(sa.bindparam("partitions", expanding=True)))
+
+
+def operation(session: Session, key: str | None) -> Operation | None:
+    text = session.execute(_OPERATION, {"key": key}).scalar() if key else None
+    return from_text(Operation, text) if text else None
+
+
+def latest(session: Session, wanted: Iterable[Slot]) -> dict[Slot, Publication]:
+    """Each slot's latest publication, which may have taken its head away. Slots with none are left out."""
+    found: list[Publication] = []
+    for dataset, group in groupby(sorted(set(wanted)), key=lambda slot: slot.dataset):
+        keys = [slot.partition for slot in group]
+        for start in range(0, len(keys), _CHUNK):
+            found += _read(session, _SOME_LATEST, {"d": dataset, "partitions": keys[start : start + _CHUNK]})
+    return {each.slot: each for each in found}
+
+
+def latest_of_dataset(session: Session, dataset: str) -> dict[Slot, Publication]:
+    return {each.slot: each for each in _read(session, _LATEST, {"d": dataset})}
+
+
+def of_slot(session: Session, slot: Slot, after: int = 0) -> list[Publication]:
+    """The slot's publications, oldest first."""
+    query = _OF_SLOT.where(publications.c.sequence > after).order_by(publications.c.sequence)
+    return _read(session, query, named(slot))
+
+
+def version(session: Session, slot: Slot, sequence: int | None, as_of: datetime | None) -> Publication | None:
+    """The latest publication that has this sequence number, and was made by this time."""
+    query = _OF_SLOT.order_by(publications.c.sequence.desc()).limit(1)
+    if sequence is not None:
+        query = query.where(publications.c.sequence == sequence)
+    if as_of is not None:
+        query = query.where(publications.c.at <= as_of.timestamp())
+    return next(iter(_read(session, query, named(slot))), None)
+
+
+def of_run(session: Session, run_id: str) -> list[Publication]:
+    query = sa.select(publications.c.record).where(publications.c.run_id == run_id)
+    return _read(session, query.order_by(publications.c.at, publications.c.sequence), None)
+
+
+def _read(session: Session, query: sa.Executable, parameters: object) -> list[Publication]:
+    return [from_text(Publication, text) for text in session.execute(query, parameters).scalars()]

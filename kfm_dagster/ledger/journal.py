@@ -1,0 +1,99 @@
+"""Writing and reading the journal. Every other record changes only through `write`."""
+
+from collections.abc import Iterator, Sequence
+
+import sqlalchemy as sa
+
+from kfm_dagster.ledger import revisions
+from kfm_dagster.ledger.schema import at_slot, journal, operations, outbox, publications, slots
+from kfm_dagster.ledger.session import Session
+from kfm_dagster.ledger.slots import named
+from kfm_dagster.model.delivery import Delivery
+from kfm_dagster.model.errors import LedgerError
+from kfm_dagster.model.journal import Decided, Received, Sealed, Settled
+from kfm_dagster.model.records import Operation, Slot
+from kfm_dagster.model.state import SlotState
+from kfm_dagster.model.text import to_text
+
+_PAGE = 500
+_ADD_ENTRY = journal.insert()
+_ADD_OPERATION = sa.text(
+    "INSERT INTO kfm_operations (key, dataset, partition, checksum, record) "
+    "SELECT :key, :dataset, :partition, :checksum, :record "
+    "WHERE NOT EXISTS (SELECT 1 FROM kfm_operations WHERE key = :key)"
+)
+_CHECKSUM = sa.select(operations.c.checksum).where(operations.c.key == sa.bindparam("key"))
+_ADD_PUBLICATION = publications.insert()
+_ADD_DELIVERIES = outbox.insert().inline()
+_SET_STATE = slots.update().where(at_slot(slots))
+
+
+def write(session: Session, before: SlotState, sealed: Sealed, deliveries: Sequence[Delivery]) -> SlotState:
+    """Append an entry with all that follows from it. `before` comes from `slots.for_update`."""
+    entry, event = sealed.entry, sealed.entry.event
+    if (entry.position, entry.previous) != (before.position + 1, before.hash):
+        raise LedgerError(f"Entry {entry.position} of {entry.slot} does not follow entry {before.position}.")
+    slot = {"dataset": entry.slot.dataset, "partition": entry.slot.partition}
+    at = entry.at.timestamp()
+    row = {
+        "position": entry.position,
+        "kind": event.kind,
+        "at": at,
+        "hash": sealed.hash,
+        "record": sealed.text,
+    }
+    session.execute(_ADD_ENTRY, slot | row)
+    match event:
+        case Settled(operation=operation, publication=new):
+            if operation:
+                _add_operation(session, slot, operation)
+            if new:
+                row = {
+                    "sequence": new.sequence,
+                    "key": new.key,
+                    "run_id": new.run_id,
+                    "at": new.at.timestamp(),
+                }
+                session.execute(_ADD_PUBLICATION, slot | row | {"record": to_text(new)})
+        case Received():
+            revisions.receive(session, entry.slot, event.envelope)
+        case Decided(action="withdraw", subject=str(revision_id)):
+            revisions.withdraw(session, entry.slot, revision_id)
+    if deliveries:
+        row = {"position": entry.position, "status": "pending", "attempt": 0, "not_before": 0.0}
+        rows = [{"sink": each.sink, "message": each.message and to_text(each.message)} for each in deliveries]
+        session.execute(_ADD_DELIVERIES, [slot | row | each for each in rows])
+    after = before.after(sealed)
+    row = {"sequence": after.sequence, "running": int(after.running is not None), "changed_at": at}
+    session.execute(_SET_STATE, named(entry.slot) | row | {"record": to_text(after)})
+    return after
+
+
+def _add_operation(session: Session, slot: dict[str, str], operation: Operation) -> None:
+    row = {"key": operation.key, "checksum": operation.artifact.checksum, "record": to_text(operation)}
+    added = session.execute(_ADD_OPERATION, slot | row).rowcount
+    if (
+        not added
+        and session.execute(_CHECKSUM, {"key": operation.key}).scalar() != operation.artifact.checksum
+    ):
+        raise LedgerError(
+            f"Key {operation.key} already names other bytes than {operation.artifact.checksum}."
+        )
+
+
+def entries(session: Session, slot: Slot | None = None, *, kind: str | None = None) -> Iterator[Sealed]:
+    """Entries by slot and position, read a page at a time."""
+    place = (journal.c.dataset, journal.c.partition, journal.c.position)
+    query = sa.select(journal.c.record, *place).order_by(*place).limit(_PAGE)
+    if slot:
+        query = query.where(at_slot(journal)).params(named(slot))
+    if kind:
+        query = query.where(journal.c.kind == kind)
+    rows = session.execute(query).all()
+    while rows:
+        yield from (Sealed.parse(row[0]) for row in rows)
+        rows = session.execute(query.where(sa.tuple_(*place) > tuple(rows[-1][1:]))).all()
+
+
+def is_empty(session: Session) -> bool:
+    return session.execute(sa.select(journal.c.position).limit(1)).first() is None

@@ -1,0 +1,84 @@
+"""One connection to the ledger, with its locks and transactions."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import sqlalchemy as sa
+
+from kfm_dagster.ledger.dialect import Dialect
+from kfm_dagster.model.errors import LockBusy, LockLost, UsageError
+
+
+class Session:
+    """A holder commits on the connection that holds its locks, so on Postgres it cannot outlive them."""
+
+    def __init__(self, dialect: Dialect, connection: sa.Connection) -> None:
+        self._dialect = dialect
+        self.connection = connection
+
+    def execute(self, statement: sa.Executable, parameters: Any = None) -> sa.CursorResult[Any]:
+        self._check_connected()
+        return self.connection.execute(statement, parameters)
+
+    def _check_connected(self) -> None:
+        # SQLAlchemy would connect again by itself, without the locks.
+        if self.connection.invalidated:
+            raise LockLost("The connection to the ledger was lost, and its locks with it.")
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """All or nothing, and on disk when it ends. A write outside one may be lost in a power cut."""
+        self._check_connected()
+        with self._dialect.transaction(self.connection):
+            try:
+                yield
+                self.connection.exec_driver_sql("COMMIT")
+            except BaseException:
+                if not self.connection.invalidated:
+                    with suppress(sa.exc.SQLAlchemyError):
+                        self.connection.exec_driver_sql("ROLLBACK")
+                raise
+
+    @contextmanager
+    def lent(self) -> Iterator[sa.Connection]:
+        """The connection, inside a transaction, for a user's code that must not end that transaction."""
+
+        def refuse(_: sa.Connection) -> None:
+            raise UsageError(
+                "on_publish runs inside the commit, so it may not commit or roll back by itself."
+            )
+
+        for name in ("commit", "rollback"):
+            sa.event.listen(self.connection, name, refuse)
+        try:
+            yield self.connection
+        except UsageError:
+            # After a refused commit SQLAlchemy takes no more statements, not even our ROLLBACK.
+            self.connection.invalidate()
+            raise
+        finally:
+            for name in ("commit", "rollback"):
+                sa.event.remove(self.connection, name, refuse)
+        # Postgres answers COMMIT with a silent rollback if the user's code swallowed an error. This raises.
+        self.connection.exec_driver_sql("SELECT 1")
+
+    @contextmanager
+    def locked(self, names: Iterable[str], wait: float) -> Iterator[None]:
+        """Hold the named locks. They are taken in one order, within `wait` seconds in all."""
+        self._check_connected()
+        deadline = time.monotonic() + wait
+        with ExitStack() as held:
+            for name in sorted(set(names)):
+                pause = 0.002
+                while (release := self._dialect.try_lock(self.connection, name)) is None:
+                    if time.monotonic() >= deadline:
+                        raise LockBusy(
+                            f"Another run has held the lock on {name} for more than {wait:g} s. "
+                            "Run again when it has ended, or raise lock_timeout."
+                        )
+                    time.sleep(pause)
+                    pause = min(pause * 2, 0.2)
+                held.callback(release)
+            yield

@@ -1,0 +1,72 @@
+"""Slots: their state and their fencing numbers."""
+
+import sqlalchemy as sa
+
+from kfm_dagster.ledger.schema import at_slot, slots
+from kfm_dagster.ledger.session import Session
+from kfm_dagster.model.errors import LockLost
+from kfm_dagster.model.journal import CONTROLS
+from kfm_dagster.model.records import Slot
+from kfm_dagster.model.state import SlotState
+from kfm_dagster.model.text import from_text
+
+_STATE = sa.select(slots.c.record).where(at_slot(slots))
+_SHARE = _STATE.with_for_update(read=True)
+# Both databases spell this alike. It makes the row if need be, and on Postgres locks it.
+_TAKE = sa.text(
+    "INSERT INTO kfm_slots (dataset, partition, fence, sequence, running, changed_at, record) "
+    "VALUES (:d, :p, :raise, 0, 0, 0, '{}') "
+    "ON CONFLICT (dataset, partition) DO UPDATE SET fence = kfm_slots.fence + :raise RETURNING fence, record"
+)
+
+
+def named(slot: Slot) -> dict[str, str]:
+    """The parameters that `at_slot` takes."""
+    return {"d": slot.dataset, "p": slot.partition}
+
+
+def state(session: Session, slot: Slot) -> SlotState:
+    return from_text(SlotState, session.execute(_STATE, named(slot)).scalar() or "{}")
+
+
+def states(session: Session, dataset: str | None = None) -> dict[Slot, SlotState]:
+    """Every slot that has been tried, of one dataset or of all, in order."""
+    chosen = slots.c.dataset != CONTROLS.dataset if dataset is None else slots.c.dataset == dataset
+    rows = session.execute(sa.select(slots.c.dataset, slots.c.partition, slots.c.record).where(chosen))
+    return {
+        Slot(name, partition): from_text(SlotState, text)
+        for name, partition, text in sorted(map(tuple, rows))
+    }
+
+
+def datasets(session: Session) -> list[str]:
+    query = sa.select(slots.c.dataset).distinct().where(slots.c.dataset != CONTROLS.dataset)
+    return sorted(session.execute(query).scalars())
+
+
+def running(session: Session) -> list[Slot]:
+    """The slots in which a body has begun and not ended. Its process may be dead."""
+    return [
+        Slot(*row)
+        for row in session.execute(sa.select(slots.c.dataset, slots.c.partition).where(slots.c.running == 1))
+    ]
+
+
+def raise_fence(session: Session, slot: Slot) -> tuple[int, SlotState]:
+    """Shut out every earlier holder of the slot's lock."""
+    fence, text = session.execute(_TAKE, {**named(slot), "raise": 1}).one()
+    return fence, from_text(SlotState, text)
+
+
+def for_update(session: Session, slot: Slot, fence: int | None = None) -> SlotState:
+    """The slot's state, which nobody else can change until this transaction ends."""
+    current, text = session.execute(_TAKE, {**named(slot), "raise": 0}).one()
+    if fence is not None and current != fence:
+        raise LockLost(f"Another run took {slot} while this one was working on it.")
+    return from_text(SlotState, text)
+
+
+def controls(session: Session) -> SlotState:
+    """The freezes, purges and overrides in force. Inside a transaction, they stay so until it ends."""
+    text = session.execute(_SHARE, named(CONTROLS)).scalar()
+    return from_text(SlotState, text) if text else for_update(session, CONTROLS)

@@ -1,0 +1,32 @@
+"""What the outbox delivers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal
+
+Status = Literal["pending", "dispatched", "failed"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class OutboxEntry:
+    """An announcement. It may arrive more than once, always with the same `outbox_id`."""
+
+    outbox_id: str
+    event_name: str
+    pipeline_id: str
+    idempotency_key: str | None
+    event_key: str | None
+    payload: Mapping[str, Any]
+    attempt: int = 0
+    status: Status = "pending"
+    last_error: str | None = None
+    timestamp: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class Delivery:
+    """What one journal entry owes one receiver: an announcement, or with none, the entry itself."""
+
+    sink: str
+    message: OutboxEntry | None = None

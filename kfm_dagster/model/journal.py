@@ -1,0 +1,162 @@
+"""The journal: everything that happens to a slot, in order. All else in the ledger can be rebuilt from it."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Annotated, Literal
+
+from pydantic import Discriminator
+
+from kfm_dagster.model.keys import sha256
+from kfm_dagster.model.labels import Label, Protection
+from kfm_dagster.model.records import About, Check, Envelope, Operation, Outcome, Publication, Recipe, Slot
+from kfm_dagster.model.text import from_text, to_text
+
+# The slot whose journal holds the decisions that concern every slot: freezes, purges and overrides.
+CONTROLS = Slot("")
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """The orchestrator's run that a step belongs to. Both fields are None for an operator's command."""
+
+    id: str | None = None
+    job: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Waiting:
+    """A result that was rejected or is held. Its operation is not in the ledger, so its key is still free."""
+
+    outcome: Outcome
+    operation: Operation
+    protection: Protection
+    checks: tuple[Check, ...]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Replay:
+    """How a second derivation of an operation compared with the first. `notes` fail nothing."""
+
+    original_checksum: str
+    replay_checksum: str
+    reason: str
+    divergences: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    care_label_changed: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Began:
+    """A body is about to run. Exactly one `Settled` with the same `attempt` follows."""
+
+    kind: Literal["began"] = "began"
+    attempt: str
+    run: Run
+    key: str
+    recipe: Recipe
+    protection: Protection
+    replay: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Settled:
+    """An attempt ended. `began` tells whether a `Began` came before it.
+
+    `operation` is one that the ledger accepts, and `publication` a new head. `recipe` is given only where
+    there is no operation to hold it. `moved` is true if the head's bytes changed.
+    """
+
+    kind: Literal["settled"] = "settled"
+    attempt: str
+    run: Run
+    outcome: Outcome
+    reason: str
+    began: bool = False
+    key: str | None = None
+    recipe: Recipe | None = None
+    protection: Protection = field(default_factory=Protection)
+    operation: Operation | None = None
+    publication: Publication | None = None
+    moved: bool = False
+    waiting: Waiting | None = None
+    checks: tuple[Check, ...] = ()
+    about: About | None = None
+    replay: Replay | None = None
+
+
+Decision = Literal[
+    "invalidate",
+    "approve",
+    "reject",
+    "rollback",
+    "withdraw",
+    "purge",
+    "unpurge",
+    "freeze",
+    "unfreeze",
+    "override",
+]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Decided:
+    """A governance event: who decided what, and why.
+
+    `subject` is what it applies to, beyond the entry's slot: a checksum (approve, reject, rollback, purge),
+    a dataset (freeze; None for all), a pipeline (override), a revision's id (withdraw) or the run that
+    forced an invalidation. `grounds` are the holds that an approval lifts. `target` is the slot that a
+    decision in the CONTROLS journal was asked for.
+    """
+
+    kind: Literal["decided"] = "decided"
+    action: Decision
+    who: str
+    reason: str
+    at: datetime
+    subject: str | None = None
+    target: Slot | None = None
+    label: Label | None = None
+    grounds: tuple[str, ...] = ()
+    until: datetime | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Received:
+    """An envelope was put on record, or its label was made stricter."""
+
+    kind: Literal["received"] = "received"
+    envelope: Envelope
+
+
+Event = Began | Settled | Decided | Received
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Entry:
+    """An event at its place in a slot's chain. Positions start at 1, where `previous` is empty."""
+
+    format: Literal[1] = 1
+    slot: Slot
+    position: int
+    previous: str
+    at: datetime
+    pipeline: str
+    event: Annotated[Event, Discriminator("kind")]
+
+
+@dataclass(frozen=True, slots=True)
+class Sealed:
+    """An entry with the exact text that was hashed. The text is kept as it is, and never written anew."""
+
+    entry: Entry
+    text: str
+    hash: str
+
+    @classmethod
+    def of(cls, entry: Entry) -> "Sealed":
+        text = to_text(entry)
+        return cls(entry, text, sha256(text))
+
+    @classmethod
+    def parse(cls, text: str) -> "Sealed":
+        return cls(from_text(Entry, text), text, sha256(text))

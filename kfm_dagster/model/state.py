@@ -1,0 +1,109 @@
+"""What a slot's journal adds up to."""
+
+from dataclasses import dataclass, replace
+
+from kfm_dagster.model.journal import Began, Decided, Decision, Sealed, Settled, Waiting
+from kfm_dagster.model.records import About, Artifact, Check, Outcome, Publication
+
+# A retry of a forced run is recognised among this many of the slot's latest forced runs.
+_FORCES_REMEMBERED = 32
+_LIFTS = {"unfreeze": "freeze", "unpurge": "purge", "override": "override", "approve": "reject"}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SlotState:
+    position: int = 0
+    hash: str = ""
+    pipeline: str = ""
+    invalidations: int = 0
+    forced: tuple[str, ...] = ()
+    # The latest publication, even if it took the head away.
+    latest: Publication | None = None
+    # No publication up to this sequence number may have a public copy.
+    withdrawn_through: int = 0
+    # The gates' latest word on the head.
+    checks: tuple[Check, ...] = ()
+    about: About | None = None
+    waiting: Waiting | None = None
+    # A body that has begun and not ended.
+    running: Began | None = None
+    revoked: tuple[str, ...] = ()
+    # Approvals and rejections; in the CONTROLS slot, freezes, purges and overrides.
+    standing: tuple[Decided, ...] = ()
+
+    @property
+    def head(self) -> Publication | None:
+        return self.latest if self.latest and self.latest.artifact else None
+
+    @property
+    def artifact(self) -> Artifact | None:
+        return self.latest.artifact if self.latest else None
+
+    @property
+    def sequence(self) -> int:
+        return self.latest.sequence if self.latest else 0
+
+    def decisions(self, action: Decision, *subjects: str | None) -> list[Decided]:
+        """The standing decisions of one kind that apply to any of the subjects."""
+        return [each for each in self.standing if each.action == action and each.subject in subjects]
+
+    def exposes(self, publication: Publication) -> bool:
+        """Whether this publication of the slot may have a public copy now."""
+        return (
+            publication.public
+            and publication.artifact is not None
+            and publication.sequence > self.withdrawn_through
+            and publication.artifact.checksum not in self.revoked
+        )
+
+    def after(self, sealed: Sealed) -> "SlotState":
+        entry = sealed.entry
+        state = replace(self, position=entry.position, hash=sealed.hash, pipeline=entry.pipeline)
+        match entry.event:
+            case Began():
+                return replace(state, running=entry.event)
+            case Settled():
+                return _settled(state, entry.event)
+            case Decided():
+                return _decided(state, entry.event)
+        return state
+
+
+def _settled(state: SlotState, event: Settled) -> SlotState:
+    if state.running and state.running.attempt == event.attempt:
+        state = replace(state, running=None)
+    if new := event.publication:
+        old = state.latest
+        # Copies under two masks together say more than either, so a change of mask withdraws the past too.
+        withdraws = not new.public or (old is not None and old.mask != new.mask)
+        restored = new.artifact.checksum if new.artifact and event.moved else None
+        state = replace(
+            state,
+            latest=new,
+            withdrawn_through=new.sequence - 1 if withdraws else state.withdrawn_through,
+            checks=() if event.moved else state.checks,
+            revoked=tuple(checksum for checksum in state.revoked if checksum != restored),
+        )
+    if event.checks and state.artifact and event.checks[0].checksum == state.artifact.checksum:
+        state = replace(state, checks=event.checks)
+    # Only a step's or an approval's own result carries `about`; a tightened label or a replay does not.
+    if event.about and event.outcome.ok:
+        state = replace(state, about=event.about, waiting=None, checks=event.checks)
+    return replace(state, waiting=event.waiting) if event.waiting else state
+
+
+def _decided(state: SlotState, event: Decided) -> SlotState:
+    lifted = (_LIFTS.get(event.action), event.subject)
+    standing = tuple(each for each in state.standing if (each.action, each.subject) != lifted)
+    match event.action:
+        case "invalidate":
+            forced = (*state.forced, event.subject)[-_FORCES_REMEMBERED:] if event.subject else state.forced
+            return replace(state, invalidations=state.invalidations + 1, forced=forced)
+        case "rollback" if event.subject:
+            return replace(state, revoked=(*state.revoked, event.subject))
+        case "reject" if state.waiting:
+            waiting = replace(state.waiting, outcome=Outcome.REJECTED)
+            return replace(state, waiting=waiting, standing=(*standing, event))
+        case "approve" | "freeze" | "purge" | "override":
+            return replace(state, standing=(*standing, event))
+    return replace(state, standing=standing)

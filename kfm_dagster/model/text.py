@@ -1,0 +1,27 @@
+"""Records as JSON text."""
+
+from functools import cache
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter
+
+Record = TypeVar("Record")
+
+
+@cache
+def _adapter(kind: type) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def to_text(record: object) -> str:
+    return _adapter(type(record)).dump_json(record).decode()
+
+
+def to_data(record: object) -> Any:
+    """The record as JSON-ready dictionaries and lists."""
+    return _adapter(type(record)).dump_python(record, mode="json")
+
+
+def from_text(kind: type[Record], text: str | bytes) -> Record:
+    record: Record = _adapter(kind).validate_json(text)  # type: ignore[arg-type]
+    return record
