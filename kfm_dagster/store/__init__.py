@@ -1,1 +1,1 @@
-"""Artifacts, stored by content, and the codecs that turn values into them."""
+"""Immutable artifacts, named by their checksums, on a local disk or in S3."""

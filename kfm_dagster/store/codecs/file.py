@@ -1,0 +1,35 @@
+"""One file, byte for byte."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from kfm_dagster.model.errors import NotStorable
+from kfm_dagster.store.codecs import Out
+from kfm_dagster.store.spool import chunks_of
+
+
+def write(value: Path, out: Out) -> None:
+    if not value.is_file():
+        raise NotStorable(
+            f"{value} is missing, or is neither a regular file nor a directory. Return a Path that still "
+            "exists when the body has ended, or str(path) to store only the name."
+        )
+    before = value.stat()
+    out.writelines(chunks_of(value.open("rb")))
+    refuse_if_changed(value, before)
+
+
+def refuse_if_changed(path: Path, before: os.stat_result) -> None:
+    after = path.stat()
+    if (before.st_ino, before.st_size, before.st_mtime_ns) != (
+        after.st_ino,
+        after.st_size,
+        after.st_mtime_ns,
+    ):
+        raise NotStorable(f"{path} changed while it was being stored. Finish writing it before returning it.")
+
+
+def unpack(chunks: Iterable[bytes], destination: Path) -> None:
+    with destination.open("xb") as file:
+        file.writelines(chunks)

@@ -1,0 +1,101 @@
+"""The local copies through which users read files and directories.
+
+Every load gets a real copy, since a write through a link would reach the store. A process keeps its
+copies in one folder and holds a lock on it, so that later processes can tell when to remove it.
+"""
+
+import fcntl
+import os
+import shutil
+import threading
+import uuid
+import weakref
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path, PosixPath
+
+from kfm_dagster.model.records import Artifact
+from kfm_dagster.store.local import PRIVATE, make_folder
+
+# A copy whose Path was dropped may still be in use by name, so the latest ones stay, up to this size.
+SPARE_BYTES = 1 << 30
+_LEAST_BYTES = 4 << 20
+
+_lock = threading.Lock()
+_folders: dict[tuple[int, Path], Path] = {}
+_dropped: deque[tuple[int, Path, int]] = deque()
+
+
+class LocalCopy(PosixPath):
+    """Unlike a plain Path, it can be watched for the moment when its last user drops it."""
+
+
+def make_copy(scratch: Path, artifact: Artifact, fill: Callable[[Path], None]) -> Path:
+    with _lock:
+        _trim()
+        folder = _own_folder(scratch) / f"{artifact.checksum.partition(':')[2]}.{uuid.uuid4().hex[:12]}"
+    folder.mkdir()
+    path = LocalCopy(folder, safe_name(artifact.name))
+    try:
+        fill(path)
+        for each in (path, *path.rglob("*")):
+            if each.is_file():
+                each.chmod(each.stat().st_mode & 0o555)
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    weakref.finalize(path, _dropped.append, (os.getpid(), folder, max(artifact.size, _LEAST_BYTES)))
+    return path
+
+
+def erase_copies(scratch: Path, checksum: str) -> None:
+    for folder in scratch.glob(f"copies/*/{checksum.partition(':')[2]}.*"):
+        with suppress(FileNotFoundError):
+            shutil.rmtree(folder)
+
+
+def _trim() -> None:
+    spare = sum(size for _, _, size in _dropped.copy())
+    while spare > SPARE_BYTES and len(_dropped) > 1:
+        process, folder, size = _dropped.popleft()
+        spare -= size
+        if process == os.getpid():
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _own_folder(scratch: Path) -> Path:
+    folder = _folders.get((os.getpid(), scratch))
+    if folder and folder.is_dir():
+        return folder
+    root = scratch / "copies"
+    make_folder(root, PRIVATE)
+    # The lock on the root keeps others from sweeping a folder that is made but not yet locked.
+    guard = _locked(root, fcntl.LOCK_EX)
+    try:
+        for other in root.iterdir():
+            with suppress(OSError):
+                os.close(_locked(other, fcntl.LOCK_EX | fcntl.LOCK_NB))
+                shutil.rmtree(other)
+        folder = _folders[os.getpid(), scratch] = root / uuid.uuid4().hex[:12]
+        folder.mkdir()
+        _locked(folder, fcntl.LOCK_EX)
+    finally:
+        os.close(guard)
+    return folder
+
+
+def _locked(folder: Path, how: int) -> int:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, how)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def safe_name(name: str) -> str:
+    """The name itself if a file can have it, or else the nearest one that stays inside its folder."""
+    last = name.rpartition("/")[2].replace("\0", "_")
+    return "data" if last in ("", ".", "..") else os.fsdecode(os.fsencode(last)[-255:])

@@ -1,0 +1,188 @@
+"""Blobs as files."""
+
+import errno
+import os
+import re
+import shutil
+import uuid
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import BinaryIO
+from urllib.parse import unquote, urlsplit
+
+from kfm_dagster.model.errors import UsageError
+from kfm_dagster.store.blobs import Blob, Temporary, checked
+
+_TEMPORARY = re.compile(r"\.kfm-[0-9a-f]{32}\.tmp")
+_SECOND = 10**9
+# Owner and group only.
+PRIVATE = 0o770
+
+
+def temporary_in(folder: Path) -> Path:
+    return folder / f".kfm-{uuid.uuid4().hex}.tmp"
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(folder: Path, mode: int = 0o777) -> None:
+    """Create it durably. Only the last folder gets `mode`."""
+    if not folder.is_dir():
+        make_folder(folder.parent)
+        with suppress(FileExistsError):
+            folder.mkdir(mode)
+        sync(folder.parent)
+
+
+class LocalBlobs:
+    def __init__(self, root: Path, *, private: bool = False) -> None:
+        self.root = root
+        self._mode = PRIVATE if private else 0o777
+
+    def url(self, key: str) -> str:
+        return (self._path(key) if key else self.root).as_uri()
+
+    def exists(self, key: str) -> bool:
+        return self._path(key).is_file()
+
+    def read(self, key: str) -> bytes:
+        with self.open(key) as file:
+            return file.read()
+
+    def open(self, key: str) -> BinaryIO:
+        try:
+            return self._path(key).open("rb")
+        except (IsADirectoryError, NotADirectoryError):
+            raise FileNotFoundError(self.url(key)) from None
+
+    def put(self, key: str, data: bytes | Path, *, overwrite: bool = False) -> bool:
+        return self._put(key, data, overwrite, sealed=False)
+
+    def put_sealed(self, key: str, data: bytes | Path, *, overwrite: bool) -> bool:
+        return self._put(key, data, overwrite, sealed=True)
+
+    def delete(self, key: str) -> None:
+        path = self._path(key)
+        with suppress(FileNotFoundError):
+            path.unlink()
+            sync(path.parent)
+        # Only an empty folder can be removed, and a writer that loses its folder makes it again.
+        with suppress(OSError):
+            for folder in Path(key).parents[:-1]:
+                (self.root / folder).rmdir()
+
+    def list(self, prefix: str) -> Iterator[Blob]:
+        folder, slash, start = prefix.rpartition("/")
+        for entry in _entries(self._path(folder) if slash else self.root):
+            if not entry.name.startswith(start) or _TEMPORARY.fullmatch(entry.name):
+                continue
+            key = folder + slash + entry.name
+            if entry.is_dir():
+                yield from self.list(key + "/")
+            elif found := _measure(entry):
+                yield Blob(key, *found)
+
+    def inspect(self, key: str) -> tuple[int, bool]:
+        status = self._path(key).stat()
+        return status.st_size, status.st_mtime_ns == _sealed_time(key, status)
+
+    def reseal(self, key: str) -> None:
+        # A reader may lack the right, and then merely hashes the file again next time.
+        with suppress(OSError):
+            _seal(self._path(key), key)
+
+    def temporary(self) -> Path:
+        """A free name on the same disk as the blobs."""
+        make_folder(self.root, self._mode)
+        return temporary_in(self.root)
+
+    def temporaries(self) -> Iterator[Temporary]:
+        for entry in _entries(self.root):
+            if _TEMPORARY.fullmatch(entry.name) and (found := _measure(entry)):
+                yield Temporary(Path(entry).as_uri(), *found)
+
+    def discard(self, temporary: Temporary) -> None:
+        Path(unquote(urlsplit(temporary.url).path)).unlink(missing_ok=True)
+
+    def _path(self, key: str) -> Path:
+        return self.root / checked(key)
+
+    def _put(self, key: str, data: bytes | Path, overwrite: bool, *, sealed: bool) -> bool:
+        path = self._path(key)
+        if not overwrite and path.is_file():
+            return False
+        temporary = self.temporary()
+        try:
+            if isinstance(data, bytes):
+                temporary.write_bytes(data)
+            elif sealed:
+                temporary.hardlink_to(data)
+                os.utime(temporary)
+            else:
+                shutil.copyfile(data, temporary)
+            temporary.chmod(temporary.stat().st_mode & self._mode)
+            if sealed:
+                _seal(temporary, key)
+            sync(temporary)
+            return self._place(temporary, path, overwrite)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+    def _place(self, temporary: Path, path: Path, overwrite: bool) -> bool:
+        while True:
+            try:
+                make_folder(path.parent)
+                if overwrite:
+                    temporary.replace(path)
+                else:
+                    path.hardlink_to(temporary)
+                break
+            except FileExistsError:
+                return False
+            except FileNotFoundError:
+                # A delete pruned the folder between the two steps.
+                if not temporary.exists() or any(p.is_symlink() and not p.exists() for p in path.parents):
+                    raise
+            except OSError as error:
+                if error.errno == errno.EXDEV:
+                    raise UsageError(f"{self.root} spans two file systems. Keep it on one.") from error
+                raise
+        with suppress(FileNotFoundError):
+            sync(path.parent)
+        return True
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            return sorted(entries, key=lambda entry: entry.name + "/" * entry.is_dir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def _measure(entry: os.DirEntry[str]) -> tuple[int, datetime] | None:
+    try:
+        status = entry.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_size, datetime.fromtimestamp(status.st_mtime, UTC)
+
+
+def _sealed_time(key: str, status: os.stat_result) -> int:
+    """The file's time, moved back by under a second to a nanosecond that its key and size decide."""
+    mark = zlib.crc32(f"{key} {status.st_size}".encode()) % (_SECOND - 1) + 1
+    return status.st_mtime_ns - (status.st_mtime_ns - mark) % _SECOND
+
+
+def _seal(path: Path, key: str) -> None:
+    status = path.stat()
+    os.utime(path, ns=(status.st_atime_ns, _sealed_time(key, status)))

@@ -1,0 +1,218 @@
+"""Artifacts: written once under their checksums, and verified whenever they are read."""
+
+import mimetypes
+import re
+import shutil
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from kfm_dagster.model.errors import ArtifactDamaged, UsageError
+from kfm_dagster.model.records import Artifact, Profile
+from kfm_dagster.store.blobs import Backend, Blob, Blobs, Temporary
+from kfm_dagster.store.codecs import FORMATS, Out, PathCodec, choose, codec_named, file
+from kfm_dagster.store.copies import erase_copies, safe_name
+from kfm_dagster.store.local import LocalBlobs, make_folder, sync, temporary_in
+from kfm_dagster.store.locations import halves
+from kfm_dagster.store.spool import Spool, chunks_of, damaged, verified
+from kfm_dagster.store.staged import Staged, decode, sha256_of
+
+# `intact` hashes an artifact up to this size, and trusts the seal of a larger one.
+ALWAYS_HASHED = 1 << 20
+
+_SUFFIX = re.compile(r"(\.[A-Za-z0-9]{1,12}(?=\.(gz|bz2|xz|zst)\Z))?\.[A-Za-z0-9]{1,12}\Z")
+_MEDIA_TYPES = {
+    ".parquet": "application/vnd.apache.parquet",
+    ".geojson": "application/geo+json",
+    ".jsonld": "application/ld+json",
+    ".gpkg": "application/geopackage+sqlite3",
+    ".nc": "application/netcdf",
+    ".gz": "application/gzip",
+    ".zip": "application/zip",
+}
+
+
+class Store:
+    def __init__(
+        self,
+        store_url: str,
+        public_url: str | None,
+        *,
+        scratch: Path,
+        s3_client: Callable[[], Any],
+        allow_pickle: bool = False,
+    ) -> None:
+        self.private, self.public = halves(store_url, public_url, s3_client)
+        self._scratch = scratch.absolute()
+        self._allow_pickle = allow_pickle
+        # On the store's own disk, keeping a staged file takes a link instead of a second copy.
+        self._staging = (
+            self.private
+            if isinstance(self.private, LocalBlobs)
+            else LocalBlobs(self._scratch / "staging", private=True)
+        )
+
+    def stage(self, value: Any) -> Staged:
+        """Encode and hash a value. Raises NotStorable if it would not come back equal."""
+        codec = choose(value, allow_pickle=self._allow_pickle)
+        name = safe_name(value.absolute().name) if isinstance(value, Path) else ""
+        return self._stage(codec, name, lambda out: codec_named(codec).write(value, out))
+
+    def stage_stream(self, chunks: Iterable[bytes], name: str) -> Staged:
+        return self._stage("file", safe_name(name), lambda out: out.writelines(chunks))
+
+    def keep(self, staged: Staged) -> None:
+        """Make the bytes durable, unless an intact copy is there already."""
+        artifact, key = staged.artifact, _key(staged.artifact.checksum)
+        present = self.exists(artifact)
+        if present and self.intact(artifact):
+            return
+        if isinstance(staged.data, Path) and staged.kept:
+            # A local artifact and the file that it was staged in are one, so they share any damage.
+            deque(staged.chunks(), maxlen=0)
+        self.private.put_sealed(key, staged.data, overwrite=present)
+        staged.kept = True
+        if present:
+            self.private.delete(_suspect(artifact.checksum))
+
+    def exists(self, artifact: Artifact) -> bool:
+        return self.private.exists(_key(artifact.checksum))
+
+    def intact(self, artifact: Artifact, *, deep: bool = False) -> bool:
+        """Whether the bytes are there and right. Only `deep` is sure to read them all."""
+        key, suspect = _key(artifact.checksum), _suspect(artifact.checksum)
+        large = artifact.size > ALWAYS_HASHED
+        try:
+            if large and not deep:
+                size, sealed = self.private.inspect(key)
+                if size != artifact.size:
+                    return False
+                if sealed and not self.private.exists(suspect):
+                    return True
+            deque(self._chunks(artifact), maxlen=0)
+        except (FileNotFoundError, ArtifactDamaged):
+            return False
+        if large:
+            self.private.reseal(key)
+            if self.private.exists(suspect):
+                self.private.delete(suspect)
+        return True
+
+    def load(self, artifact: Artifact) -> Any:
+        """The verified value. A file or directory comes as a local copy that is the caller's alone."""
+        if artifact.codec == "pickle" and not self._allow_pickle:
+            raise UsageError(
+                f"Artifact {artifact.checksum} is a pickle, and loading one can run any code. "
+                "Set allow_pickle=True if you trust all who can write to the ledger and the store."
+            )
+        whole = not isinstance(codec_named(artifact.codec), PathCodec)
+        return decode(artifact, self._chunks(artifact, whole=whole), self._scratch)
+
+    def uri(self, artifact: Artifact) -> str:
+        return self.private.url(_key(artifact.checksum))
+
+    def sha256(self, artifact: Artifact) -> str:
+        return sha256_of(self._chunks(artifact))
+
+    def suffix(self, artifact: Artifact) -> str:
+        if artifact.codec == "file" and (own := _SUFFIX.search(artifact.name)):
+            return own.group()
+        return FORMATS[artifact.codec].suffix
+
+    def media_type(self, artifact: Artifact) -> str:
+        last = PurePosixPath("name" + self.suffix(artifact)).suffix.lower()
+        # A new table, because the module's own also reads the machine's settings.
+        known = _MEDIA_TYPES.get(last) or mimetypes.MimeTypes().types_map[True].get(last)
+        return known or "application/octet-stream"
+
+    def export(self, artifact: Artifact, destination: Path) -> None:
+        """Write the verified bytes to `destination`, whole or not at all. A directory is unpacked."""
+        codec, unpacked = codec_named(artifact.codec), artifact.codec == "directory"
+        if destination.is_dir() and (not unpacked or any(destination.iterdir())):
+            raise UsageError(f"{destination} is a folder that is in the way. Choose a new name.")
+        if unpacked and destination.is_file():
+            raise UsageError(f"{destination} is a file, and this artifact is a directory. Choose a new name.")
+        make_folder(destination.parent)
+        temporary = temporary_in(destination.parent)
+        try:
+            (codec if isinstance(codec, PathCodec) else file).unpack(self._chunks(artifact), temporary)
+            for each in (*temporary.rglob("*"), temporary):
+                sync(each)
+            temporary.replace(destination)
+            sync(destination.parent)
+        finally:
+            shutil.rmtree(temporary, ignore_errors=True)
+            temporary.unlink(missing_ok=True)
+
+    def copy_to(self, artifact: Artifact, blobs: Blobs, key: str, *, overwrite: bool = False) -> bool:
+        """Put the bytes under `key`, once they are verified. False if the key was taken."""
+        if not overwrite and blobs.exists(key):
+            return False
+        with self.stage_stream(self._chunks(artifact), "") as copy:
+            return blobs.put(key, copy.data, overwrite=overwrite)
+
+    def erase(self, checksum: str) -> None:
+        """Remove the artifact, and its local copies on this machine."""
+        self.private.delete(_key(checksum))
+        self.private.delete(_suspect(checksum))
+        erase_copies(self._scratch, checksum)
+
+    def artifacts(self) -> Iterator[tuple[str, Blob]]:
+        for blob in self.private.list("artifacts/"):
+            if found := re.fullmatch(r"artifacts/([0-9a-f]{2})/(\1[0-9a-f]{62})", blob.key):
+                yield f"blake3:{found[2]}", blob
+
+    def temporaries(self, older_than: datetime) -> Iterator[Temporary]:
+        """What unfinished writes left before that time."""
+        for backend in self._backends():
+            yield from (each for each in backend.temporaries() if each.modified < older_than)
+
+    def discard(self, temporary: Temporary) -> None:
+        for backend in self._backends():
+            if temporary.url.startswith(backend.url("").removesuffix("/") + "/"):
+                backend.discard(temporary)
+
+    def _backends(self) -> Iterable[Backend]:
+        return dict.fromkeys([self.private, self.public, self._staging])
+
+    def _stage(self, codec: str, name: str, write: Callable[[Out], Profile | None]) -> Staged:
+        spool = Spool(self._staging.temporary)
+        try:
+            profile = write(spool)
+            artifact = Artifact(spool.checksum, spool.tell(), codec, name)
+            return Staged(artifact, profile, spool.finish(), self._scratch)
+        except BaseException:
+            spool.abandon()
+            raise
+
+    def _chunks(self, artifact: Artifact, *, whole: bool = False) -> Iterator[bytes]:
+        key = _key(artifact.checksum)
+        try:
+            chunks = [self.private.read(key)] if whole else chunks_of(self.private.open(key))
+            yield from verified(chunks, artifact)
+        except FileNotFoundError:
+            raise damaged(artifact, "is missing from the store") from None
+        except ArtifactDamaged:
+            if artifact.size > ALWAYS_HASHED:
+                # The seal may still hold, so warn later runs. A reader without the right to write cannot.
+                with suppress(Exception):
+                    self.private.put(_suspect(artifact.checksum), b"")
+            raise
+
+
+def _digits(checksum: str) -> str:
+    if not re.fullmatch(r"blake3:[0-9a-f]{64}", checksum):
+        raise UsageError(f"{checksum!r} is not a checksum. One is 'blake3:' and 64 hexadecimal digits.")
+    return checksum.removeprefix("blake3:")
+
+
+def _key(checksum: str) -> str:
+    digits = _digits(checksum)
+    return f"artifacts/{digits[:2]}/{digits}"
+
+
+def _suspect(checksum: str) -> str:
+    return f"suspect/{_digits(checksum)}"
