@@ -1,12 +1,19 @@
 """What the built-in gates share: their names, their error, and how they reach a table or a file."""
 
 import json
+import logging
 import re
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from kfm_dagster.model.errors import KfmError, UsageError
 from kfm_dagster.model.gate import Candidate
+
+_MUTING = threading.RLock()
 
 
 class GateError(KfmError):
@@ -57,3 +64,27 @@ def read_json(path: Path) -> Any:
         raise UsageError(f"{path} is not JSON: {error}. Correct the file.") from None
     except RecursionError:
         raise UsageError(f"{path} nests too deeply to be read. Flatten it.") from None
+
+
+def document(value: Any, gate: str) -> Any:
+    """The value as JSON data. Raises ValueError if it is a file or bytes that do not parse."""
+    if isinstance(value, Path) and value.is_file():
+        value = value.read_bytes()
+    if isinstance(value, bytes):
+        return json.loads(value)
+    if not isinstance(value, dict | list):
+        raise GateError(f"The gate {gate} checks JSON documents, and was given a {type(value).__name__}.")
+    return value
+
+
+@contextmanager
+def muted(library: str) -> Iterator[None]:
+    """Keep a library's logs and warnings, which quote the data, from reaching anyone."""
+    logger = logging.getLogger(library)
+    with _MUTING, warnings.catch_warnings(action="ignore"):
+        before = logger.handlers, logger.propagate
+        logger.handlers, logger.propagate = [logging.NullHandler()], False
+        try:
+            yield
+        finally:
+            logger.handlers, logger.propagate = before
