@@ -2,7 +2,6 @@
 
 import io
 import json
-from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
@@ -15,7 +14,7 @@ from kfm_dagster.store.codecs.pandas_columns import Columns, Note
 
 
 def write(value: Any, out: Out) -> Profile:
-    parquet.write(to_table(value, {}), out)
+    parquet.write(to_table(value), out)
     return profile(value)
 
 
@@ -28,14 +27,14 @@ def profile(value: Any) -> Profile:
     return Profile(len(value), tuple((str(name), str(dtype)) for name, dtype in types))
 
 
-def to_table(value: Any, metadata: Mapping[str, str]) -> Any:
+def to_table(value: Any) -> Any:
     series = value.ndim == 1
     named = [("values" if value.name is None else value.name, value)] if series else list(value.items())
     index, levels = _index_layout(value.index)
     named += [
         (f"__index_level_{i}__" if each.name is None else each.name, each) for i, each in enumerate(levels)
     ]
-    fields = _distinct([str(name) for name, _ in named])
+    fields = distinct([str(name) for name, _ in named])
     encoded = [_COLUMNS.encode(column, f"column {name!r}") for name, column in named]
     layout = {
         "notes": [note for _, note in encoded],
@@ -47,7 +46,6 @@ def to_table(value: Any, metadata: Mapping[str, str]) -> Any:
     footer = {
         "kfm": tagged.dumps(layout, "the table's labels"),
         "pandas": _for_other_readers(fields, named, len(levels)),
-        **metadata,
     }
     return pa.Table.from_arrays([array for array, _ in encoded], names=fields, metadata=footer)
 
@@ -121,7 +119,7 @@ def _columns(layout: Note, fields: list[str]) -> Any:
 
 def _pack(index: Any) -> bytes:
     out = io.BytesIO()
-    parquet.write(to_table(pd.DataFrame(index=index), {}), out)
+    parquet.write(to_table(pd.DataFrame(index=index)), out)
     return out.getvalue()
 
 
@@ -129,7 +127,7 @@ def _unpack(data: bytes) -> Any:
     return read(data).index
 
 
-def _distinct(names: list[str]) -> list[str]:
+def distinct(names: list[str]) -> list[str]:
     found: dict[str, None] = {}
     for position, name in enumerate(names):
         name = name.encode(errors="replace").decode()
