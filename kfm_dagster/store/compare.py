@@ -91,8 +91,8 @@ def _path_differences(old: Path, new: Path) -> Iterator[str]:
         before, after = ({p.relative_to(top) for p in top.rglob("*") if p.is_file()} for top in (old, new))
         changed = sum(not same_value(old / name, new / name) for name in before & after)
         yield (
-            f"The directory has {counted(len(after - before), 'file')} added, {len(before - after):,} removed "
-            f"and {changed:,} changed."
+            f"The directory has {counted(len(after - before), 'file')} added, "
+            f"{len(before - after):,} removed and {changed:,} changed."
         )
 
 

@@ -119,7 +119,7 @@ def _columns(layout: Note, fields: list[str]) -> Any:
 
 def _pack(index: Any) -> bytes:
     out = io.BytesIO()
-    parquet.write(to_table(pd.DataFrame(index=index)), out)
+    parquet.write(to_table(pd.DataFrame(index=index, columns=pd.Index([], dtype=object))), out)
     return out.getvalue()
 
 

@@ -63,7 +63,7 @@ def read(data: bytes) -> Any:
 
 
 def _as(column: Any, kind: Any) -> Any:
-    if column.type == kind:
+    if column.type.equals(kind, check_metadata=True):
         return column
     if pa.types.is_dictionary(kind) and not pa.types.is_dictionary(column.type):
         column = column.combine_chunks().dictionary_encode()
