@@ -1,0 +1,155 @@
+"""What counts of an object whose class a library defines."""
+
+import copyreg
+import dataclasses
+import functools
+import re
+import sys
+import typing
+from collections.abc import Iterator, Mapping
+from datetime import date, time, timedelta
+from decimal import Decimal
+from types import BuiltinFunctionType, MethodType, ModuleType
+from typing import Any
+
+# These compare by value, but hold the state of the process or definitions that are not the body's business.
+_OPAQUE = (
+    "dagster",
+    "kfm_dagster",
+    "os",
+    "inspect",
+    "weakref",
+    "logging",
+    "boto3",
+    "botocore",
+    "contextvars",
+)
+# These do not compare by value, but are values.
+_VALUES = {
+    *("operator", "string", "textwrap", "zoneinfo", "_struct", "decimal", "sklearn", "scipy", "pyproj"),
+    *("functools", "json", "pytz"),
+}
+
+
+def package(kind: type) -> str:
+    return str(kind.__module__).partition(".")[0]
+
+
+def parts(value: Any) -> Any:
+    """Plainer values that stand for `value`, or None if it counts by its type alone."""
+    match value:
+        case MethodType():
+            return value.__func__, None if _is_module_function(value) else value.__self__
+        case BuiltinFunctionType():
+            bound = not isinstance(value.__self__, ModuleType) and not _is_module_function(value)
+            return value.__module__, value.__qualname__, value.__self__ if bound else None
+        case functools.partial() | functools.partialmethod():
+            return value.func, value.args, value.keywords
+        case property():
+            return value.fget, value.fset, value.fdel
+        case staticmethod() | classmethod():
+            return value.__func__
+        case functools.cached_property():
+            return value.func
+        case functools.singledispatchmethod():
+            return value.dispatcher
+        case re.Pattern():
+            return value.pattern, value.flags
+        case dataclasses.Field():
+            return value.name, value.default, value.default_factory, value.init, value.compare, value.metadata
+        case typing.ForwardRef():
+            return value.__forward_arg__
+    if origin := typing.get_origin(value):
+        return origin, typing.get_args(value)
+    if package(type(value)).startswith("dagster") or package(type(value)) in _OPAQUE:
+        return None
+    attributes = getattr(value, "__dict__", {})
+    if callable(value) and "__wrapped__" in attributes:
+        return attributes["__wrapped__"]
+    if (table := _table(value)) is not None:
+        return table
+    if isinstance(value, Mapping):
+        return dict(value)
+    if callable(value) and isinstance(name := getattr(value, "__qualname__", None), str):
+        return name, attributes.get("pyfunc")
+    if type(value).__eq__ is not object.__eq__ or package(type(value)) in _VALUES:  # type: ignore[comparison-overlap]
+        return _pickled(value)
+    return None
+
+
+def _is_module_function(method: Any) -> bool:
+    """`random.choice` is a method of a hidden generator, whose state is no part of the code."""
+    return any(
+        getattr(sys.modules.get(name), method.__name__, None) is method for name in ("random", "numpy.random")
+    )
+
+
+def _table(value: Any) -> Any:
+    """Arrays and tables by content. Their pickles also hold memory layout and caches."""
+    kinds = {f"{package(kind)}.{kind.__name__}" for kind in type(value).__mro__}
+    if "numpy.MaskedArray" in kinds:
+        return value.data, value.mask
+    if kinds & {"numpy.ndarray", "numpy.generic"}:
+        plain = value.dtype.kind not in "OVT"
+        return str(value.dtype), value.shape, value.tobytes() if plain else value.tolist()
+    if "pandas.DataFrame" in kinds:
+        return value.index, value.columns, [_column(column) for _, column in value.items()], value.attrs
+    if "pandas.Series" in kinds:
+        return value.index, value.name, _column(value)
+    if "pandas.Index" in kinds:
+        return list(value.names), _column(value)
+    if "polars.DataFrame" in kinds:
+        return value.get_columns()
+    if "polars.Series" in kinds:
+        return value.name, str(value.dtype), value.to_list()
+    if kinds & {"pyarrow.Table", "pyarrow.RecordBatch"}:
+        return value.schema, value.columns
+    if kinds & {"pyarrow.Array", "pyarrow.ChunkedArray"}:
+        return value.type, value.to_pylist()
+    if "pydantic.FieldInfo" in kinds:
+        return [pair for pair in value.__repr_args__() if pair[0] != "description"], value.annotation
+    return None
+
+
+def _column(column: Any) -> Any:
+    details = [getattr(column.dtype, name, None) for name in ("categories", "ordered")]
+    crs = str(getattr(column.array, "crs", None)) if str(column.dtype) == "geometry" else None
+    return (
+        str(column.dtype),
+        details,
+        crs,
+        column.to_numpy() if package(type(column.dtype)) == "numpy" else column.tolist(),
+    )
+
+
+def _pickled(value: Any) -> Any:
+    try:
+        reducer = copyreg.dispatch_table.get(type(value))
+        reduced: Any = reducer(value) if reducer else value.__reduce_ex__(4)
+    except Exception:
+        return None
+    if isinstance(reduced, str):
+        return reduced
+    return [
+        list(part)
+        if isinstance(part, Iterator)
+        else without_caches(type(value), part)
+        if isinstance(part, dict)
+        else part
+        for part in reduced
+    ]
+
+
+def without_caches(kind: type, attributes: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in attributes.items()
+        if not isinstance(getattr(kind, str(name), None), functools.cached_property)
+    }
+
+
+def inherited(value: Any) -> Any:
+    """What an own class's instance holds in a library's base class, out of sight of `vars`."""
+    if isinstance(value, date | time | timedelta | Decimal):
+        return str(value)
+    return value.args if isinstance(value, BaseException | functools.partial) else _table(value)
