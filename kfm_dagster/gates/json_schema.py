@@ -74,7 +74,7 @@ class JsonSchema:
             raise GateError(f"The schema of {self.name} is invalid: {error.message}. Correct it.") from None
         except Unresolvable as error:
             raise GateError(
-                f"The schema of {self.name} refers to {error.ref}, which is not at hand and is never fetched. "
+                f"The schema of {self.name} refers to {error.ref}, which is never fetched. "
                 "Save it, and list the file in references."
             ) from None
 

@@ -32,7 +32,7 @@ def _unmasked(value: Any, area: Any, sovereign: bool) -> Iterator[str]:
             )
             return
         if area is not None:
-            inside.update(_exact(sighting.shapes[shapely.intersects(area, sighting.shapes)]))
+            inside.update(_exact(_inside(area, sighting.shapes)))
         if sovereign and sighting.certain:
             exact.update(_exact(sighting.shapes))
     if inside:
@@ -41,8 +41,17 @@ def _unmasked(value: Any, area: Any, sovereign: bool) -> Iterator[str]:
         yield f"{len(exact)} positions of sovereign data are not masked; declare a mask"
 
 
+def _inside(area: Any, shapes: Any) -> Any:
+    if shapes.ndim == 1:
+        return shapes[shapely.intersects(area, shapes)]
+    west, south, east, north = area.bounds
+    x, y = shapes.T
+    nearby = shapes[(x >= west) & (x <= east) & (y >= south) & (y <= north)]
+    return nearby[shapely.intersects_xy(area, nearby)]
+
+
 def _exact(shapes: Any) -> Iterator[bytes]:
-    for each in shapes:
+    for each in shapes if shapes.ndim == 1 else shapely.points(shapes):
         if each and not (each.geom_type == "Point" and not each.has_z and is_centre(each.y, each.x, FINEST)):
             yield each.wkb
 

@@ -56,7 +56,9 @@ def masked(value: Any, mask: MaskSettings) -> tuple[Any, str]:
     centres = {cell: [round(part, DECIMALS) for part in h3.cell_to_latlng(cell)] for cell in counts}
     points = np.array([centres[row[0]] for row in order], dtype=float).reshape(-1, 2)
     added = {name: points[:, axis] for axis, name in enumerate(names)}
-    result = _rebuilt(value, [int(row[-1]) for row in order], keep, added, [row[0] for row in order])
+    result = _rebuilt(
+        value, np.array([row[-1] for row in order], dtype=np.int64), keep, added, [row[0] for row in order]
+    )
     if geometry:
         geopandas = require("geopandas", "geo")
         result[geometry] = geopandas.points_from_xy(points[:, 1], points[:, 0], crs=4326)
@@ -113,7 +115,7 @@ def _parents(cells: list[Any], lat: Any, lon: Any, resolution: int) -> list[str]
     return [h3.cell_to_parent(cell, resolution) for cell in cells]
 
 
-def _rebuilt(value: Any, rows: list[int], keep: list[str], added: dict[str, Any], cells: list[str]) -> Any:
+def _rebuilt(value: Any, rows: Any, keep: list[str], added: dict[str, Any], cells: list[str]) -> Any:
     """A new table, so that no index, metadata or unused category comes along."""
     if isinstance(value, pd.DataFrame):
         columns = {name: _used(value[name].array.take(rows)) for name in keep}

@@ -90,6 +90,8 @@ def _contents(column: Any, name: str) -> tuple[dict[int, str], Any, Any]:
             found += [(row, float(number)) for number in _NUMBER.findall(cell)]
         elif isinstance(cell, int) and cell >> 59 == 1:
             texts[row] = f"{cell:x}"
+        elif isinstance(cell, float) and 2**59 <= cell < 2**60:
+            _refuse(name, "may hold H3 cells as numbers")
         elif isinstance(cell, Real | Decimal):
             found.append((row, float(cell)))
         elif not isinstance(cell, date | time | timedelta | UUID | np.bool_ | pd.Period):

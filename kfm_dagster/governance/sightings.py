@@ -32,7 +32,9 @@ _ANGLE = re.compile(
 _WKT = re.compile(r"(?i)(?:multi)?(?:point|linestring|polygon) ?[zm]{0,2} ?\([( ]*-?[\d.]+ [-\d.,e ()]+\)")
 _WKB = re.compile(r"\b(?:010[1-7]0000[028A]0|000000000[1-7])[0-9A-Fa-f]{32,}")
 _CELL = re.compile(r"(?i)\b8[0-9a-f]{14}\b")
-_AXIS = re.compile(r"(?<![a-z])(?:(?P<north>latitudes?|lats?)|longitudes?|lons?|lng|long$)(?![a-z])")
+_AXIS = re.compile(
+    r"(?<![a-z])(?:(?P<north>latitudes?|lats?)|longitudes?|lons?|lng|long$|long(?=_d(?:ms|ec|d|eg)))(?![a-z])"
+)
 _GRID = re.compile(r"(?<![a-z])(easting|northing|utm|mgrs|geohash)(?![a-z])")
 _COORDINATES = re.compile(r"coord|position|location|point|centre|center|bbox|lat_?lo?ng?|lon_?lat")
 _GEOMETRIES = ("Point", "MultiPoint", "LineString", "MultiLineString", "Polygon", "MultiPolygon")
@@ -43,7 +45,7 @@ FINEST = 9
 
 @dataclass(frozen=True)
 class Sighting:
-    """Geometries in degrees, or None for something that cannot be inspected or placed.
+    """Geometries or rows of (x, y), in degrees; or None for what cannot be inspected or placed.
 
     It is not `certain` if the numbers only might be coordinates.
     """
@@ -108,6 +110,8 @@ def in_data(node: Any, key: str = "") -> Iterator[Sighting]:
     if node is not None and _GRID.search(key) and "zone" not in key:
         yield Sighting(None)
     elif isinstance(node, str):
+        if _AXIS.search(key) and re.search(r"[1-9]", node) and not _ANGLE.search(node.replace(",", ".")):
+            yield Sighting(None)
         yield from _in_text(node, key)
     elif isinstance(node, dict):
         yield from _in_mapping(node)
@@ -227,7 +231,7 @@ def is_centre(lat: float, lon: float, resolution: int) -> bool:
 def _points(lat: Any, lon: Any) -> Any:
     lat, lon = np.asarray(lat, dtype=float), np.asarray(lon, dtype=float)
     known = np.isfinite(lat) & np.isfinite(lon) & ((lat != 0) | (lon != 0))
-    return shapely.points(lon[known], lat[known])
+    return np.column_stack([lon[known], lat[known]])
 
 
 def _placed(shape: Any) -> Sighting:
@@ -236,4 +240,4 @@ def _placed(shape: Any) -> Sighting:
 
 
 def _words(name: Any) -> str:
-    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(name)).lower().replace("_long_", "_lon_")
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(name)).lower()

@@ -1,0 +1,16 @@
+from kfm_dagster.model.gate import Candidate
+from kfm_dagster.model.labels import Protection
+from kfm_dagster.model.records import Slot
+
+
+def judge(gate, value, *, baseline=None, public=False, sovereignty=()):
+    return gate.check(
+        Candidate(
+            _slot=Slot("sites"),
+            _load=lambda: value,
+            _load_baseline=lambda: baseline,
+            checksum="blake3:00",
+            protection=Protection(None, sovereignty),
+            public=public,
+        )
+    )
