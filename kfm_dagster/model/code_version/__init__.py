@@ -1,4 +1,4 @@
-"""The default code version: a digest of a function and of the project's own code and values that it reaches."""
+"""The default code version: a digest of a function and of the own code and values that it reaches."""
 
 import functools
 import inspect
@@ -15,7 +15,7 @@ def code_version(function: Callable[..., Any]) -> str:
     """The version of the code as it is loaded now. No source file is read."""
     project, state = Project(_home(function)), State()
     try:
-        # A walk may meet a cache before the code that writes to it, so it is repeated until it learns nothing.
+        # A walk may meet a cache before the code that writes to it, so it repeats until it learns nothing.
         while True:
             known = state.size()
             version = Walk(project, state).digest(function)

@@ -48,7 +48,7 @@ class Project:
         return not _installed(file) if file else package not in sys.stdlib_module_names
 
     def imported(self, statement: Import, namespace: dict[str, Any]) -> Any:
-        """What the statement would bind. A library is not imported, and neither it nor a failure gives any."""
+        """What the statement would bind. None for a library, which is not imported, and on failure."""
         with suppress(ImportError, AttributeError):
             name = resolve_name("." * statement.level + statement.module, namespace.get("__package__"))
             package = name.partition(".")[0]

@@ -52,7 +52,7 @@ class State:
                 break
             owner, key, value = holder(value), step, inner
         else:
-            if use.write == "rebind" or value is MISSING:
+            if owner is not None and (use.write == "rebind" or value is MISSING):
                 place = id(owner), key
                 # A notebook or a reload defines the writer anew, and its starting value with it.
                 if _writers.get((place, writer.co_qualname), writer) is not writer:

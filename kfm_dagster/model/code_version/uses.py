@@ -25,7 +25,7 @@ Step = tuple[Literal[".", "["], Any]
 
 @dataclass(frozen=True, slots=True)
 class Use:
-    """A name and the steps taken from it. The code may rebind the last step, or change what it finds there."""
+    """A name and the steps taken from it. The code may rebind the last step, or change what is there."""
 
     name: str
     is_global: bool

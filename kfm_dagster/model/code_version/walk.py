@@ -175,14 +175,15 @@ class Walk:
                 self._state.note(use, None, defaults[use.name], code)
 
         reached = {
-            (use.name, self._reach(self._state.at(owner, use.name, value), use.path)): None
+            (use.name, use.path): [
+                self._reach(self._state.at(owner, use.name, value), use.path) for owner, value in starts(use)
+            ]
             for use in read.uses
             if use.name not in ("__name__", "__package__", "__spec__", "__builtins__")
-            for owner, value in starts(use)
         }
         dynamic = any(use.is_global and use.name in ("globals", "eval") for use in read.uses)
         return (
-            list(reached),
+            sorted(repr(each) for each in reached.items() if each[1]),
             self._value(defaults),
             self._members(function, vars(function)),
             self._annotations(function.__annotations__, namespace),

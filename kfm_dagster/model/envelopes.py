@@ -1,0 +1,166 @@
+"""Event envelopes, from the JSON that people and other tools send."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from kfm_dagster.model.errors import BadEnvelope
+from kfm_dagster.model.keys import event_key, normal_uri
+from kfm_dagster.model.labels import Label
+from kfm_dagster.model.records import Envelope
+
+MAX_FILE_BYTES = 16 << 20
+MAX_ENVELOPES = 10_000
+MAX_ENVELOPE_BYTES = 256 << 10
+MAX_FIELD_BYTES = 2048
+MAX_NESTING = 32
+
+_SPACE = re.compile(r"[ \t\r\n]*")
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+_TOO_DEEP = f"it nests deeper than {MAX_NESTING} levels"
+
+
+def read_envelopes(data: bytes) -> list[Envelope]:
+    """The envelopes in one JSON object, an array or JSON Lines. If one is bad, all are refused."""
+    if len(data) > MAX_FILE_BYTES:
+        raise BadEnvelope(f"The input is larger than {MAX_FILE_BYTES >> 20} MiB. Send it in parts.")
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise BadEnvelope(f"The input is not UTF-8 at byte {error.start}. Save it as UTF-8.") from None
+    found: list[Envelope] = []
+    for line, document in json_documents(text):
+        for position, item in enumerate(document if isinstance(document, list) else [document], 1):
+            if len(found) == MAX_ENVELOPES:
+                raise BadEnvelope(f"The input has more than {MAX_ENVELOPES} envelopes. Send it in parts.")
+            try:
+                found.append(parse_envelope(item))
+            except BadEnvelope as error:
+                place = f"Item {position} of the array" if isinstance(document, list) else f"Line {line}"
+                raise BadEnvelope(f"{place}: {error}") from None
+    if not found:
+        raise BadEnvelope("The input holds no envelope.")
+    return found
+
+
+def json_documents(text: str) -> Iterator[tuple[int, Any]]:
+    """Each JSON value in the text, with the line on which it starts."""
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
+    line, start, end = 1, 0, 0
+    while (space := _SPACE.match(text, end)) and space.end() < len(text):
+        line, start = line + text.count("\n", start, space.end()), space.end()
+        try:
+            document, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            hint = " Save it as UTF-8." if "\0" in text else ""
+            raise BadEnvelope(
+                f"Line {error.lineno}, column {error.colno}: this is not JSON ({error.msg}).{hint}"
+            ) from None
+        except RecursionError:
+            raise BadEnvelope(f"Line {line}: {_TOO_DEEP}.") from None
+        except ValueError:
+            raise BadEnvelope(f"Line {line}: a number has too many digits.") from None
+        except BadEnvelope as error:
+            raise BadEnvelope(f"Line {line}: {error}") from None
+        yield line, document
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise BadEnvelope(f"the key {key[:80]!r} is given twice in one object.")
+        found[key] = value
+    return found
+
+
+def parse_envelope(data: Any) -> Envelope:
+    """An envelope from parsed JSON. Fields that we do not know are ignored."""
+    if not isinstance(data, dict):
+        raise BadEnvelope("An envelope must be a JSON object with dataset_id, version and source_uri.")
+    _check(data, "", 0)
+    if len(json.dumps(data, ensure_ascii=False, separators=(",", ":")).encode()) > MAX_ENVELOPE_BYTES:
+        raise BadEnvelope(f"The envelope is larger than {MAX_ENVELOPE_BYTES >> 10} KiB.")
+    dataset, version, uri = (_required(data, name) for name in ("dataset_id", "version", "source_uri"))
+    key = event_key(dataset, version, uri)
+    if (given := _text(data, "idempotency_key")) and given.strip().lower() != key:
+        raise _bad("idempotency_key", f"dataset_id, version and source_uri give {key}. Use that, or none")
+    return Envelope(
+        dataset_id=dataset,
+        version=version,
+        source_uri=uri,
+        partition=_text(data, "partition") or "",
+        event_id=_text(data, "event_id"),
+        event_type=_text(data, "event_type"),
+        correlation_id=_text(data, "correlation_id"),
+        pipeline=_text(data, "pipeline"),
+        care_label=_label(_text(data, "care_label")),
+        parameters=_object(data, "parameters"),
+        provenance=_object(data, "provenance"),
+    )
+
+
+def _check(value: Any, name: str, depth: int) -> None:
+    """Whatever passes can be stored as JSON and has a canonical form."""
+    if depth > MAX_NESTING:
+        raise _bad(re.split(r"[.\[]", name)[0], _TOO_DEEP)
+    match value:
+        case dict():
+            for key, item in value.items():
+                if not isinstance(key, str) or _UNSTORABLE.search(key):
+                    raise _bad(name or "The envelope", "it has a key that is not plain text")
+                _check(item, f"{name}.{key[:80]}" if name else key[:80], depth + 1)
+        case list() if len(value) > MAX_ENVELOPE_BYTES:
+            raise _bad(name, f"it is larger than {MAX_ENVELOPE_BYTES >> 10} KiB")
+        case list():
+            for position, item in enumerate(value):
+                _check(item, f"{name}[{position}]", depth + 1)
+        case str() if _UNSTORABLE.search(value):
+            raise _bad(name, "it holds a NUL character or half of a surrogate pair")
+        case float() if not math.isfinite(value):
+            raise _bad(name, "it is not a finite number")
+        case None | str() | int() | float():
+            pass
+        case _:
+            raise _bad(name, f"a {type(value).__name__} is not a JSON value")
+
+
+def _text(data: dict[str, Any], name: str) -> str | None:
+    value = data.get(name)
+    if value is None:
+        return None
+    if not isinstance(value, str):
+        raise _bad(name, "it must be text, in quotes")
+    value = normal_uri(value) if name == "source_uri" else value
+    if len(value.encode()) > MAX_FIELD_BYTES:
+        raise _bad(name, f"it is longer than {MAX_FIELD_BYTES} bytes")
+    return value or None
+
+
+def _required(data: dict[str, Any], name: str) -> str:
+    value = (_text(data, name) or "").strip()
+    if not value:
+        raise _bad(name, "it is missing or empty")
+    if "|" in value and name != "source_uri":
+        raise _bad(name, "it holds '|', which separates the fields of an event key")
+    return value
+
+
+def _label(text: str | None) -> Label | None:
+    try:
+        return Label(text.strip().lower()) if text else None
+    except ValueError:
+        raise _bad("care_label", f"it must be one of {', '.join(Label)}") from None
+
+
+def _object(data: dict[str, Any], name: str) -> dict[str, Any]:
+    value = data.get(name)
+    if not isinstance(value, dict | None):
+        raise _bad(name, "it must be a JSON object")
+    return value or {}
+
+
+def _bad(field: str, cause: str) -> BadEnvelope:
+    return BadEnvelope(f"{field} is refused: {cause}.")
