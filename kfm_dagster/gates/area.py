@@ -57,10 +57,9 @@ def shape(area: Any) -> Any:
         parts = [shapely.geometry.shape(outline) for outline in outlines(area)]
     except (ValueError, TypeError, KeyError, IndexError, shapely.errors.ShapelyError):
         raise UsageError("The area has a polygon whose coordinates are malformed. Correct it.") from None
-    whole = shapely.union_all(shapely.make_valid(parts))
-    west, south, east, north = whole.bounds
-    if not (west >= -180 and east <= 180 and south >= -90 and north <= 90):
+    if shapely.is_empty(parts).any() or not (abs(shapely.get_coordinates(parts)) <= (180, 90)).all():
         raise UsageError("The area is empty or not in degrees. GeoJSON gives longitude, then latitude.")
+    whole = shapely.union_all(shapely.make_valid(parts))
     shapely.prepare(whole)
     return whole
 

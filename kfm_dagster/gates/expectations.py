@@ -26,7 +26,9 @@ class Expectations:
     def __init__(self, expectations: Any, *, name: str = "expectations") -> None:
         self.name = gate_name(name)
         self._path = Path(expectations) if isinstance(expectations, str | os.PathLike) else None
-        self._declared = [] if self._path else _declared(expectations)
+        self._source = expectations
+        if self._path is None:
+            _declared(expectations)
 
     def fingerprint(self) -> str:
         return sha256(json.dumps(self._rules(), sort_keys=True, default=repr))
@@ -52,7 +54,7 @@ class Expectations:
 
     def _rules(self) -> list[dict[str, Any]]:
         if self._path is None:
-            return self._declared
+            return _declared(self._source)
         match read_json(self._path):
             case {"expectations": [_, *_] as entries} as suite:
                 return [_rule(entry, suite.get("suite_parameters"), str(self._path)) for entry in entries]
@@ -66,10 +68,16 @@ def _declared(source: Any) -> list[dict[str, Any]]:
     if not members:
         raise UsageError("Expectations was given none, so it would pass anything. Add at least one.")
     parameters = getattr(source, "suite_parameters", None)
-    return [
-        _rule({"type": each.type, "kwargs": each.kwargs, "severity": each.severity}, parameters, "The suite")
-        for each in (member.configuration for member in members)
-    ]
+    return [_rule(_entry(member), parameters, "The suite") for member in members]
+
+
+def _entry(expectation: Any) -> dict[str, Any]:
+    configuration = expectation.configuration
+    kwargs = dict(configuration.kwargs)
+    if not type(expectation).__module__.startswith("great_expectations."):
+        # A configuration leaves out defaults, which is where a user's subclass states its rule.
+        kwargs = expectation.dict(exclude_none=True) | kwargs
+    return {"type": configuration.type, "kwargs": kwargs, "severity": configuration.severity}
 
 
 def _rule(entry: Any, parameters: Any, where: str) -> dict[str, Any]:
@@ -96,7 +104,7 @@ def _allows_no_rows(rule: dict[str, Any]) -> bool:
 
 def _judge(rule: dict[str, Any], frame: Any) -> Verdict:
     kwargs = rule["kwargs"]
-    columns = [kwargs[key] for key in ("column", "column_A", "column_B") if key in kwargs]
+    columns = [kwargs[key] for key in ("column", "column_A", "column_B") if kwargs.get(key) is not None]
     columns += kwargs.get("column_list", []) if not rule["type"].startswith("expect_table") else []
     words = _words(rule, columns)
     named = [*columns, *_condition_columns(kwargs.get("row_condition"))]

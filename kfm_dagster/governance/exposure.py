@@ -101,8 +101,8 @@ def _shown(frame: Any, names: list[str], geometry: str | None) -> Iterator[Any]:
         yield frame.reindex(columns=names).apply(pd.to_numeric, errors="coerce").to_numpy(dtype=float)
     if geometry:
         shapes = np.asarray(frame.geometry.to_crs(4326) if frame.crs else [None] * len(frame))
-        shapes = np.where(shapely.has_z(shapes), None, shapes)
-        yield np.column_stack([shapely.get_y(shapes), shapely.get_x(shapes)])
+        flat = np.where(shapely.has_z(shapes), np.nan, shapely.get_x(shapes))
+        yield np.column_stack([shapely.get_y(shapes), flat])
 
 
 def _follows(column: Any, centres: Any) -> bool:

@@ -14,6 +14,7 @@ from uuid import UUID
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from kfm_dagster.model.extras import require
 from kfm_dagster.store.tables import as_pandas
@@ -78,8 +79,8 @@ def sightings(value: Any) -> Iterator[Sighting]:
 def in_labels(value: Any, frame: Any) -> Iterator[Sighting]:
     """What a table carries beside its rows."""
     yield from in_data([frame.attrs, *map(str, frame.columns)])
-    if hasattr(schema := None if value is frame else getattr(value, "schema", None), "metadata"):
-        for part in (schema, *schema):  # type: ignore[misc]
+    if isinstance(value, pa.Table | pa.RecordBatch):
+        for part in (value.schema, *value.schema):
             notes = {key: note for key, note in (part.metadata or {}).items() if key != b"pandas"}
             yield from in_data({key.decode("latin-1"): note.decode("latin-1") for key, note in notes.items()})
 

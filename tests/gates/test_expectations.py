@@ -136,3 +136,17 @@ def test_two_digit_years_read_as_2050_are_caught(shared):
     gate = Expectations([gxe.ExpectColumnValuesToBeBetween(column="year", min_value=1950, max_value=2026)])
     assert judge(gate, storms).failed_rows == len(storms)
     assert judge(gate, storms.assign(year=storms.year - 100)).passed
+
+
+def test_a_subclass_with_its_own_defaults_and_a_later_addition_both_count():
+    class ExpectShallow(gxe.ExpectColumnValuesToBeBetween):
+        column: str = "depth"
+        max_value: float = 10
+
+    rules = [ExpectShallow()]
+    gate = Expectations(rules)
+    assert "1 of 1 rows fail depth" in judge(gate, pd.DataFrame({"depth": [11]})).message
+    assert "are null" in judge(gate, pd.DataFrame({"depth": [None]})).message
+    before = gate.fingerprint()
+    rules.append(between("width"))
+    assert gate.fingerprint() != before

@@ -125,6 +125,7 @@ def test_the_fingerprint_follows_the_mask_and_the_areas_file(tmp_path):
         shapely.Point(1, 1).__geo_interface__,
         shapely.box(38, -99, 39, -98).__geo_interface__,
         {"type": "Polygon", "coordinates": []},
+        {"type": "Polygon", "coordinates": [[[0, 0], [1, 0], [1, float("inf")], [0, 0]]]},
     ],
 )
 def test_an_area_that_would_protect_nothing_is_refused(area):
