@@ -22,6 +22,9 @@ class _Digest(io.RawIOBase):
     def __init__(self) -> None:
         self.hash = blake3()
 
+    def writable(self) -> bool:
+        return True
+
     def write(self, data: Any) -> int:
         view = memoryview(data).cast("B")
         self.hash.update(view)

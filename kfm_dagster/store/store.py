@@ -182,8 +182,8 @@ class Store:
         spool = Spool(self._staging.temporary)
         try:
             profile = write(spool)
-            artifact = Artifact(spool.checksum, spool.tell(), codec, name)
-            return Staged(artifact, profile, spool.finish(), self._scratch)
+            checksum, data = spool.finish()
+            return Staged(Artifact(checksum, spool.tell(), codec, name), profile, data, self._scratch)
         except BaseException:
             spool.abandon()
             raise

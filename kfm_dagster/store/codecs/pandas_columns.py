@@ -76,7 +76,7 @@ class Columns:
         """A writable numpy or pandas array."""
         match note["kind"]:
             case "numpy":
-                return np.require(column.to_numpy(), note["dtype"], "W")
+                return _decode_numpy(column, np.dtype(note["dtype"]))
             case "string":
                 missing = {"na_value": np.nan} if note["nan"] else {}
                 return pd.StringDtype(note["storage"], **missing).__from_arrow__(column)
@@ -119,6 +119,16 @@ def _is_proven(column: Any, array: Any) -> bool:
     known = isinstance(column.dtype, np.dtype | pd.StringDtype | pd.ArrowDtype)
     known = known or isinstance(column.array, _MASKED) or str(getattr(column.dtype, "tz", "")) == "UTC"
     return known and parquet.is_safe(array.type)
+
+
+def _decode_numpy(column: Any, dtype: Any) -> Any:
+    if dtype.kind != "b" and column.num_chunks == 1 and len(column) and not column.null_count:
+        # The buffer was just read and is nobody else's, so it can be handed over without a copy.
+        array = column.chunk(0)
+        values = np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
+    else:
+        values = column.to_numpy()
+    return np.require(values, dtype, "W")
 
 
 def _encode_objects(values: Any, place: str) -> tuple[Any, Note]:

@@ -14,7 +14,7 @@ from kfm_dagster.model.errors import NotStorable
 REFUSALS = (pa.ArrowException, TypeError, ValueError, OverflowError, NotImplementedError)
 
 _ROW_GROUP = 1 << 20
-_SAMPLE = 4096
+_SAMPLE = 1 << 15
 
 
 def refusal(place: str, kind: object) -> NotStorable:
