@@ -97,7 +97,7 @@ class Retry:
 
         import stamina
 
-        def wait(raised: Exception) -> bool | float:
+        def wait(raised: BaseException) -> bool | float:
             return isinstance(raised, _Again) and self.delay(len(failures), failures[-1])
 
         try:

@@ -22,7 +22,7 @@ class EventSource:
     """Envelopes name the file, and only under the folders or URL prefixes in `allow`."""
 
     def __init__(self, allow: Iterable[str | os.PathLike[str]]) -> None:
-        self._allow = () if isinstance(allow, str | os.PathLike) else tuple(map(os.fspath, allow))
+        self._allow = [] if isinstance(allow, str | os.PathLike) else [os.fspath(each) for each in allow]
         if not self._allow:
             raise UsageError('EventSource needs a list of prefixes, such as allow=["s3://bucket/incoming/"].')
         for prefix in self._allow:
@@ -34,7 +34,7 @@ class EventSource:
                 raise UsageError(f"EventSource cannot allow {normal_uri(prefix)!r}: {error}.") from None
 
     def __repr__(self) -> str:
-        return f"EventSource(allow={list(self._allow)!r})"
+        return f"EventSource(allow={self._allow!r})"
 
     def describe(self) -> str:
         return f"events under {', '.join(self._allow)}"

@@ -53,6 +53,8 @@ CHANGES = {
     "table": "import pandas\nK = pandas.DataFrame({'a': ['x', 'y@@']})\nf = lambda: K",
     "arrow": "import pyarrow\nK = pyarrow.table({'a': [@@]})\nf = lambda: K",
     "schema": "import pyarrow\nK = pyarrow.schema([('a@@', 'int8')])\nf = lambda: K",
+    "seed": "import numpy\nK = numpy.random.default_rng(@@)\nf = lambda: K.random()",
+    "query": "import sqlalchemy\nK = sqlalchemy.text('select @@')\nf = lambda: K",
     "lookup by name": "K = @@\nf = lambda: globals()['K']",
     "one of several attributes": "import types\nm = types.ModuleType('m')\nm.a, m.b, m.c = 1, 2, @@\n"
     "f = lambda: (m.a, m.b, m.c)",
@@ -90,6 +92,7 @@ STATE = {
     "default": "def f(seen=[]): seen.append(1)",
     "self": "class A:\n n = 0\n def bump(self): self.n += 1\na = A()\ndef f(): a.bump()",
     "class": "class A: n = 0\ndef f(): A.n += 1",
+    "generator": "import random\nr = random.Random(1)\nf = lambda: r.random()",
     "cached property": "import functools\nclass A:\n @functools.cached_property\n def p(self): return 1\n"
     "a = A()\nf = lambda: a.p",
     "counter": "import collections\nc = collections.Counter()\ndef f(k='a'): c[k] += 1",

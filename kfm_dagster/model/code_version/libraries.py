@@ -84,8 +84,20 @@ def _is_module_function(method: Any) -> bool:
     )
 
 
+def generator_state(value: Any) -> Any:
+    """Where a random number generator stands, which every use moves on. None for anything else."""
+    match f"{package(type(value))}.{type(value).__name__}":
+        case "random.Random":
+            return value.getstate()
+        case "numpy.RandomState":
+            return value.get_state()
+        case "numpy.Generator":
+            return value.bit_generator.state
+    return None
+
+
 def _table(value: Any) -> Any:
-    """Arrays and tables by content. Their pickles also hold memory layout and caches."""
+    """Arrays, tables and schemas by content. Their pickles also hold memory layout and caches."""
     kinds = {f"{package(kind)}.{kind.__name__}" for kind in type(value).__mro__}
     if "numpy.MaskedArray" in kinds:
         return value.data, value.mask
@@ -106,6 +118,11 @@ def _table(value: Any) -> Any:
         return value.schema, value.columns
     if kinds & {"pyarrow.Array", "pyarrow.ChunkedArray"}:
         return value.type, value.to_pylist()
+    if "sqlalchemy.Table" in kinds:
+        return value.fullname, [(column.name, repr(column.type)) for column in value.columns]
+    if "sqlalchemy.ClauseElement" in kinds:
+        compiled = value.compile()
+        return str(compiled), compiled.params
     if "pydantic.FieldInfo" in kinds:
         return [pair for pair in value.__repr_args__() if pair[0] != "description"], value.annotation
     return None

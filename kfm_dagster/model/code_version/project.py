@@ -13,7 +13,9 @@ from typing import Any
 from kfm_dagster.model.code_version.uses import Import
 
 _MARKERS = ("pyproject.toml", "setup.py", "workspace.yaml", "dagster.yaml", ".git")
-_HEAP_TYPE = 1 << 9
+_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
+# Modules with no file that compiled libraries make for their own machinery.
+_GENERATED = ("_cython", "pybind11", "nanobind", "pyo3")
 
 
 class Project:
@@ -31,7 +33,7 @@ class Project:
 
     def owns_class(self, kind: type) -> bool:
         name = str(kind.__module__)
-        if not kind.__flags__ & _HEAP_TYPE:
+        if kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE:
             return False
         # A class made by `exec` or by a factory claims the module of whatever made it.
         if name in ("builtins", "types", "abc", "pydantic.main"):
@@ -45,7 +47,9 @@ class Project:
             return f"{name}.".startswith("kfm_dagster.example.")
         if package == self._package or name == "__main__":
             return True
-        return not _installed(file) if file else package not in sys.stdlib_module_names
+        if file:
+            return not _installed(file)
+        return package not in sys.stdlib_module_names and not package.startswith(_GENERATED)
 
     def imported(self, statement: Import, namespace: dict[str, Any]) -> Any:
         """What the statement would bind. None for a library, which is not imported, and on failure."""

@@ -26,6 +26,10 @@ def holder(owner: Any) -> Any:
     return vars(owner) if isinstance(owner, ModuleType) else owner
 
 
+def first_seen(owner: Any, value: Any) -> Any:
+    return _first.setdefault((id(owner), _WHOLE), (owner, value))[1]
+
+
 class State:
     """The places that the code behind one version writes to."""
 

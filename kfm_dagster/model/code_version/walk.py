@@ -13,7 +13,7 @@ from typing import Any
 
 from kfm_dagster.model.code_version import libraries
 from kfm_dagster.model.code_version.project import Project
-from kfm_dagster.model.code_version.state import MISSING, State
+from kfm_dagster.model.code_version.state import MISSING, State, first_seen
 from kfm_dagster.model.code_version.uses import Step, Use, reading
 from kfm_dagster.model.keys import sha256
 
@@ -87,6 +87,8 @@ class Walk:
         if issubclass(kind, _BASES) and libraries.package(kind) == "collections":
             extra = {"factory": getattr(value, "default_factory", None)}
             return self._value(kind), self._content(value), self._value(extra)
+        if (position := libraries.generator_state(value)) is not None:
+            return self._value(kind), self._value(first_seen(value, position))
         return self._value(kind), self._value(libraries.parts(value))
 
     def _queued(self, code: Any) -> int:
@@ -159,7 +161,7 @@ class Walk:
 
         def starts(use: Use) -> Iterable[tuple[Any, Any]]:
             """What may hold the use's name, and the value that it has there."""
-            bound = [(None, value) for name, value in imports if name == use.name]
+            bound: list[tuple[Any, Any]] = [(None, value) for name, value in imports if name == use.name]
             if use.is_global:
                 return bound or [(namespace, namespace.get(use.name, MISSING))]
             return [*bound, (cells[use.name], _inside(cells[use.name]))] if use.name in cells else bound
