@@ -3,6 +3,7 @@
 import io
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,16 +34,16 @@ class _Digest(io.RawIOBase):
 
 def same_value(a: Any, b: Any) -> bool:
     """Whether today's libraries would store both as the same bytes, so types and order count."""
-    try:
-        return _stored_as(a) == _stored_as(b)
-    except NotStorable:
-        return False
+    for codecs in ((choose(a), choose(b)), ("pickle", "pickle")):
+        with suppress(NotStorable):
+            return codecs[0] == codecs[1] and _digest(codecs[0], a) == _digest(codecs[1], b)
+    return False
 
 
-def _stored_as(value: Any) -> tuple[str, bytes]:
-    codec, out = choose(value, allow_pickle=True), _Digest()
+def _digest(codec: str, value: Any) -> bytes:
+    out = _Digest()
     codec_named(codec).write(value, out)
-    return codec, out.hash.digest()
+    return out.hash.digest()
 
 
 def differences(old: Any, new: Any) -> tuple[str, ...]:

@@ -7,10 +7,11 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from kfm_dagster.model.errors import ArtifactDamaged, UsageError
+from kfm_dagster.model.errors import ArtifactDamaged, NotStorable, UsageError
 from kfm_dagster.model.records import Artifact, Profile
 from kfm_dagster.store.blobs import Backend, Blob, Blobs, Temporary
 from kfm_dagster.store.codecs import FORMATS, Out, PathCodec, choose, codec_named, file
@@ -57,9 +58,14 @@ class Store:
 
     def stage(self, value: Any) -> Staged:
         """Encode and hash a value. Raises NotStorable if it would not come back equal."""
-        codec = choose(value, allow_pickle=self._allow_pickle)
+        codec = choose(value)
         name = safe_name(value.absolute().name) if isinstance(value, Path) else ""
-        return self._stage(codec, name, lambda out: codec_named(codec).write(value, out))
+        try:
+            return self._stage(codec, name, partial(codec_named(codec).write, value))
+        except NotStorable:
+            if not self._allow_pickle or isinstance(value, Path):
+                raise
+        return self._stage("pickle", "", partial(codec_named("pickle").write, value))
 
     def stage_stream(self, chunks: Iterable[bytes], name: str) -> Staged:
         return self._stage("file", safe_name(name), lambda out: out.writelines(chunks))

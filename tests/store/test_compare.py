@@ -1,3 +1,5 @@
+from fractions import Fraction
+
 import geopandas as gpd
 import pandas as pd
 import polars as pl
@@ -19,6 +21,11 @@ LIBRARIES = pytest.mark.parametrize("convert", [pd.DataFrame, pa.table, pl.from_
 def test_values_that_only_look_alike_are_not_the_same(a, b):
     assert not same_value(a, b)
     assert differences(a, b)
+
+
+def test_other_objects_are_compared_by_their_pickles():
+    assert same_value(Fraction(1, 3), Fraction(1, 3))
+    assert not same_value(Fraction(1, 3), Fraction(2, 3))
 
 
 @LIBRARIES

@@ -60,6 +60,11 @@ def test_what_json_would_change_returns_equal(local, value):
     assert repr(through(local, value)) == repr(value)
 
 
+def test_the_stored_form_of_plain_data_is_fixed(local):
+    assert local.stage({"b": [1, 1.0], "é": None}).data == '{"b":[1,1.0],"é":null}'.encode()
+    assert local.stage({1: ({2}, b"x")}).data == b'["dict",[1,["tuple",["set",2],["bytes","eA=="]]]]'
+
+
 def test_an_integer_of_any_size_returns_equal(local):
     assert through(local, [-(10**5000)]) == [-(10**5000)]
 
@@ -92,5 +97,6 @@ def test_pickle_is_used_only_on_request_and_only_when_needed(tmp_path):
     assert trusting.load(staged.artifact) == [Fraction(1, 3)]
     with pytest.raises(UsageError, match="allow_pickle"):
         wary.load(staged.artifact)
+    assert trusting.stage(pd.Series([1j])).load().tolist() == [1j]
     with pytest.raises(NotStorable, match="cannot be pickled"):
         trusting.stage(lambda: None)

@@ -94,11 +94,12 @@ COLUMNS = {
 
 
 @pytest.mark.parametrize("name", COLUMNS)
-def test_a_column_returns_equal_whether_full_or_empty(local, name):
+def test_a_column_returns_equal_and_writable_whether_full_or_empty(local, name):
     frame = pd.DataFrame({name: COLUMNS[name]})
     back = assert_returns(local, frame)
     assert_returns(local, frame.iloc[:0])
-    back.iloc[0, 0] = back.iloc[2, 0] if name not in ("arrays", "ragged dicts", "arrow list") else None
+    back.iloc[[0]] = frame.iloc[[0]]
+    assert checksum(local, back) == checksum(local, frame)
 
 
 INDEXES = {
@@ -234,7 +235,14 @@ def test_an_arrow_table_returns_equal(local, name):
 
 def test_columns_that_share_a_name_return_in_their_places(local):
     table = pa.Table.from_arrays([pa.array([1, 2]), pa.array([0.5, 1.5]), pa.array(["x", "x"])], ["a"] * 3)
-    assert through(local, table).equals(table)
+    for each in (table, table.select([0, 1]), pa.table({"a.b": [1], "a": [{"b": "x"}]})):
+        assert through(local, each).equals(each)
+
+
+def test_big_endian_numbers_return_equal(local):
+    numbers = pd.Series(np.array([1, 256], ">i4"))
+    back = through(local, numbers)
+    assert (back.dtype, back.tolist()) == (numbers.dtype, [1, 256])
 
 
 def test_what_parquet_cannot_hold_is_refused_in_arrow_and_polars(local):

@@ -8,7 +8,7 @@ from io import RawIOBase
 from pathlib import Path
 from typing import Any, Protocol, cast, runtime_checkable
 
-from kfm_dagster.model.errors import NotStorable, UsageError
+from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.extras import require
 from kfm_dagster.model.records import Profile
 
@@ -71,8 +71,8 @@ def table_library(value: Any) -> str | None:
     return None
 
 
-def choose(value: Any, *, allow_pickle: bool) -> str:
-    from kfm_dagster.store.codecs import plain, tagged
+def choose(value: Any) -> str:
+    from kfm_dagster.store.codecs import plain
 
     if library := table_library(value):
         return library
@@ -80,11 +80,4 @@ def choose(value: Any, *, allow_pickle: bool) -> str:
         return "bytes"
     if isinstance(value, Path):
         return "directory" if value.is_dir() else "file"
-    if plain.is_json(value):
-        return "json"
-    if allow_pickle:
-        try:
-            tagged.dumps(value)
-        except NotStorable:
-            return "pickle"
-    return "tagged"
+    return "json" if plain.is_json(value) else "tagged"

@@ -45,7 +45,8 @@ class Columns:
         if isinstance(dtype, np.dtype):
             if dtype.kind == "O":
                 return _encode_objects(column.to_numpy(), place)
-            return pa.array(column.to_numpy(), from_pandas=True), {"kind": "numpy", "dtype": dtype.str}
+            native = column.to_numpy().astype(dtype.newbyteorder("="), copy=False)
+            return pa.array(native, from_pandas=True), {"kind": "numpy", "dtype": dtype.str}
         if dtype.name == "geometry":
             return _encode_geometry(column.array)
         array = parquet.canonical(pa.array(column.array) if dtype.kind != "M" else pa.array(column))
@@ -124,8 +125,8 @@ def _is_proven(column: Any, array: Any) -> bool:
 def _decode_numpy(column: Any, dtype: Any) -> Any:
     if dtype.kind != "b" and column.num_chunks == 1 and len(column) and not column.null_count:
         # The buffer was just read and is nobody else's, so it can be handed over without a copy.
-        array = column.chunk(0)
-        values = np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
+        array, native = column.chunk(0), dtype.newbyteorder("=")
+        values = np.frombuffer(array.buffers()[1], native, len(array), array.offset * dtype.itemsize)
     else:
         values = column.to_numpy()
     return np.require(values, dtype, "W")

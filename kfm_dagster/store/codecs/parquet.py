@@ -28,11 +28,9 @@ def write(table: Any, out: Any) -> None:
     """`table` must hold canonical columns."""
     columns = list(zip(table.column_names, table.columns, strict=True))
     repeating = [name for name, column in columns if _repeats(column)]
-    counting = [
-        name
-        for name, column in columns
-        if name not in repeating and (pa.types.is_integer(column.type) or pa.types.is_timestamp(column.type))
-    ]
+    # Encodings are chosen by path, which a repeated name or a nested field can share with another column.
+    roots = {name.partition(".")[0] for name, column in columns if not _counts(column)}
+    counting = [name for name, _ in columns if name.partition(".")[0] not in roots]
     pq.write_table(
         table,
         out,
@@ -43,6 +41,10 @@ def write(table: Any, out: Any) -> None:
         column_encoding=dict.fromkeys(counting, "DELTA_BINARY_PACKED"),
         write_statistics=False,
     )
+
+
+def _counts(column: Any) -> bool:
+    return bool(pa.types.is_integer(column.type) or pa.types.is_timestamp(column.type))
 
 
 def _repeats(column: Any) -> bool:
