@@ -55,6 +55,9 @@ CHANGES = {
     "schema": "import pyarrow\nK = pyarrow.schema([('a@@', 'int8')])\nf = lambda: K",
     "seed": "import numpy\nK = numpy.random.default_rng(@@)\nf = lambda: K.random()",
     "query": "import sqlalchemy\nK = sqlalchemy.text('select @@')\nf = lambda: K",
+    "factory": "import pydantic as p\nclass C(p.BaseModel):\n n: int = p.Field(default_factory=lambda: @@)\n"
+    "def f(c: C): pass",
+    "own mapping": "class A(dict):\n def __call__(self): self.k = self['k'] = 0\na = A(k=@@)\nf = lambda: a",
     "lookup by name": "K = @@\nf = lambda: globals()['K']",
     "one of several attributes": "import types\nm = types.ModuleType('m')\nm.a, m.b, m.c = 1, 2, @@\n"
     "f = lambda: (m.a, m.b, m.c)",
@@ -118,6 +121,25 @@ def test_a_setting_beside_a_counter_is_still_watched():
     before = code_version(f)
     box["factor"] = 3
     assert code_version(f) != before
+
+
+@pytest.mark.parametrize(
+    ("source", "change"),
+    [
+        ("K = 1\nf = lambda: K", "K = 2"),
+        ("K = {'a': 1}\nf = lambda: K.copy().pop('a')", "K['a'] = 2"),
+        (
+            "class A:\n @property\n def n(self): return self._n\n @n.setter\n def n(self, n): self._n = n\n"
+            "a = A(); a.n = 1\nf = lambda: a.n",
+            "a.n = 2",
+        ),
+    ],
+)
+def test_a_change_between_two_calls_is_seen(source, change):
+    space = load(source)
+    before = code_version(space["f"])
+    exec(change, space)
+    assert code_version(space["f"]) != before
 
 
 def test_a_list_is_state_only_to_the_code_that_writes_to_it():

@@ -6,7 +6,7 @@ import functools
 import re
 import sys
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import ItemsView, Iterator, KeysView, Mapping, ValuesView
 from datetime import date, time, timedelta
 from decimal import Decimal
 from types import BuiltinFunctionType, MethodType, ModuleType
@@ -53,6 +53,8 @@ def parts(value: Any) -> Any:
             return value.func
         case functools.singledispatchmethod():
             return value.dispatcher
+        case KeysView() | ValuesView() | ItemsView():
+            return list(value)
         case re.Pattern():
             return value.pattern, value.flags
         case dataclasses.Field():
@@ -124,7 +126,8 @@ def _table(value: Any) -> Any:
         compiled = value.compile()
         return str(compiled), compiled.params
     if "pydantic.FieldInfo" in kinds:
-        return [pair for pair in value.__repr_args__() if pair[0] != "description"], value.annotation
+        shown = [pair for pair in value.__repr_args__() if pair[0] != "description"]
+        return shown, value.annotation, value.default_factory
     return None
 
 

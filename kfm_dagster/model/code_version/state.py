@@ -9,10 +9,11 @@ from collections.abc import Mapping
 from types import CodeType, ModuleType
 from typing import Any
 
-from kfm_dagster.model.code_version.uses import Use
+from kfm_dagster.model.code_version.uses import MUTATORS, Use
 
 MISSING: Any = object()
 _WHOLE = object()
+_WAYS_IN = {*MUTATORS, "get", "loc", "iloc", "at", "iat"}
 _CONTAINERS = (list, dict, set, deque, bytearray)
 
 Place = tuple[int, Any]
@@ -52,8 +53,10 @@ class State:
                 inner = vars(value).get(step, MISSING)
                 if inner is MISSING and (position < len(use.path) or use.write == "change"):
                     return
-            else:
+            elif kind == "[" or step in _WAYS_IN or use.write == "rebind":
                 break
+            else:
+                return  # `table.copy().pop(key)` writes to another object.
             owner, key, value = holder(value), step, inner
         else:
             if owner is not None and (use.write == "rebind" or value is MISSING):

@@ -14,7 +14,7 @@ _GLOBALS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
 _LOCALS = {"LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"}
 _ATTRIBUTES = {"LOAD_ATTR", "LOAD_METHOD"}
 _STORES = {"STORE_ATTR", "DELETE_ATTR", "STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"}
-_MUTATORS = {
+MUTATORS = {
     *("append", "appendleft", "extend", "extendleft", "insert", "add", "update", "setdefault", "subtract"),
     *("pop", "popleft", "popitem", "remove", "discard", "clear", "sort", "reverse", "rotate", "move_to_end"),
 }
@@ -80,7 +80,7 @@ def _uses(steps: list[Instruction]) -> Iterator[Use]:
     written = {
         _start(each)
         for each in steps
-        if each.opname in _STORES or (each.opname in _ATTRIBUTES and each.argval in _MUTATORS)
+        if each.opname in _STORES or (each.opname in _ATTRIBUTES and each.argval in MUTATORS)
     } - {None}
     for position, each in enumerate(steps):
         if each.opname in ("STORE_GLOBAL", "STORE_DEREF"):
@@ -108,7 +108,7 @@ def _follow(root: Instruction, steps: list[Instruction], position: int, written:
                 path, write = [*path, (".", name)], "rebind"
             case [("LOAD_CONST", key), ("STORE_SUBSCR" | "DELETE_SUBSCR", _) | ("COPY", 2), *_] if written:
                 path, write = [*path, ("[", key)], "rebind"
-            case _ if written or (path and path[-1][1] in _MUTATORS and path[-1][0] == "."):
+            case _ if written or (path and path[-1][1] in MUTATORS and path[-1][0] == "."):
                 write = "change"
         return Use(root.argval, root.opname in _GLOBALS, tuple(path), write)
 

@@ -33,6 +33,7 @@ class Walk:
     def __init__(self, project: Project, state: State) -> None:
         self._project, self._state = project, state
         self._queue: list[Any] = []
+        self._setters: list[Any] = []
         # Holding each object keeps its id from being used again.
         self._seen: dict[int, tuple[Any, str]] = {}
 
@@ -72,11 +73,13 @@ class Walk:
         if issubclass(kind, type):
             if self._project.owns_class(value) and not getattr(value, "__kfm_opaque__", False):
                 return self._queued(value), value.__name__
-            return value.__name__, None if self._project.owns_class(value) else libraries.package(value)
+            return value.__name__, None if self._project.owns_class(value) else value.__module__
         if issubclass(kind, ModuleType):
             return self._queued(value) if self._project.owns(vars(value)) else value.__name__
         if getattr(kind, "__kfm_opaque__", False):
             return self._value(kind)
+        if kind is property:
+            self._setters.append(value.fset)
         if issubclass(kind, PurePath):
             return "path", self._value(str(value))
         if issubclass(kind, Enum):
@@ -118,6 +121,7 @@ class Walk:
                         attributes[name] = slot.__get__(value)
         counted = self._state.attributes(value, attributes)
         inherited = libraries.inherited(value)
+        value = dict(value) if isinstance(value, dict) else value
         return (
             self._content(value),
             self._members(None, dict(sorted(counted.items()))),
@@ -171,7 +175,9 @@ class Walk:
                 continue
             for owner, value in starts(use):
                 self._state.note(use, owner, value, code)
-            if use.path and not use.is_global and use.name in ("self", "cls"):
+            # Reading a property names its setter too, which is no sign that the setter runs.
+            through_self = use.name in ("self", "cls") and function not in self._setters
+            if through_self and use.path and use.path[0][0] == ".":
                 self._state.note_attribute(use.path[0][1], code.co_name)
             if not use.is_global and use.name in defaults and (use.path or use.write == "change"):
                 self._state.note(use, None, defaults[use.name], code)
