@@ -73,3 +73,21 @@ def store_url(request, tmp_path):
     if request.param == "local":
         return str(tmp_path / "store")
     return f"s3://{request.getfixturevalue('bucket')}/kfm"
+
+
+@pytest.fixture
+def lab(tmp_path, monkeypatch):
+    """An embedded home, in a working directory of its own."""
+    from tests.lab import Lab
+
+    monkeypatch.chdir(tmp_path)
+    return Lab(tmp_path)
+
+
+@pytest.fixture
+def each_lab(tmp_path, monkeypatch, ledger_url):
+    """The same, on each kind of ledger."""
+    from tests.lab import Lab
+
+    monkeypatch.chdir(tmp_path)
+    return Lab(tmp_path, ledger_url=ledger_url)

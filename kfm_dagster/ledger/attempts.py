@@ -1,4 +1,4 @@
-"""The record of every try at a slot. It informs; no guarantee rests on it, and a restore does not bring it back."""
+"""The record of every try at a slot. No guarantee rests on it, and a restore does not bring it back."""
 
 from collections.abc import Iterator
 from datetime import datetime

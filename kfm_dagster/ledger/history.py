@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from kfm_dagster.ledger.schema import at_slot, operations, publications, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.ledger.slots import named
+from kfm_dagster.model.labels import Protection, combined
 from kfm_dagster.model.records import Operation, Publication, Slot
 from kfm_dagster.model.text import from_text
 
@@ -65,6 +66,13 @@ def version(session: Session, slot: Slot, sequence: int | None, as_of: datetime 
 def of_run(session: Session, run_id: str) -> list[Publication]:
     query = sa.select(publications.c.record).where(publications.c.run_id == run_id)
     return _read(session, query.order_by(publications.c.at, publications.c.sequence), None)
+
+
+def protection_ever(session: Session, dataset: str) -> Protection:
+    """The strictest of all the dataset's versions, each under the label that it was given last."""
+    query = sa.select(publications.c.record).where(publications.c.dataset == dataset)
+    found = _read(session, query.order_by(publications.c.sequence), None)
+    return combined({(each.slot, each.artifact): each.protection for each in found}.values())
 
 
 def _read(session: Session, query: sa.Executable, parameters: object) -> list[Publication]:

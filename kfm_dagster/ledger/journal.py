@@ -35,7 +35,7 @@ def write(session: Session, before: SlotState, sealed: Sealed, deliveries: Seque
         raise LedgerError(f"Entry {entry.position} of {entry.slot} does not follow entry {before.position}.")
     slot = {"dataset": entry.slot.dataset, "partition": entry.slot.partition}
     at = entry.at.timestamp()
-    row = {
+    row: dict[str, object] = {
         "position": entry.position,
         "kind": event.kind,
         "at": at,
@@ -65,7 +65,12 @@ def write(session: Session, before: SlotState, sealed: Sealed, deliveries: Seque
         session.execute(_ADD_DELIVERIES, [slot | row | each for each in rows])
     after = before.after(sealed)
     row = {"sequence": after.sequence, "running": int(after.running is not None), "changed_at": at}
-    session.execute(_SET_STATE, named(entry.slot) | row | {"record": to_text(after)})
+    session.execute(
+        _SET_STATE,
+        named(entry.slot)
+        | row
+        | {"public": int(bool(after.head and after.head.public)), "record": to_text(after)},
+    )
     return after
 
 

@@ -70,7 +70,7 @@ class Postgres:
             try:
                 connection.exec_driver_sql(f"SELECT pg_advisory_unlock({number})")
             except sa.exc.DBAPIError:
-                # The lock would stay with the connection in the pool, and its next borrower would have it too.
+                # The lock would stay with the pooled connection, and its next borrower would have it too.
                 connection.invalidate()
 
         return release

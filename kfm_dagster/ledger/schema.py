@@ -34,9 +34,11 @@ slots = sa.Table(
     sa.Column("fence", sa.BigInteger, nullable=False),
     sa.Column("sequence", sa.Integer, nullable=False),
     sa.Column("running", sa.Integer, nullable=False),
+    sa.Column("public", sa.Integer, nullable=False),
     sa.Column("changed_at", sa.Double, nullable=False),
     _record(),
     sa.Index("kfm_slots_running", "running"),
+    sa.Index("kfm_slots_public", "dataset", "public"),
 )
 
 journal = sa.Table(

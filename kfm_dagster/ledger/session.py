@@ -18,7 +18,7 @@ class Session:
         self._dialect = dialect
         self.connection = connection
 
-    def execute(self, statement: sa.Executable, parameters: Any = None) -> sa.CursorResult[Any]:
+    def execute(self, statement: sa.Executable, parameters: Any = None) -> sa.CursorResult[*tuple[Any, ...]]:
         self._check_connected()
         return self.connection.execute(statement, parameters)
 

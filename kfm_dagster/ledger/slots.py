@@ -14,8 +14,8 @@ _STATE = sa.select(slots.c.record).where(at_slot(slots))
 _SHARE = _STATE.with_for_update(read=True)
 # Both databases spell this alike. It makes the row if need be, and on Postgres locks it.
 _TAKE = sa.text(
-    "INSERT INTO kfm_slots (dataset, partition, fence, sequence, running, changed_at, record) "
-    "VALUES (:d, :p, :raise, 0, 0, 0, '{}') "
+    "INSERT INTO kfm_slots (dataset, partition, fence, sequence, running, public, changed_at, record) "
+    "VALUES (:d, :p, :raise, 0, 0, 0, 0, '{}') "
     "ON CONFLICT (dataset, partition) DO UPDATE SET fence = kfm_slots.fence + :raise RETURNING fence, record"
 )
 
@@ -50,6 +50,12 @@ def running(session: Session) -> list[Slot]:
         Slot(*row)
         for row in session.execute(sa.select(slots.c.dataset, slots.c.partition).where(slots.c.running == 1))
     ]
+
+
+def public(session: Session, dataset: str) -> list[Slot]:
+    """The dataset's slots whose head is public."""
+    query = sa.select(slots.c.partition).where(slots.c.dataset == dataset, slots.c.public == 1)
+    return [Slot(dataset, partition) for partition in session.execute(query).scalars()]
 
 
 def raise_fence(session: Session, slot: Slot) -> tuple[int, SlotState]:

@@ -73,5 +73,20 @@ class Diverged(KfmError):
     """A result that had to match the recorded one does not."""
 
 
+class InputsMoved(TransientError):
+    """Something that the body depends on changed while it ran."""
+
+
+class NoResult(KfmError):
+    """A body whose result is optional gave none."""
+
+
 class Refused(KfmError):
     """A decision or a publication is not allowed in the slot's present state."""
+
+
+def describe(error: BaseException) -> str:
+    """What may be recorded of an error. Other people's messages can quote data or credentials."""
+    if isinstance(error, KfmError) and type(error).__module__.startswith("kfm_dagster."):
+        return str(error) if type(error) is not TransientError else "TransientError was raised."
+    return f"{type(error).__name__} was raised."

@@ -63,7 +63,8 @@ class Settled:
     """An attempt ended. `began` tells whether a `Began` came before it.
 
     `operation` is one that the ledger accepts, and `publication` a new head. `recipe` is given only where
-    there is no operation to hold it. `moved` is true if the head's bytes changed.
+    there is no operation to hold it. `moved` is true if the head's bytes changed, `relabelled` if its label
+    did, and `withdraws` if public copies must go.
     """
 
     kind: Literal["settled"] = "settled"
@@ -78,6 +79,8 @@ class Settled:
     operation: Operation | None = None
     publication: Publication | None = None
     moved: bool = False
+    relabelled: bool = False
+    withdraws: bool = False
     waiting: Waiting | None = None
     checks: tuple[Check, ...] = ()
     about: About | None = None

@@ -126,7 +126,7 @@ def operation_key(recipe: Recipe) -> str:
         "inputs": sorted([*_place(each), *_content(each)] for each in recipe.inputs),
         "result": recipe.result,
     }
-    return "sha256:" + hashlib.sha256(rfc8785.dumps(parts)).hexdigest()  # type: ignore[arg-type]
+    return "sha256:" + hashlib.sha256(rfc8785.dumps(parts)).hexdigest()
 
 
 def _place(read: Input) -> tuple[str, str, str]:

@@ -253,7 +253,8 @@ class Publication:
     """A slot's head from `at` on. With no `artifact`, the slot has no head.
 
     `public` is true if the bytes belong under `public/`: they were declared public and passed their gates.
-    `previous` is the last head that had other bytes.
+    `previous` is the last head that had other bytes. `areas` is a digest of the protected areas that the
+    bytes were checked against.
     """
 
     slot: Slot
@@ -266,6 +267,7 @@ class Publication:
     protection: Protection = field(default_factory=Protection)
     public: bool = False
     mask: MaskSettings | None = None
+    areas: str | None = None
     sha256: str | None = None
     run_id: str | None = None
 

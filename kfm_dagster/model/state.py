@@ -54,6 +54,7 @@ class SlotState:
             and publication.artifact is not None
             and publication.sequence > self.withdrawn_through
             and publication.artifact.checksum not in self.revoked
+            and not self.decisions("purge", publication.artifact.checksum)
         )
 
     def after(self, sealed: Sealed) -> "SlotState":
@@ -69,18 +70,22 @@ class SlotState:
         return state
 
 
+def withdraws_past(old: Publication | None, new: Publication) -> bool:
+    """Whether `new` ends every earlier public copy. Copies under two masks together say more than either."""
+    return not new.public or (old is not None and old.mask != new.mask)
+
+
 def _settled(state: SlotState, event: Settled) -> SlotState:
     if state.running and state.running.attempt == event.attempt:
         state = replace(state, running=None)
     if new := event.publication:
-        old = state.latest
-        # Copies under two masks together say more than either, so a change of mask withdraws the past too.
-        withdraws = not new.public or (old is not None and old.mask != new.mask)
         restored = new.artifact.checksum if new.artifact and event.moved else None
         state = replace(
             state,
             latest=new,
-            withdrawn_through=new.sequence - 1 if withdraws else state.withdrawn_through,
+            withdrawn_through=new.sequence - 1
+            if withdraws_past(state.latest, new)
+            else state.withdrawn_through,
             checks=() if event.moved else state.checks,
             revoked=tuple(checksum for checksum in state.revoked if checksum != restored),
         )

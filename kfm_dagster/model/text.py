@@ -9,17 +9,21 @@ Record = TypeVar("Record")
 
 
 @cache
-def _adapter(kind: type) -> TypeAdapter[Any]:
+def _adapter(kind: Any) -> TypeAdapter[Any]:
     return TypeAdapter(kind)
 
 
+def _of(record: Any) -> TypeAdapter[Any]:
+    return _adapter(record.__class__)
+
+
 def to_text(record: object) -> str:
-    return _adapter(type(record)).dump_json(record).decode()
+    return _of(record).dump_json(record).decode()
 
 
 def to_data(record: object) -> Any:
     """The record as JSON-ready dictionaries and lists."""
-    return _adapter(type(record)).dump_python(record, mode="json")
+    return _of(record).dump_python(record, mode="json")
 
 
 def from_text(kind: type[Record], text: str | bytes) -> Record:

@@ -19,14 +19,15 @@ _SLOT = "dataset:text partition:text"
 
 # Each table's primary key and its other columns. A `?` marks a column that may be null.
 _TABLES = {
-    "kfm_slots": (_SLOT, "fence:big sequence:int running:int changed_at:time record:text"),
+    "kfm_slots": (_SLOT, "fence:big sequence:int running:int public:int changed_at:time record:text"),
     "kfm_journal": (f"{_SLOT} position:int", "kind:text at:time hash:text record:text"),
     "kfm_operations": ("key:text", f"{_SLOT} checksum:text record:text"),
     "kfm_publications": (f"{_SLOT} sequence:int", "key:text? run_id:text? at:time record:text"),
     "kfm_revisions": (f"{_SLOT} id:text", "withdrawn:int duplicates:int record:text"),
     "kfm_outbox": (
         "id:row",
-        f"sink:text {_SLOT} position:int message:text? status:text attempt:int not_before:time last_error:text?",
+        f"sink:text {_SLOT} position:int message:text? "
+        "status:text attempt:int not_before:time last_error:text?",
     ),
     "kfm_breakers": ("sink:text", "failures:int open_until:time last_error:text?"),
     "kfm_set_aside": ("id:text", "at:time reason:text body:text"),
@@ -34,6 +35,7 @@ _TABLES = {
 }
 _INDEXES = {
     "kfm_slots_running": "running",
+    "kfm_slots_public": "dataset public",
     "kfm_journal_kind": "kind at",
     "kfm_publications_run": "run_id",
     "kfm_outbox_status": "status sink dataset partition id",

@@ -1,0 +1,83 @@
+"""The `kfm` command. Exit codes: 0 for fine, 1 if the thing checked is wrong, 2 for bad usage."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kfm_dagster.model.errors import KfmError, UsageError
+
+# Each command is the function `<name>_command` in its module, which is imported only if it is used.
+_MODULES = {
+    "materialize": "runs",
+    "replay": "runs",
+    "demo": "demo",
+    "status": "status",
+    "history": "history",
+    "why": "history",
+    "get": "versions",
+    "diff": "versions",
+    "invalidate": "decisions",
+    "approve": "decisions",
+    "reject": "decisions",
+    "rollback": "rollback",
+    "audit": "audit",
+    "events": "events",
+    "outbox": "outbox",
+    "lineage": "lineage",
+    "export": "export",
+    "purge": "upkeep",
+    "verify": "upkeep",
+    "restore": "upkeep",
+    "gc": "upkeep",
+    "freeze": "controls",
+    "unfreeze": "controls",
+    "override": "controls",
+    "slo": "reliability",
+    "gate": "reliability",
+    "report": "reliability",
+    "init": "init",
+    "doctor": "doctor",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            return None
+        command: click.Command = getattr(
+            import_module(f"kfm_dagster.cli.{_MODULES[cmd_name]}"), f"{cmd_name}_command"
+        )
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (KfmError, OSError) as error:
+            if isinstance(error, BrokenPipeError):
+                raise
+            from kfm_dagster.cli.output import printable
+
+            failure = click.ClickException(printable(str(error)))
+            failure.exit_code = 2 if isinstance(error, UsageError) else 1
+            raise failure from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.option(
+    "-f",
+    "--file",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="The Python file with your Definitions. Default: definitions.py, here or in your dg project.",
+)
+@click.version_option(package_name="kfm-dagster")
+@click.pass_context
+def main(ctx: click.Context, file: Path | None) -> None:
+    """Run, inspect and govern Dagster assets that are safe to run twice."""
+    from kfm_dagster.cli.workspace import Workspace
+
+    ctx.obj = Workspace(file, ctx)

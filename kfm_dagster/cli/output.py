@@ -1,0 +1,68 @@
+"""Printing for people and for programs. Names and reasons are users' text, so they are never markup."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
+from typing import Any, TypeVar
+
+import click
+from pydantic_core import to_jsonable_python
+from rich import box
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table
+from rich.text import Text
+
+T = TypeVar("T")
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# A pipe has no width, and a wrapped name cannot be searched for.
+_UNWRAPPED = 100_000
+
+
+def printable(text: str) -> str:
+    """The text with a terminal's control characters spelt out."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def say(text: str = "") -> None:
+    click.echo(printable(text))
+
+
+def print_json(data: Any) -> None:
+    click.echo(json.dumps(to_jsonable_python(data), indent=2))
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, empty: str = "") -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for header in headers:
+        table.add_column(header, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(_cell(value))) for value in row))
+    if not table.row_count:
+        say(empty)
+        return
+    Console(width=None if Console().is_terminal else _UNWRAPPED).print(table)
+
+
+def progress(items: Sequence[T], what: str) -> Iterator[T]:
+    """The items, with a progress bar on a terminal's standard error."""
+    console = Console(stderr=True)
+    yield from track(
+        items,
+        printable(what).replace("[", r"\["),
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+    )
+
+
+def short(checksum: str | None) -> str:
+    return checksum.partition(":")[2][:12] if checksum else ""
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, datetime):
+        return value.strftime("%Y-%m-%d %H:%M:%SZ")
+    return "" if value is None else str(value)

@@ -1,0 +1,147 @@
+"""Finding the user's definitions, and our resource in them."""
+
+import getpass
+import os
+import sys
+import tomllib
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+
+import click
+import dagster as dg
+
+from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.decisions import Asked
+from kfm_dagster.ledger import slots
+from kfm_dagster.model.errors import KfmError, UsageError
+from kfm_dagster.model.records import Slot
+from kfm_dagster.plugin.graph import Graph
+from kfm_dagster.plugin.io_manager import IdempotentIOManager, engine_of
+from kfm_dagster.plugin.project import Project
+
+
+@dataclass
+class Workspace:
+    """Nothing is loaded until a command asks for it."""
+
+    file: Path | None
+    context: click.Context
+
+    @cached_property
+    def definitions(self) -> dg.Definitions:
+        module = _load(self.file)
+        found = [
+            each
+            for each in vars(module).values()
+            if type(each).__name__ in ("Definitions", "LazyDefinitions")
+        ]
+        chosen = getattr(module, "defs", found[0] if len(found) == 1 else None)
+        chosen = chosen() if callable(chosen) else chosen
+        if not isinstance(chosen, dg.Definitions):
+            raise UsageError(f"{module.__file__} has no Definitions. Name yours `defs`.")
+        return chosen
+
+    @cached_property
+    def project(self) -> Project:
+        resources = self.definitions.resources or {}
+        ours = {key: each for key, each in resources.items() if isinstance(each, IdempotentIOManager)}
+        key = "io_manager" if "io_manager" in ours or len(ours) != 1 else next(iter(ours))
+        if key not in ours:
+            raise UsageError(
+                "The definitions need one kfm.IdempotentIOManager among their resources, or, "
+                'if they have several, one under the key "io_manager".'
+            )
+        try:
+            graph = self.definitions.resolve_asset_graph()
+        except dg.DagsterInvalidDefinitionError as error:
+            raise UsageError(f"The definitions are not valid: {error}") from None
+        return Project(engine_of(ours[key]), Graph(graph), key)
+
+    @property
+    def engine(self) -> Engine:
+        return self.project.engine
+
+    @cached_property
+    def instance(self) -> dg.DagsterInstance:
+        """The instance in DAGSTER_HOME, so that runs show in the UI. Without one, a temporary instance."""
+        if os.environ.get("DAGSTER_HOME"):
+            return self.context.with_resource(dg.DagsterInstance.get())
+        return self.context.with_resource(
+            dg.DagsterInstance.ephemeral(settings={"telemetry": {"enabled": False}})
+        )
+
+    def dataset(self, name: str) -> str:
+        """A declared dataset, or one that only the ledger still knows."""
+        try:
+            return self.project.dataset(name)
+        except UsageError:
+            with self.engine.session() as session:
+                if name in slots.datasets(session):
+                    return name
+            raise
+
+    def slots(self, name: str, partition: str | None) -> list[Slot]:
+        """The slot that was named, or with no partition, all of the dataset's that the ledger knows."""
+        if partition is not None:
+            return [self.slot(name, partition)]
+        with self.engine.session() as session:
+            return list(slots.states(session, self.dataset(name)))
+
+    def slot(self, name: str, partition: str | None) -> Slot:
+        """Exactly one slot. A partitioned dataset needs its partition named."""
+        slot = Slot(self.dataset(name), partition or "")
+        key = self.project.keys.get(slot.dataset)
+        with self.engine.session() as session:
+            if key is None or slots.state(session, slot).position:
+                return slot
+        if self.project.graph.spec(key).partitions_def is None:
+            if partition:
+                raise UsageError(f"{slot.dataset} has no partitions. Leave out --partition.")
+        elif slot.partition not in (known := self.project.partitions(slot.dataset, self.instance)):
+            problem = f"has no partition {partition!r}" if partition else "is partitioned"
+            example = f", such as {known[-1]}" if known else ""
+            raise UsageError(f"{slot.dataset} {problem}. Name one with --partition{example}.")
+        return slot
+
+
+def asked(reason: str) -> Asked:
+    """A decision by whoever runs the command. KFM_ACTOR names them where the login does not."""
+    return Asked(os.environ.get("KFM_ACTOR") or getpass.getuser(), reason)
+
+
+def _load(file: Path | None) -> ModuleType:
+    path = file or Path("definitions.py")
+    package = _dg_module() if file is None and not path.exists() else None
+    if not package and not path.is_file():
+        raise UsageError(f"There is no {path}. Name your definitions with: kfm -f FILE COMMAND")
+    sys.path[:0] = [
+        str(path.absolute().parent),
+        str(Path.cwd()),
+        *([str(Path("src").absolute())] if package else []),
+    ]
+    try:
+        if package:
+            return import_module(package)
+        spec = spec_from_file_location(path.stem, path)
+        if spec is None or spec.loader is None:
+            raise UsageError(f"{path} is not a Python file.")
+        sys.modules[path.stem] = module = module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return module
+    except KfmError:
+        raise
+    except Exception as error:
+        raise UsageError(f"Loading {package or path} failed. {type(error).__name__}: {error}") from error
+
+
+def _dg_module() -> str | None:
+    """The definitions module of the `dg` project in this folder, if it is one."""
+    path = Path("pyproject.toml")
+    tools = tomllib.loads(path.read_text(encoding="utf-8-sig")).get("tool", {}) if path.is_file() else {}
+    project = tools.get("dg", {}).get("project", {})
+    root = project.get("root_module")
+    return project.get("code_location_target_module") or (f"{root}.definitions" if root else None)

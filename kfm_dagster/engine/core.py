@@ -1,0 +1,146 @@
+"""A ledger, a store and the receivers of their changes, as one thing to work on."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from kfm_dagster.engine.receivers import built_in
+from kfm_dagster.ledger import history, journal
+from kfm_dagster.ledger.database import open_database, safe_url
+from kfm_dagster.ledger.session import Session
+from kfm_dagster.model import clock
+from kfm_dagster.model.delivery import Delivery
+from kfm_dagster.model.errors import LedgerError, NotPublished, UsageError
+from kfm_dagster.model.journal import Entry, Event, Sealed
+from kfm_dagster.model.records import Artifact, Publication, Slot
+from kfm_dagster.model.retries import Retry
+from kfm_dagster.model.state import SlotState
+from kfm_dagster.outbox.announcements import announcements
+from kfm_dagster.outbox.dispatcher import dispatch
+from kfm_dagster.outbox.receivers import Follower, Sink
+from kfm_dagster.store.aws import default_client
+from kfm_dagster.store.store import Store
+
+WAL_PREFIX = "provenance/wal/"
+# How long a step spends on delivery. What is left waits for the sensor or `kfm outbox drain`.
+QUICKLY = 2.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Engine:
+    """Making one does no I/O. With `sinks` None, announcements go to `<home>/events.jsonl`."""
+
+    home: Path
+    ledger_url: str = ""
+    store_url: str = ""
+    public_url: str | None = None
+    s3_client: Callable[[], Any] = lambda: default_client("s3")
+    allow_pickle: bool = False
+    sinks: Sequence[Sink | Follower] | None = None
+    retry: Retry | None = None
+    lock_timeout: float = 3600.0
+    publisher: str | None = None
+    contact: str | None = None
+
+    @property
+    def ledger(self) -> str:
+        return self.ledger_url or f"sqlite:///{self.home / 'ledger.db'}"
+
+    @cached_property
+    def store(self) -> Store:
+        return Store(
+            self.store_url or str(self.home / "store"),
+            self.public_url,
+            scratch=self.home / "scratch",
+            s3_client=self.s3_client,
+            allow_pickle=self.allow_pickle,
+        )
+
+    @cached_property
+    def receivers(self) -> tuple[Sink | Follower, ...]:
+        found = (*built_in(self.home, self.sinks is None, self.publisher, self.contact), *(self.sinks or ()))
+        for each in found:
+            if not isinstance(each, Sink | Follower):
+                raise UsageError(
+                    f"A {type(each).__name__} is not a sink: it needs a `name` and `send(entry)`."
+                )
+            if [other.name for other in found].count(each.name) > 1:
+                raise UsageError(f"Two sinks are named {each.name}. Give one of them another name.")
+        return found
+
+    @contextmanager
+    def session(self) -> Iterator[Session]:
+        database = open_database(self.ledger)
+        with database.session() as session:
+            store = self.store.private.url("")
+            if store not in database.matched_stores:
+                self._refuse_lost_ledger(session)
+                database.matched_stores.add(store)
+            yield session
+
+    def _refuse_lost_ledger(self, session: Session) -> None:
+        # The ledger is asked again last, since another process may just have written its first entry.
+        if (
+            journal.is_empty(session)
+            and any(self.store.private.list(WAL_PREFIX))
+            and journal.is_empty(session)
+        ):
+            raise LedgerError(
+                f"The ledger at {safe_url(self.ledger)} is empty, but the store beside it has history. "
+                "Point KFM_LEDGER_URL at the right ledger, or rebuild this one with: kfm restore"
+            )
+
+    def append(
+        self, session: Session, slot: Slot, before: SlotState, event: Event, pipeline: str | None = None
+    ) -> SlotState:
+        """Journal an event and queue what it owes. Call it in the transaction that read `before`."""
+        entry = Entry(
+            slot=slot,
+            position=before.position + 1,
+            previous=before.hash,
+            at=clock.now(),
+            pipeline=pipeline or before.pipeline or "default",
+            event=event,
+        )
+        sealed = Sealed.of(entry)
+        messages = announcements(sealed, self.store)
+        deliveries = [Delivery(each.name) for each in self._followers if each.wants(entry)]
+        deliveries += [Delivery(name, message) for name in self._sink_names for message in messages]
+        return journal.write(session, before, sealed, deliveries)
+
+    @cached_property
+    def _followers(self) -> list[Follower]:
+        return [each for each in self.receivers if isinstance(each, Follower)]
+
+    @cached_property
+    def _sink_names(self) -> list[str]:
+        return [each.name for each in self.receivers if not isinstance(each, Follower)]
+
+    def deliver(self, slots: Collection[Slot] | None = None, seconds: float | None = QUICKLY) -> None:
+        """Deliver what is due, for these slots or for all. A receiver's failure is recorded, not raised."""
+        with self.session() as session:
+            dispatch(session, self.store, self.receivers, slots=slots, seconds=seconds)
+
+    def artifact(self, slot: Slot, sequence: int | None = None, as_of: datetime | None = None) -> Artifact:
+        """The slot's head, or an earlier one."""
+        if as_of is not None and as_of.tzinfo is None:
+            raise UsageError("as_of needs a time zone, as in datetime(2024, 1, 1, tzinfo=UTC).")
+        with self.session() as session:
+            found = history.version(session, slot, sequence, as_of)
+        if found is None or found.artifact is None:
+            which = f"version {sequence}" if sequence is not None else "published version"
+            when = f" as of {as_of.isoformat()}" if as_of else ""
+            raise NotPublished(f"{slot} has no {which}{when}. See: {Slot(slot.dataset).command('status')}")
+        return found.artifact
+
+    def heads(self, dataset: str) -> list[Publication]:
+        with self.session() as session:
+            latest = history.latest_of_dataset(session, dataset)
+        return [latest[slot] for slot in sorted(latest) if latest[slot].artifact]
+
+    def load(self, artifact: Artifact) -> Any:
+        return (self.retry or Retry()).call(lambda: self.store.load(artifact))

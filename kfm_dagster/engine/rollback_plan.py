@@ -1,0 +1,146 @@
+"""Working out which heads a rollback moves, and where to. Nothing here writes."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from kfm_dagster.ledger import history, slots
+from kfm_dagster.ledger.session import Session
+from kfm_dagster.model.errors import NotPublished, Refused
+from kfm_dagster.model.records import Operation, Publication, Slot
+from kfm_dagster.model.state import SlotState
+
+
+@dataclass(frozen=True, slots=True)
+class Move:
+    """With no `target`, the slot is left without a head."""
+
+    slot: Slot
+    state: SlotState
+    target: Publication | None
+
+    @property
+    def checksum(self) -> str | None:
+        return self.target.artifact.checksum if self.target and self.target.artifact else None
+
+    @property
+    def revokes(self) -> str | None:
+        """The head's checksum, unless the target has the same bytes."""
+        replaced = self.state.artifact.checksum if self.state.artifact else None
+        return None if replaced == self.checksum else replaced
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """`moves` are in order, upstream first. `left` are slots that have moved on since the run in question."""
+
+    moves: dict[Slot, Move]
+    left: list[Slot] = field(default_factory=list)
+
+
+def of_slot(session: Session, slot: Slot, sequence: int | None) -> Plan:
+    state = slots.state(session, slot)
+    if sequence is None:
+        if state.artifact is None:
+            raise NotPublished(
+                f"{slot} has no published version to take back. To bring one back, find its number with "
+                f"{slot.command('history')} and give it as --to."
+            )
+        head = state.artifact
+        target = _last_good(session, slot, state, lambda each: not head.same_content(each.artifact))
+    else:
+        target = history.version(session, slot, sequence, None)
+        if target is None or target.artifact is None:
+            raise NotPublished(f"{slot} has no version {sequence}. See: {slot.command('history')}")
+        if target.artifact.same_content(state.artifact):
+            raise Refused(f"Version {sequence} of {slot} has the bytes that are published now.")
+    return Plan({slot: Move(slot, state, target)})
+
+
+def of_run(session: Session, run_id: str) -> Plan:
+    """Take back what a run published, in each slot that still shows it."""
+    moved = defaultdict(list)
+    for each in history.of_run(session, run_id):
+        if each.slot in moved or _changed_bytes(session, each):
+            moved[each.slot].append(each)
+    if not moved:
+        raise NotPublished(f"Run {run_id} published nothing new, so there is nothing to take back.")
+    plan = Plan({})
+    for slot, made in moved.items():
+        first, last = made[0], made[-1]
+        if any(_changed_bytes(session, each) for each in history.of_slot(session, slot, last.sequence)):
+            plan.left.append(slot)
+        else:
+            state = slots.state(session, slot)
+            target = _last_good(session, slot, state, lambda each, n=first.sequence: each.sequence < n)  # type: ignore[misc]
+            plan.moves[slot] = Move(slot, state, target)
+    return plan
+
+
+def with_downstream(session: Session, plan: Plan) -> Plan:
+    """Also take back every head that was built from bytes which the plan revokes."""
+    readers = defaultdict(list)
+    for dataset in slots.datasets(session):
+        for slot, head in history.latest_of_dataset(session, dataset).items():
+            for read in _reads(history.operation(session, head.key)):
+                readers[read].append(slot)
+    moves = dict(plan.moves)
+    bad = {(move.slot, move.revokes) for move in moves.values() if move.revokes}
+    while waiting := sorted({slot for read in bad for slot in readers.get(read, ())} - set(plan.moves)):
+        # A slot with several bad inputs is planned again as each is found, and then goes after them.
+        before = len(bad)
+        for slot in waiting:
+            move = _downstream_move(session, slot, bad, moves)
+            if moves.get(slot) != move:
+                moves.pop(slot, None)
+                moves[slot] = move
+        bad |= {(move.slot, move.revokes) for move in moves.values() if move.revokes}
+        if len(bad) == before:
+            break
+    return Plan(moves, plan.left)
+
+
+def _downstream_move(
+    session: Session, slot: Slot, bad: set[tuple[Slot, str]], moves: dict[Slot, Move]
+) -> Move:
+    state = slots.state(session, slot)
+
+    def clean(publication: Publication) -> bool:
+        return not bad & _reads(history.operation(session, publication.key))
+
+    # What was built from exactly the planned heads is right even if it was once revoked itself.
+    for earlier in reversed(history.of_slot(session, slot)):
+        reads = _reads(history.operation(session, earlier.key))
+        planned = [moves[read].checksum == version for read, version in reads if read in moves]
+        if planned and all(planned) and _usable(state, earlier):
+            return Move(slot, state, earlier)
+    return Move(slot, state, _last_good(session, slot, state, clean))
+
+
+def _reads(operation: Operation | None) -> set[tuple[Slot, str]]:
+    inputs = operation.recipe.inputs if operation else ()
+    return {(each.slot, each.artifact.checksum) for each in inputs if each.artifact}
+
+
+def _last_good(
+    session: Session, slot: Slot, state: SlotState, fits: Callable[[Publication], bool]
+) -> Publication | None:
+    for each in reversed(history.of_slot(session, slot)):
+        if (
+            each.artifact
+            and each.artifact.checksum not in state.revoked
+            and _usable(state, each)
+            and fits(each)
+        ):
+            return each
+    return None
+
+
+def _usable(state: SlotState, publication: Publication) -> bool:
+    return publication.artifact is not None and not state.decisions("purge", publication.artifact.checksum)
+
+
+def _changed_bytes(session: Session, publication: Publication) -> bool:
+    before = history.version(session, publication.slot, publication.sequence - 1, None)
+    was, now = before.artifact if before else None, publication.artifact
+    return not now.same_content(was) if now else was is not None

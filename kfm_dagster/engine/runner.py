@@ -1,0 +1,89 @@
+"""Taking a step's slots through the lifecycle, one by one, so that a failure in one loses no other."""
+
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import sqlalchemy as sa
+
+from kfm_dagster.engine import snapshots
+from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.lifecycle import operate
+from kfm_dagster.engine.turn import new_turn
+from kfm_dagster.engine.work import Result, Work
+from kfm_dagster.ledger.database import LedgerUnreachable
+from kfm_dagster.model import faults
+from kfm_dagster.model.errors import InputsMoved, LockLost
+from kfm_dagster.model.retries import Retry
+from kfm_dagster.telemetry import tracing
+
+# How often a slot starts from the top after it lost its lock or its inputs moved. This is no retry of a
+# failure, so it applies to every label.
+_STARTS = Retry(
+    6, initial=0.1, maximum=5, classify=lambda error: isinstance(error, _Again | LedgerUnreachable)
+)
+
+
+class _Again(Exception):
+    def __init__(self, result: Result) -> None:
+        self.result = result
+
+
+def run(engine: Engine, works: Sequence[Work], known_partitions: Collection[str] = ()) -> list[Result]:
+    """Bring slots of one dataset up to date. A slot's error comes back in its result."""
+    try:
+        scan_error = _observe(engine, works, known_partitions)
+        return [_run_slot(engine, work, scan_error) for work in works]
+    finally:
+        faults.reached("unlocked")
+        # What is not delivered now stays in the outbox, so this must not hide how the slots ended.
+        with suppress(LedgerUnreachable, LockLost, sa.exc.DBAPIError):
+            engine.deliver([work.slot for work in works])
+        tracing.flush()
+        faults.reached("delivered")
+
+
+def _observe(engine: Engine, works: Sequence[Work], known: Collection[str]) -> Exception | None:
+    """List the source once for all the slots. Its error waits until each slot's label has been tightened."""
+    if not works or works[0].replay:
+        return None
+    definition = works[0].definition
+    guarded = definition.protection.guarded or works[0].retried_outside
+    retry = (
+        Retry(1)
+        if works[0].retried_outside
+        else definition.retry or engine.retry or Retry(1 if guarded else 3)
+    )
+    try:
+        retry.call(lambda: snapshots.observe(engine, definition, [work.partition for work in works], known))
+    except Exception as error:
+        return error
+    return None
+
+
+def _run_slot(engine: Engine, work: Work, scan_error: Exception | None) -> Result:
+    try:
+        return _STARTS.call(lambda: _take_turn(engine, work, scan_error))
+    except _Again as last:
+        return last.result
+
+
+def _take_turn(engine: Engine, work: Work, scan_error: Exception | None) -> Result:
+    slot = work.slot
+    with (
+        tracing.span("kfm.operation", dataset=slot.dataset, partition=slot.partition),
+        new_turn(engine, work.definition, slot, work.run) as turn,
+    ):
+        try:
+            result = operate(turn, work, scan_error)
+        except BaseException as error:
+            lost = turn.session.connection.invalidated and isinstance(error, sa.exc.DBAPIError)
+            result = turn.failed(error)
+            tracing.report(result.attempt, error)
+            if not isinstance(error, Exception):
+                raise
+            if lost or isinstance(error, LockLost | InputsMoved):
+                raise _Again(replace(result, error=error)) from None
+            return replace(result, error=error)
+        tracing.report(result.attempt)
+        return result

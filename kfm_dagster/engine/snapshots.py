@@ -1,0 +1,64 @@
+"""Choosing a slot's source file, and keeping a copy of it."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+from kfm_dagster.engine.admission import refuse_purged
+from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.turn import Turn
+from kfm_dagster.engine.work import Definition
+from kfm_dagster.ledger import revisions
+from kfm_dagster.model import faults
+from kfm_dagster.model.errors import SourceGone
+from kfm_dagster.model.records import Revision
+from kfm_dagster.sources.base import SourceKind
+
+
+def observe(
+    engine: Engine, definition: Definition, partitions: Collection[str] | None, known: Collection[str] = ()
+) -> list[Revision]:
+    """List the source's files, and put them on record."""
+    if definition.source is None:
+        return []
+    seen = definition.source.scan(definition.dataset, partitions, engine.s3_client, known=known)
+    with engine.session() as session:
+        if len(seen) > 8:
+            with session.transaction():
+                revisions.see(session, seen)
+        else:
+            revisions.see(session, seen)
+    return seen
+
+
+def choose(turn: Turn, source: SourceKind) -> Revision:
+    on_record = revisions.of_slot(turn.session, turn.slot)
+    return source.choose(turn.slot, [each.revision for each in on_record if not each.withdrawn])
+
+
+def snapshot(turn: Turn, source: SourceKind, chosen: Revision, warn: Callable[[str], None]) -> Revision:
+    """The chosen revision as it is now, with its bytes in the store."""
+    store = turn.engine.store
+    if chosen.snapshot and not store.intact(chosen.snapshot):
+        chosen = replace(chosen, stamp=None, snapshot=None)
+    try:
+        stamp, staged = turn.retrying(lambda: source.read(chosen, store.stage_stream, turn.engine.s3_client))
+    except SourceGone as error:
+        if chosen.snapshot is None:
+            raise SourceGone(
+                f"{turn.slot} needs {chosen.uri}, which has gone and has no snapshot. Put it back, or take "
+                f"it off the record: kfm events withdraw {revisions.revision_id(chosen)} --reason REASON"
+            ) from error
+        warn(f"{chosen.uri} has gone, so its snapshot stands in for it.")
+        return chosen
+    if staged is None:
+        return chosen
+    with staged:
+        read = replace(chosen, stamp=stamp, snapshot=staged.artifact)
+        if read != chosen:
+            # On record before it is stored, so that neither a purge nor gc can miss it.
+            with turn.transaction() as controls:
+                refuse_purged(turn.slot, controls, staged.artifact.checksum)
+                revisions.remember(turn.session, read)
+            turn.retrying(lambda: store.keep(staged))
+            faults.reached("snapshot_stored")
+    return read

@@ -1,0 +1,82 @@
+"""Applying a stricter label, mask or protected area to what is already published."""
+
+import uuid
+
+from kfm_dagster.engine.heads import publication_event
+from kfm_dagster.engine.judge import approved
+from kfm_dagster.engine.turn import Turn
+from kfm_dagster.engine.work import Definition
+from kfm_dagster.governance.flow import rule
+from kfm_dagster.ledger import history, slots
+from kfm_dagster.model import faults
+from kfm_dagster.model.errors import KfmError
+from kfm_dagster.model.journal import Settled
+from kfm_dagster.model.labels import Label, Protection, combined
+from kfm_dagster.model.records import Outcome, Slot
+from kfm_dagster.model.state import SlotState
+from kfm_dagster.outbox.public import reconcile
+
+
+def tighten(turn: Turn, inherited: Protection, envelope: Label | None) -> None:
+    definition = turn.definition
+    stricter = _stricter(definition, turn.state, inherited, envelope)
+    if stricter:
+        with turn.transaction():
+            turn.append(_relabel(turn, turn.slot, turn.state, stricter))
+        turn.tightened = True
+        faults.reached("tightened")
+        reconcile(turn.session, turn.engine.store, turn.slot)
+    # A declaration holds for the whole dataset, so its other public slots do not wait for their own runs.
+    if stricter or definition.protection.label in (Label.SENSITIVE, Label.RESTRICTED):
+        for slot in slots.public(turn.session, definition.dataset):
+            _tighten_other(turn, slot)
+
+
+def _tighten_other(turn: Turn, slot: Slot) -> None:
+    session, nothing = turn.session, Protection()
+    if slot == turn.slot or not _stricter(turn.definition, slots.state(session, slot), nothing, None):
+        return
+    with session.transaction():
+        _, state = slots.raise_fence(session, slot)
+        if stricter := _stricter(turn.definition, state, nothing, None):
+            turn.engine.append(session, slot, state, _relabel(turn, slot, state, stricter))
+    reconcile(session, turn.engine.store, slot)
+
+
+def _stricter(
+    definition: Definition, state: SlotState, inherited: Protection, envelope: Label | None
+) -> Protection | None:
+    """The protection that the head must move to, out of public view, or None if it complies."""
+    head, mask = state.head, definition.mask_settings
+    if head is None or head.artifact is None:
+        return None
+    masked = head.mask is not None and (mask is None or head.mask.satisfies(mask))
+    ruling = rule(definition.protection, inherited, envelope, masked=masked)
+    complies = (
+        approved(state, head.artifact.checksum, ruling.protection.label, ruling.grounds)
+        and (masked or mask is None)
+        and (not head.public or _same_areas(definition, head.areas))
+    )
+    wanted = combined([head.protection, ruling.protection if complies else ruling.fallback])
+    if (wanted != head.protection and wanted.guarded) or (head.public and not ruling.public):
+        return wanted
+    return None
+
+
+def _same_areas(definition: Definition, checked: str | None) -> bool:
+    try:
+        return definition.areas in (None, checked)
+    except KfmError:
+        return False
+
+
+def _relabel(turn: Turn, slot: Slot, state: SlotState, protection: Protection) -> Settled:
+    assert state.head
+    event = Settled(
+        attempt=str(uuid.uuid4()),
+        run=turn.run,
+        outcome=Outcome.RELABELLED,
+        reason=f"The published version is now {protection.label}, and has no public copy.",
+    )
+    operation = history.operation(turn.session, state.head.key)
+    return publication_event(event, slot, state, operation, protection)

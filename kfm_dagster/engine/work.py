@@ -1,0 +1,161 @@
+"""What an orchestrator hands the engine, and what it gets back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from kfm_dagster.engine.step import Step
+from kfm_dagster.governance.mask import H3Mask
+from kfm_dagster.governance.policy import Governance
+from kfm_dagster.model.gate import Gate
+from kfm_dagster.model.journal import Run
+from kfm_dagster.model.labels import Protection
+from kfm_dagster.model.records import (
+    About,
+    Attempt,
+    Check,
+    Input,
+    MaskSettings,
+    Operation,
+    Publication,
+    Slot,
+    Verdict,
+)
+from kfm_dagster.model.retries import Retry
+from kfm_dagster.sources.base import SourceKind
+
+DEFAULT_VERSION = "v1.0.0"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Definition:
+    """A dataset as it is declared today. Make one for each step, since it caches what it works out.
+
+    `volatile` is None to decide by the source and the upstreams. A `plain` dataset's body is run by the
+    orchestrator itself, before the engine hears of it.
+    """
+
+    dataset: str
+    pipeline: str = "default"
+    dataset_version: str = DEFAULT_VERSION
+    description: str = ""
+    find_code_version: Callable[[], str] = str
+    source: SourceKind | None = None
+    gates: Sequence[Gate] = ()
+    governance: Governance | None = None
+    volatile: bool | None = None
+    plain: bool = False
+    locks: Sequence[str] = ()
+    on_publish: Callable[[Any, Any], object] | None = None
+    retry: Retry | None = None
+
+    @cached_property
+    def code_version(self) -> str:
+        return self.find_code_version()
+
+    @cached_property
+    def all_gates(self) -> tuple[Gate, ...]:
+        return (
+            *self.gates,
+            *(self.governance.gates(self.dataset, self.description) if self.governance else ()),
+        )
+
+    @cached_property
+    def fingerprints(self) -> dict[str, str]:
+        return {gate.name: gate.fingerprint() for gate in self.all_gates}
+
+    @cached_property
+    def areas(self) -> str | None:
+        """Changes whenever the protected areas do."""
+        if not self.governance or self.governance.protected_areas is None:
+            return None
+        return next(gate for gate in self.all_gates if gate.name == "locations").fingerprint()
+
+    @property
+    def protection(self) -> Protection:
+        return self.governance.protection if self.governance else Protection()
+
+    @property
+    def mask(self) -> H3Mask | None:
+        return self.governance.mask if self.governance else None
+
+    @property
+    def mask_settings(self) -> MaskSettings | None:
+        return self.mask.settings if self.mask else None
+
+    @property
+    def about(self) -> About:
+        return (
+            self.governance.about(self.description)
+            if self.governance
+            else About(description=self.description)
+        )
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Upstream:
+    """A slot that a body depends on, as the orchestrator sees it.
+
+    One that is not `in_ledger` counts by `version`, which is None if it has none. `protection` is what is
+    declared for it or passed on through it. `read` is set if the body has read it already.
+    """
+
+    argument: str
+    slot: Slot
+    in_ledger: bool = True
+    version: str | None = None
+    protection: Protection = field(default_factory=Protection)
+    read: Input | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Produced:
+    """A body's result. `verdicts` are the checks that the body made itself, by name."""
+
+    value: Any
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    verdicts: Mapping[str, Verdict] = field(default_factory=dict)
+    log_digest: str = ""
+    # The local copy of a file lasts while its Path does, and the value may lie inside one of these.
+    borrowed: object = None
+
+
+# A body gets the inputs to load and, in a replay, the recorded config.
+Body = Callable[[Step, Sequence[Input], Mapping[str, Any] | None], Produced]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Work:
+    """One slot to bring up to date.
+
+    `config` enters the key, and `recorded_config` is what may be stored of it. `force` names the run that
+    asks for an invalidation. `retried_outside` is true if the orchestrator retries the step by itself.
+    """
+
+    definition: Definition
+    partition: str = ""
+    body: Body
+    upstreams: Callable[[], Sequence[Upstream]] = tuple
+    config: Mapping[str, Any] = field(default_factory=dict)
+    recorded_config: Mapping[str, Any] = field(default_factory=dict)
+    run: Run = field(default_factory=Run)
+    force: str | None = None
+    replay: bool = False
+    retried_outside: bool = False
+    warn: Callable[[str], None] = lambda _: None
+
+    @property
+    def slot(self) -> Slot:
+        return Slot(self.definition.dataset, self.partition)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Result:
+    """How an attempt ended. `head` and `operation` are the slot's as it was left."""
+
+    attempt: Attempt
+    head: Publication | None = None
+    operation: Operation | None = None
+    checks: tuple[Check, ...] = ()
+    error: Exception | None = None

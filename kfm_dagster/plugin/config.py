@@ -1,0 +1,69 @@
+"""A step's config: all of it enters the key, and all but its secrets is recorded for replay."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import dagster as dg
+from pydantic_core import to_jsonable_python
+
+_SECRET_NAME = re.compile(r"password|passwd|secret|token|credential|(api|access|private)_?key", re.IGNORECASE)
+_SECRET_TEXT = re.compile(
+    r"://[^/\s]*:[^/\s]*@|[?&;\s](sig|[\w-]*signature|\w*token|password|pwd)=", re.IGNORECASE
+)
+_ENVIRONMENT, _WITHHELD = "kfm/env", "kfm/withheld"
+
+
+def resolved(context: dg.AssetExecutionContext) -> Mapping[str, Any]:
+    config = context.op_execution_context.op_config
+    return config if isinstance(config, Mapping) else {} if config is None else {"": config}
+
+
+def recorded(context: dg.AssetExecutionContext, config: object) -> Mapping[str, Any]:
+    """`config` is the object that the body is given, whose defaults may name environment variables."""
+    fields = type(config).model_fields if isinstance(config, dg.Config) else {}
+    defaults = {
+        name: {
+            "env": field.default.env_var_name if isinstance(field.default, dg.EnvVar) else field.default.name
+        }
+        for name, field in fields.items()
+        if type(field.default).__name__ in ("EnvVar", "IntEnvVar")
+    }
+    written: Any = context.run.run_config.get("ops", {})
+    written = written.get(context.op_execution_context.op.name, {}).get("config")
+    written = {**defaults, **written} if isinstance(written, Mapping) else {**defaults, "": written}
+    hidden: Mapping[str, Any] = _hide(
+        "", to_jsonable_python(resolved(context), serialize_unknown=True), written
+    )
+    return hidden
+
+
+def _hide(name: str, value: Any, written: Any) -> Any:
+    if isinstance(written, Mapping) and set(written) == {"env"} and not isinstance(value, dict):
+        return {_ENVIRONMENT: written["env"], "text": isinstance(value, str)}
+    if isinstance(value, dict):
+        given = written if isinstance(written, Mapping) else {}
+        secret = name if _SECRET_NAME.search(name) else ""
+        return {key: _hide(secret or key, item, given.get(key)) for key, item in value.items()}
+    if isinstance(value, list):
+        items = written if isinstance(written, list) and len(written) == len(value) else [None] * len(value)
+        return [_hide(name, *pair) for pair in zip(value, items, strict=True)]
+    if isinstance(value, str) and (_SECRET_NAME.search(name) or _SECRET_TEXT.search(value)):
+        return {_WITHHELD: True}
+    return value
+
+
+def restored(record: Any, today: Any) -> Any:
+    """The recorded config, with its secrets taken from the environment and from today's config."""
+    if isinstance(record, list):
+        items = today if isinstance(today, list) and len(today) == len(record) else [None] * len(record)
+        return [restored(*pair) for pair in zip(record, items, strict=True)]
+    if not isinstance(record, Mapping):
+        return record
+    if _ENVIRONMENT in record and (value := os.environ.get(record[_ENVIRONMENT])) is not None:
+        return value if record["text"] else int(value) if value.lstrip("-").isdigit() else bool(value)
+    if _ENVIRONMENT in record or _WITHHELD in record:
+        return today
+    given = today if isinstance(today, Mapping) else {}
+    return {key: restored(item, given.get(key)) for key, item in record.items()}

@@ -1,0 +1,77 @@
+"""What `@kfm.asset` leaves on a Dagster asset, and how any asset is read as a dataset."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import dagster as dg
+
+from kfm_dagster.engine.work import Definition
+from kfm_dagster.model.errors import UsageError
+from kfm_dagster.model.labels import Label, Protection
+
+# Keys of an asset's metadata. They stay readable where only the asset's spec is at hand.
+DATASET_ID = "kfm/dataset_id"
+DATASET_VERSION = "kfm/dataset_version"
+CARE_LABEL = "kfm/care_label"
+SOVEREIGNTY = "kfm/sovereignty"
+# On an input: hand the step a promise of the value, not the value.
+LAZY = "kfm/lazy"
+
+ATTRIBUTE = "kfm_declaration"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Declaration:
+    """`definition` lacks what only the final asset can say: its key, group and description."""
+
+    # A body that names another asset does not depend on that asset's code.
+    __kfm_opaque__ = True
+
+    function: Callable[..., Any]
+    definition: Definition
+    io_manager_key: str
+    context_argument: str | None
+    wants_op_context: bool
+    step_argument: str | None
+    input_types: Mapping[str, dg.DagsterType]
+    output_type: dg.DagsterType
+    output_required: bool
+
+
+def declaration_of(assets: dg.AssetsDefinition) -> Declaration | None:
+    node = assets.node_def if assets.is_executable else None
+    function = getattr(getattr(node, "compute_fn", None), "decorated_fn", None)
+    return getattr(function, ATTRIBUTE, None)
+
+
+def definition_of(assets: dg.AssetsDefinition, spec: dg.AssetSpec) -> Definition:
+    declared = declaration_of(assets)
+    plain = Definition(dataset="", plain=True, find_code_version=lambda: spec.code_version or "")
+    return replace(
+        declared.definition if declared else plain,
+        dataset=dataset_id(spec.key, spec.metadata),
+        pipeline=spec.group_name or "default",
+        description=spec.description or "",
+    )
+
+
+def dataset_id(key: dg.AssetKey, metadata: Mapping[str, Any] | None) -> str:
+    return text(metadata, DATASET_ID) or key.to_user_string()
+
+
+def protection_metadata(protection: Protection) -> dict[str, str]:
+    found = {CARE_LABEL: str(protection.label or ""), SOVEREIGNTY: "\n".join(protection.sovereignty)}
+    return {name: value for name, value in found.items() if value}
+
+
+def protection_in(metadata: Mapping[str, Any] | None) -> Protection:
+    label = text(metadata, CARE_LABEL)
+    if label and label not in list(Label):
+        raise UsageError(f"{CARE_LABEL} {label!r} is unknown. Use one of: {', '.join(Label)}.")
+    return Protection(Label(label) if label else None, tuple(text(metadata, SOVEREIGNTY).splitlines()))
+
+
+def text(metadata: Mapping[str, Any] | None, name: str) -> str:
+    value = (metadata or {}).get(name)
+    return str((value.value if isinstance(value, dg.MetadataValue) else value) or "")

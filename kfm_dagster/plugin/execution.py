@@ -1,0 +1,188 @@
+"""The step of a `@kfm.asset`. It yields nothing to Dagster until every lock is released."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import dagster as dg
+
+from kfm_dagster.engine import runner
+from kfm_dagster.engine.audit import audit
+from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.judge import explain
+from kfm_dagster.engine.replay import REPLAY
+from kfm_dagster.engine.work import Definition, Result, Work
+from kfm_dagster.model.errors import NoResult, NotPublished, UsageError
+from kfm_dagster.model.journal import Run
+from kfm_dagster.model.records import Check, Outcome, Slot
+from kfm_dagster.plugin import config, metadata, reporting, tags
+from kfm_dagster.plugin.body import Body
+from kfm_dagster.plugin.declaration import Declaration, definition_of
+from kfm_dagster.plugin.event_log import CHECKSUM
+from kfm_dagster.plugin.graph import Graph, partitions_of
+from kfm_dagster.plugin.io_manager import IdempotentIOManager, engine_of
+from kfm_dagster.plugin.loading import PromisedInput
+from kfm_dagster.plugin.plain import AlreadyPublished
+from kfm_dagster.plugin.upstreams import Upstreams
+
+
+def execute(
+    declared: Declaration, context: dg.AssetExecutionContext, values: Mapping[str, Any]
+) -> Iterator[Any]:
+    key = context.assets_def.node_keys_by_output_name["result"]
+    manager = getattr(context.resources, declared.io_manager_key, None)
+    if not isinstance(manager, IdempotentIOManager):
+        raise UsageError(
+            f"{key.to_user_string()} is a @kfm.asset, so its IO manager must be ours. "
+            f'Add resources={{"{declared.io_manager_key}": kfm.IdempotentIOManager()}}.'
+        )
+    graph = Graph.of_job(context.job_def)
+    definition = definition_of(graph.assets(key), graph.spec(key))
+    step = _Step(engine_of(manager), graph, context, key, definition)
+    if key in context.selected_asset_keys:
+        yield from step.materialize(declared, values)
+    else:
+        yield from step.audit()
+
+
+@dataclass(frozen=True)
+class _Step:
+    engine: Engine
+    graph: Graph
+    context: dg.AssetExecutionContext
+    key: dg.AssetKey
+    definition: Definition
+
+    @property
+    def run(self) -> Run:
+        return Run(self.context.run.run_id, self.context.job_name)
+
+    def partitions(self) -> Sequence[str]:
+        context = self.context
+        if self.graph.spec(self.key).partitions_def is None:
+            return [""]
+        if context.has_partition_key:
+            return [context.partition_key]
+        if context.has_partition_key_range:
+            return list(context.partition_keys)
+        raise UsageError(
+            f"{self.definition.dataset} is partitioned, and the run names no partition. Choose one."
+        )
+
+    def materialize(self, declared: Declaration, values: Mapping[str, Any]) -> Iterator[Any]:
+        context, partitions = self.context, self.partitions()
+        values = {name: self._own_or_loaded(value) for name, value in values.items()}
+        upstreams = Upstreams(
+            engine=self.engine,
+            graph=self.graph,
+            instance=context.instance,
+            key=self.key,
+            promised={name: isinstance(values[name], PromisedInput) for name in declared.input_types},
+            run_id=context.run.run_id,
+        )
+        edges = {edge.argument: edge for edge in upstreams.edges}
+        body = partial(Body, declared=declared, context=context, values=values, edges=edges)
+        bodies = [body(partition=key if len(partitions) > 1 else None) for key in partitions]
+        work = partial(
+            Work,
+            definition=self.definition,
+            config=config.resolved(context),
+            recorded_config=config.recorded(context, values.get("config")),
+            run=self.run,
+            force=tags.forced_by(context.run),
+            replay=tags.is_set(context.run, tags.REPLAY),
+            retried_outside=context.get_step_execution_context().op_retry_policy is not None,
+            warn=context.log.warning,
+        )
+        works = [
+            work(partition=str(key), body=each, upstreams=partial(upstreams.of, str(key)))
+            for key, each in zip(partitions, bodies, strict=True)
+        ]
+        yield from self._report(runner.run(self.engine, works, self._known_partitions()), bodies)
+
+    def _own_or_loaded(self, value: Any) -> Any:
+        """Only this ledger's inputs can be read under the lock, and only those that it has a head for."""
+        if not isinstance(value, PromisedInput):
+            return value
+        if value.engine.ledger == self.engine.ledger and value.fallback is None:
+            return value
+        heads = value.heads()
+        if value.engine.ledger == self.engine.ledger and all(each.sequence for each in heads):
+            return value
+        return value.load(heads, fans_in=False)
+
+    def _known_partitions(self) -> Sequence[str]:
+        partitions = self.graph.spec(self.key).partitions_def
+        if self.definition.source is None or not isinstance(
+            partitions, dg.StaticPartitionsDefinition | dg.DynamicPartitionsDefinition
+        ):
+            return ()
+        with partitions_of(self.context.instance):
+            return partitions.get_partition_keys()
+
+    def _report(self, results: Sequence[Result], bodies: Sequence[Body]) -> Iterator[Any]:
+        served = [each for each in results if each.attempt.outcome.ok and each.head and each.error is None]
+        failed = [each for each in results if not each.attempt.outcome.ok]
+        for result in results:
+            if result.attempt.outcome is Outcome.REVOKED or isinstance(result.error, NoResult):
+                self.context.log.warning(f"{result.attempt.slot}: {result.attempt.reason}")
+        only = bodies[0] if len(bodies) == 1 else None
+        if len(served) == len(results):
+            shown = metadata.of_step(self.engine, results)
+            self.context.log.info(f"{shown['kfm/outcome']}: {shown['kfm/reason']}")
+            yield dg.Output(
+                AlreadyPublished(self.definition.dataset),
+                metadata={
+                    **shown,
+                    **only.metadata,
+                    **{k: v for k, v in shown.items() if k.startswith("kfm/")},
+                }
+                if only
+                else shown,
+                data_version=dg.DataVersion(shown[CHECKSUM]),
+                tags=only.tags if only else None,
+            )
+        else:
+            yield from (reporting.materialization(self.engine, self.key, each) for each in served)
+        judged = [
+            (
+                each.attempt.slot,
+                each.head.artifact.checksum if each.head and each.head.artifact else None,
+                check,
+            )
+            for each in results
+            for check in each.checks
+        ]
+        yield from self._checks(judged, only.check_results if only else {})
+        if failed:
+            raise reporting.failure(failed)
+
+    def _checks(
+        self, judged: Iterable[tuple[Slot, str | None, Check]], own: Mapping[str, dg.AssetCheckResult]
+    ) -> Iterator[Any]:
+        selected = {check.name for check in self.context.selected_asset_check_keys}
+        for result in reporting.check_results(self.key, judged):
+            if result.check_name in selected:
+                yield own.get(str(result.check_name), result)
+            elif result.check_name == REPLAY:
+                # With a spec, this check would show as skipped after every run that is no replay.
+                yield dg.AssetCheckEvaluation(
+                    self.key, REPLAY, result.passed, result.metadata, description=result.description
+                )
+
+    def audit(self) -> Iterator[Any]:
+        """A run that selects only the checks judges the heads."""
+        context, dataset = self.context, self.definition.dataset
+        if context.has_partition_key or context.has_partition_key_range:
+            slots = [Slot(dataset, str(key)) for key in self.partitions()]
+        else:
+            slots = [each.slot for each in self.engine.heads(dataset)]
+        if not slots:
+            raise NotPublished(f"{dataset} has no published version to check. Materialize it first.")
+        judgments = {slot: audit(self.engine, self.definition, slot, self.run) for slot in slots}
+        judged = [(slot, check.checksum, check) for slot, each in judgments.items() for check in each.checks]
+        yield from self._checks(judged, {})
+        for slot, judgment in judgments.items():
+            if judgment.refusal:
+                raise dg.Failure(explain(slot, judgment, audit=True), allow_retries=False)

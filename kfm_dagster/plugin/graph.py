@@ -1,0 +1,111 @@
+"""The asset graph, as far as the ledger needs it. Dagster's less public interfaces are used only here."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import dagster as dg
+from dagster._core.definitions.partitions.context import partition_loading_context
+
+from kfm_dagster.plugin.declaration import DATASET_VERSION, dataset_id
+
+
+@dataclass(frozen=True, slots=True)
+class Edge:
+    """An upstream asset. `argument` is empty for one that is only in `deps`."""
+
+    argument: str
+    key: dg.AssetKey
+    dataset: str
+    partitions: dg.PartitionsDefinition[str] | None
+    mapping: dg.PartitionMapping | None
+
+    @property
+    def fans_in(self) -> bool:
+        return isinstance(self.mapping, dg.AllPartitionMapping)
+
+
+class Graph:
+    def __init__(self, graph: Any) -> None:
+        # A job's own graph stops at the parents of what it selects.
+        self._graphs = (getattr(graph, "source_asset_graph", graph), graph)
+
+    @classmethod
+    def of_job(cls, job: dg.JobDefinition) -> "Graph":
+        return cls(job.asset_layer.asset_graph)
+
+    @staticmethod
+    def fans_in(context: dg.InputContext) -> bool:
+        """Whether a step's input takes all the upstream's partitions, however few there are."""
+        step = context.step_context
+        assets = step.job_def.asset_layer.get_assets_def_for_node(step.node_handle)
+        mapping = assets.get_partition_mapping_for_dep(context.asset_key) if assets else None
+        whole = not (step.has_partition_key or step.has_partitions) or (assets and not assets.partitions_def)
+        return context.has_asset_partitions and (
+            isinstance(mapping, dg.AllPartitionMapping) or (mapping is None and bool(whole))
+        )
+
+    def _node(self, key: dg.AssetKey) -> Any:
+        return next((graph.get(key) for graph in self._graphs if graph.has(key)), None)
+
+    def materializable(self) -> list[dg.AssetKey]:
+        """Upstream assets first."""
+        return [key for key in self._graphs[0].toposorted_asset_keys if self._node(key).is_materializable]
+
+    def spec(self, key: dg.AssetKey) -> dg.AssetSpec:
+        node = self._node(key)
+        spec: dg.AssetSpec = node.to_asset_spec() if node else dg.AssetSpec(key)
+        return spec
+
+    def assets(self, key: dg.AssetKey) -> dg.AssetsDefinition:
+        assets: dg.AssetsDefinition = self._node(key).assets_def
+        return assets
+
+    def dataset(self, key: dg.AssetKey) -> str:
+        return dataset_id(key, self.spec(key).metadata)
+
+    def io_manager_key(self, key: dg.AssetKey) -> str | None:
+        node = self._node(key)
+        return str(node.io_manager_key) if node else None
+
+    def is_decorated(self, key: dg.AssetKey) -> bool:
+        return DATASET_VERSION in self.spec(key).metadata
+
+    def parents(self, key: dg.AssetKey) -> set[dg.AssetKey]:
+        return {dep.asset_key for dep in self.spec(key).deps}
+
+    def edges(self, key: dg.AssetKey) -> Iterator[Edge]:
+        """All that the asset's op can read, which for a multi-asset is more than its own parents."""
+        assets = self.assets(key)
+        arguments = {each.name for each in assets.node_def.input_defs if not each.dagster_type.is_nothing}
+        named = {
+            (name if name in arguments else "", up) for name, up in assets.node_keys_by_input_name.items()
+        }
+        named |= {("", parent) for parent in self.parents(key) - {up for _, up in named}}
+        for argument, upstream in sorted(named):
+            partitions = self.spec(upstream).partitions_def
+            mapping = assets.infer_partition_mapping(key, upstream, partitions) if partitions else None
+            yield Edge(argument, upstream, self.dataset(upstream), partitions, mapping)
+
+    def upstream_partitions(
+        self, key: dg.AssetKey, partition: str, edge: Edge, instance: dg.DagsterInstance
+    ) -> list[str]:
+        if edge.partitions is None or edge.mapping is None:
+            return [""]
+        own = self.spec(key).partitions_def
+        if partition and own == edge.partitions and isinstance(edge.mapping, dg.IdentityPartitionMapping):
+            return [partition]
+        with partitions_of(instance):
+            subset = own.subset_with_partition_keys([partition]) if own and partition else None
+            mapped = edge.mapping.get_upstream_mapped_partitions_result_for_partitions(
+                subset, own, edge.partitions
+            )
+            found = [str(each) for each in mapped.partitions_subset.get_partition_keys()]
+        # Time windows come in order. Other subsets are sets, whose order would follow the hash seed.
+        return found if isinstance(edge.partitions, dg.TimeWindowPartitionsDefinition) else sorted(found)
+
+
+def partitions_of(instance: dg.DagsterInstance) -> AbstractContextManager[object]:
+    """Inside this, dynamic partitions are looked up in the instance."""
+    return partition_loading_context(dynamic_partitions_store=instance)

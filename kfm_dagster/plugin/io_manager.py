@@ -1,0 +1,140 @@
+"""The one resource."""
+
+import os
+from datetime import datetime
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import dagster as dg
+from pydantic import Field, PrivateAttr
+
+from kfm_dagster.engine import op_outputs
+from kfm_dagster.engine.core import Engine
+from kfm_dagster.model.errors import UsageError
+from kfm_dagster.model.records import Input, Slot
+from kfm_dagster.plugin import plain
+from kfm_dagster.plugin.declaration import LAZY
+from kfm_dagster.plugin.graph import Graph
+from kfm_dagster.plugin.loading import PromisedInput
+from kfm_dagster.store.aws import default_client
+
+# Any object at all, which Dagster passes on without showing it as config.
+_Object: Any = dg.ResourceDependency[Any]
+
+
+class IdempotentIOManager(dg.ConfigurableIOManager):
+    """Stores assets by content, publishes them atomically and keeps a ledger of every version."""
+
+    __kfm_opaque__ = True
+
+    home: str | None = Field(None, description="The folder for all that is local. Default: KFM_HOME, or .kfm")
+    ledger_url: str | None = Field(
+        None,
+        description="sqlite:///PATH or postgresql://... Default: KFM_LEDGER_URL, or SQLite in the home.",
+        json_schema_extra={"dagster__is_secret": True},
+        repr=False,
+    )
+    store_url: str | None = Field(
+        None, description="A folder or s3://... Default: KFM_STORE_URL, or <home>/store"
+    )
+    public_url: str | None = Field(
+        None, description="A place of its own for public/. Default: KFM_PUBLIC_URL"
+    )
+    allow_pickle: bool = Field(False, description="Store as a pickle what no other codec takes, and load it.")
+    lock_timeout: float = Field(3600.0, description="How many seconds a step waits for its locks.")
+    publisher: str | None = Field(
+        None, description="Who publishes the catalogues, if a dataset does not say."
+    )
+    contact: str | None = Field(None, description="The catalogues' email address, if a dataset gives none.")
+    # dagster-aws's S3Resource. Without it, the usual AWS settings apply.
+    s3: _Object = None
+    # A list of sinks. Without it, announcements go to <home>/events.jsonl.
+    sinks: _Object = None
+    # A kfm.Retry, for assets that state none.
+    retry: _Object = None
+    # The IO manager that this one replaces. It is asked for assets that have not been published here yet.
+    fallback: _Object = None
+
+    _engine: Engine | None = PrivateAttr(None)
+    _reads: dict[tuple[str, str], dict[str, dict[Slot, Input]]] = PrivateAttr(default_factory=dict)
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(
+            **{k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in settings.items()}
+        )
+
+    def load(
+        self,
+        dataset: str,
+        partition: str | None = None,
+        *,
+        sequence: int | None = None,
+        as_of: datetime | None = None,
+    ) -> Any:
+        """The published value, or an earlier one by sequence number or by time. It works outside a run."""
+        engine = engine_of(self)
+        return engine.load(engine.artifact(Slot(dataset, str(partition or "")), sequence, as_of))
+
+    def handle_output(self, context: dg.OutputContext, obj: Any) -> None:
+        if isinstance(obj, plain.AlreadyPublished):
+            return
+        if context.has_asset_key:
+            plain.publish(engine_of(self), context, obj, self._reads.get(_step_of(context), {}))
+        else:
+            op_outputs.save(engine_of(self), context.get_identifier(), obj)
+
+    def load_input(self, context: dg.InputContext) -> Any:
+        engine = engine_of(self)
+        if not context.has_asset_key:
+            return op_outputs.load(engine, context.get_identifier())
+        promised = PromisedInput(engine, context, self.fallback)
+        if (context.definition_metadata or {}).get(LAZY):
+            return promised
+        heads = promised.heads()
+        if (step := _step_of(context)) == ("", ""):
+            return promised.load(heads, fans_in=False)
+        self._reads.setdefault(step, {})[context.name] = {each.slot: each for each in heads}
+        return promised.load(heads, fans_in=Graph.fans_in(context))
+
+
+def _step_of(context: dg.InputContext | dg.OutputContext) -> tuple[str, str]:
+    """Empty outside a run."""
+    try:
+        return context.step_context.run_id, context.step_context.step.key
+    except dg.DagsterInvariantViolationError:
+        return "", ""
+
+
+def engine_of(manager: IdempotentIOManager) -> Engine:
+    if manager._engine is None:
+        manager._engine = Engine(
+            home=Path(_setting(manager.home, "KFM_HOME") or ".kfm").expanduser().absolute(),
+            ledger_url=_setting(manager.ledger_url, "KFM_LEDGER_URL"),
+            store_url=_setting(manager.store_url, "KFM_STORE_URL"),
+            public_url=_setting(manager.public_url, "KFM_PUBLIC_URL") or None,
+            s3_client=cache(partial(_s3_client, manager.s3)),
+            allow_pickle=manager.allow_pickle,
+            sinks=manager.sinks,
+            retry=manager.retry,
+            lock_timeout=manager.lock_timeout,
+            publisher=_setting(manager.publisher) or None,
+            contact=_setting(manager.contact) or None,
+        )
+    return manager._engine
+
+
+def _setting(value: str | None, variable: str = "") -> str:
+    # Dagster resolves an EnvVar only inside a run.
+    if isinstance(value, dg.EnvVar):
+        if (found := value.get_value()) is None:
+            raise UsageError(f"The IO manager needs the environment variable {value.env_var_name}. Set it.")
+        return found
+    return value or os.environ.get(variable, "")
+
+
+def _s3_client(resource: Any) -> Any:
+    if resource is None:
+        return default_client("s3")
+    # boto3 counts retries here, and its own would multiply with ours.
+    return resource.process_config_and_initialize().model_copy(update={"max_attempts": 0}).get_client()

@@ -1,0 +1,110 @@
+"""Publishing the output of an asset whose body Dagster has already run."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import dagster as dg
+
+from kfm_dagster.engine import runner
+from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.work import Definition, Produced, Upstream, Work
+from kfm_dagster.model.errors import UsageError
+from kfm_dagster.model.journal import Run
+from kfm_dagster.model.records import Input, Outcome, Slot
+from kfm_dagster.plugin import metadata, reporting, tags
+from kfm_dagster.plugin.declaration import dataset_id, definition_of
+from kfm_dagster.plugin.graph import Graph
+from kfm_dagster.plugin.upstreams import Upstreams
+
+# What a step has loaded from the ledger, by argument and slot.
+Reads = Mapping[str, Mapping[Slot, Input]]
+
+
+@dataclass(frozen=True)
+class AlreadyPublished:
+    """The output of a `@kfm.asset`'s step. Its value may never have been computed in this run."""
+
+    dataset: str
+
+    def __repr__(self) -> str:
+        return f"<published: read it with IdempotentIOManager.load({self.dataset!r})>"
+
+
+def publish(engine: Engine, context: dg.OutputContext, value: Any, reads: Reads) -> None:
+    values = _by_partition(context, value)
+    try:
+        step = context.step_context
+    except dg.DagsterInvariantViolationError:
+        # A context that a test has built belongs to no run.
+        definition = Definition(
+            dataset=dataset_id(context.asset_key, context.definition_metadata), plain=True
+        )
+        works = [
+            Work(definition=definition, partition=key, body=partial(_give, item))
+            for key, item in values.items()
+        ]
+    else:
+        graph, key, run = Graph.of_job(step.job_def), context.asset_key, step.dagster_run
+        definition = definition_of(graph.assets(key), graph.spec(key))
+        upstreams = Upstreams(
+            engine=engine, graph=graph, instance=step.instance, key=key, promised=dict.fromkeys(reads, True)
+        )
+        works = [
+            Work(
+                definition=definition,
+                partition=partition,
+                body=partial(_give, item),
+                upstreams=partial(_as_read, upstreams, partition, reads),
+                run=Run(run.run_id, run.job_name),
+                replay=tags.is_set(run, tags.REPLAY),
+                retried_outside=step.op_retry_policy is not None,
+            )
+            for partition, item in values.items()
+        ]
+    results = runner.run(engine, works)
+    if failed := [each for each in results if not each.attempt.outcome.ok]:
+        raise reporting.failure(failed)
+    for result in results:
+        if result.attempt.outcome is Outcome.REVOKED:
+            context.log.warning(f"{result.attempt.slot}: {result.attempt.reason}")
+    shown, own = metadata.of_step(engine, results), context.output_metadata or {}
+    context.add_output_metadata(
+        {name: item for name, item in shown.items() if name.startswith("kfm/") or name not in own}
+    )
+
+
+def _by_partition(context: dg.OutputContext, value: Any) -> dict[str, Any]:
+    keys = [str(key) for key in context.asset_partition_keys] if context.has_asset_partitions else [""]
+    keyed = isinstance(value, Mapping) and set(value) == set(keys)
+    # A body that is written for ranges gives a mapping for a range of one too.
+    if keyed and (len(keys) > 1 or _walks_ranges(context)):
+        return {key: value[key] for key in keys}
+    if len(keys) > 1:
+        raise UsageError(
+            f"{context.asset_key.to_user_string()} ran for {len(keys)} partitions at once, so it must "
+            "return a dict with one value for each partition key. With @kfm.asset, a body is written for "
+            "one partition."
+        )
+    return {keys[0]: value}
+
+
+def _walks_ranges(context: dg.OutputContext) -> bool:
+    try:
+        policy = Graph.of_job(context.step_context.job_def).assets(context.asset_key).backfill_policy
+    except dg.DagsterInvariantViolationError:
+        return False
+    return policy is not None and policy.max_partitions_per_run != 1
+
+
+def _give(value: Any, *_: object) -> Produced:
+    return Produced(value=value)
+
+
+def _as_read(upstreams: Upstreams, partition: str, reads: Reads) -> Sequence[Upstream]:
+    found = []
+    for each in upstreams.of(partition):
+        read = reads.get(each.argument, {}).get(each.slot)
+        found.append(replace(each, read=replace(read, argument=each.argument)) if read else each)
+    return found

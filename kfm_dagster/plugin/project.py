@@ -1,0 +1,57 @@
+"""A code location's datasets, for those who work on them outside a step: commands, sensors and jobs."""
+
+import difflib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import dagster as dg
+
+from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.work import Definition
+from kfm_dagster.model.errors import UsageError
+from kfm_dagster.plugin.declaration import definition_of
+from kfm_dagster.plugin.graph import Graph, partitions_of
+
+
+@dataclass(frozen=True)
+class Project:
+    engine: Engine
+    graph: Graph
+    io_manager_key: str
+
+    @cached_property
+    def keys(self) -> dict[str, dg.AssetKey]:
+        """The asset behind each dataset on this IO manager, upstream ones first."""
+        found: dict[str, dg.AssetKey] = {}
+        for key in self.graph.materializable():
+            dataset = self.graph.dataset(key)
+            if (
+                self.graph.io_manager_key(key) == self.io_manager_key
+                and found.setdefault(dataset, key) != key
+            ):
+                both = f"{found[dataset].to_user_string()} and {key.to_user_string()}"
+                raise UsageError(
+                    f"The assets {both} are both the dataset {dataset}. Change one's dataset_id."
+                )
+        return found
+
+    def dataset(self, name: str) -> str:
+        """The dataset that a user means by its id or its asset key."""
+        names = {key.to_user_string(): dataset for dataset, key in self.keys.items()} | {
+            each: each for each in self.keys
+        }
+        if name not in names:
+            close = difflib.get_close_matches(name, names) or list(self.keys)[:10]
+            raise UsageError(f"There is no dataset {name!r}. There is: {', '.join(close) or 'none at all'}.")
+        return names[name]
+
+    def definition(self, dataset: str) -> Definition:
+        key = self.keys[self.dataset(dataset)]
+        return definition_of(self.graph.assets(key), self.graph.spec(key))
+
+    def partitions(self, dataset: str, instance: dg.DagsterInstance) -> Sequence[str]:
+        """The dataset's partition keys in order, or `[""]` if it has none."""
+        partitions = self.graph.spec(self.keys[self.dataset(dataset)]).partitions_def
+        with partitions_of(instance):
+            return [str(key) for key in partitions.get_partition_keys()] if partitions else [""]

@@ -1,0 +1,54 @@
+"""A body's arguments, sorted into ours and Dagster's."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, get_type_hints
+
+import dagster as dg
+
+from kfm_dagster.engine.step import Step
+from kfm_dagster.model.errors import UsageError
+
+_CONTEXT_NAMES = ("context", "_context", "context_", "_")
+
+
+class Signature:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        try:
+            hints = get_type_hints(function, include_extras=True)
+        except NameError as error:
+            raise UsageError(
+                f"An annotation of {function.__name__} cannot be resolved: {error}. "
+                "Import it at module level."
+            ) from None
+        written = inspect.signature(function)
+        parameters = [
+            each.replace(annotation=hints.get(name, each.empty)) for name, each in written.parameters.items()
+        ]
+        self._returns = hints.get("return", written.empty)
+        self.step = next((each.name for each in parameters if each.annotation is Step), None)
+        parameters = [each for each in parameters if each.name != self.step]
+        context = parameters.pop(0) if parameters and parameters[0].name in _CONTEXT_NAMES else None
+        self.context = context.name if context else None
+        self.wants_op_context = context is not None and context.annotation is dg.OpExecutionContext
+        first = inspect.Parameter("context", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        self._parameters = [first, *parameters]
+
+    def stand_in(self) -> Callable[..., Any]:
+        """A function that looks to Dagster as the body would without its Step."""
+
+        def stand_in(context: Any, **values: Any) -> None: ...
+
+        self.dress(stand_in, self._returns)
+        return stand_in
+
+    def dress(self, wrapper: Any, returns: Any = inspect.Signature.empty) -> None:
+        """Give `wrapper` the body's name, and those of its arguments that Dagster supplies."""
+        for name in ("__name__", "__qualname__", "__module__", "__doc__"):
+            setattr(wrapper, name, getattr(self._function, name))
+        wrapper.__signature__ = inspect.Signature(self._parameters, return_annotation=returns)
+        annotations = {each.name: each.annotation for each in self._parameters} | {"return": returns}
+        wrapper.__annotations__ = {
+            name: kind for name, kind in annotations.items() if kind is not inspect.Signature.empty
+        }
