@@ -62,9 +62,8 @@ class _Commands(click.Group):
                 raise
             from kfm_dagster.cli.output import printable
 
-            failure = click.ClickException(printable(str(error)))
-            failure.exit_code = 2 if isinstance(error, UsageError) else 1
-            raise failure from None
+            click.echo(f"Error: {printable(str(error))}", err=True)
+            ctx.exit(2 if isinstance(error, UsageError) else 1)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

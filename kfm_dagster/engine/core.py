@@ -42,6 +42,7 @@ class Engine:
     allow_pickle: bool = False
     sinks: Sequence[Sink | Follower] | None = None
     retry: Retry | None = None
+    objectives: Sequence[Any] = ()
     lock_timeout: float = 3600.0
     publisher: str | None = None
     contact: str | None = None

@@ -50,6 +50,6 @@ class Gate(Protocol):
         """The asset check's name: letters, digits and underscores."""
 
     def fingerprint(self) -> str:
-        """Text that changes whenever the gate could judge the same bytes otherwise. Every step asks for it."""
+        """Text that changes whenever the gate could judge the same bytes otherwise. Each step asks for it."""
 
     def check(self, candidate: Candidate) -> Verdict: ...

@@ -53,6 +53,8 @@ class IdempotentIOManager(dg.ConfigurableIOManager):
     sinks: _Object = None
     # A kfm.Retry, for assets that state none.
     retry: _Object = None
+    # A list of kfm.Objectives, one for each pipeline that should not have the default ones.
+    objectives: _Object = None
     # The IO manager that this one replaces. It is asked for assets that have not been published here yet.
     fallback: _Object = None
 
@@ -117,6 +119,7 @@ def engine_of(manager: IdempotentIOManager) -> Engine:
             allow_pickle=manager.allow_pickle,
             sinks=manager.sinks,
             retry=manager.retry,
+            objectives=manager.objectives or (),
             lock_timeout=manager.lock_timeout,
             publisher=_setting(manager.publisher) or None,
             contact=_setting(manager.contact) or None,
