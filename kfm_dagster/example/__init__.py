@@ -1,1 +1,1 @@
-"""The Kansas storm pipeline."""
+"""An example: NOAA Storm Events in Kansas, and heritage sites behind a mask. Start at definitions.py."""
