@@ -22,6 +22,12 @@ class Session:
         self._check_connected()
         return self.connection.execute(statement, parameters)
 
+    @contextmanager
+    def another(self) -> Iterator["Session"]:
+        """A session on a new connection to the same ledger, for another thread."""
+        with self._dialect.engine.connect() as connection:
+            yield Session(self._dialect, connection)
+
     def _check_connected(self) -> None:
         # SQLAlchemy would connect again by itself, without the locks.
         if self.connection.invalidated:

@@ -162,7 +162,7 @@ def _passes(error: BaseException) -> bool | None:
     """None if this link of the chain says nothing either way."""
     if isinstance(error, TransientError) or _aws(error, "Error").get("Code") in _AWS_CODES:
         return True
-    if status := _status(error):
+    if status := http_status(error):
         return status in _STATUSES
     if _untrusted(error):
         return False
@@ -176,7 +176,7 @@ def _passes(error: BaseException) -> bool | None:
     return True if passing else None
 
 
-def _status(error: BaseException) -> int | None:
+def http_status(error: BaseException) -> int | None:
     response = getattr(error, "response", None)
     found = [
         getattr(response, "status_code", None),

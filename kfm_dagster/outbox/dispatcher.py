@@ -1,15 +1,37 @@
-"""Delivering the outbox."""
+"""Delivering the outbox: in each slot's order, to each receiver apart, by any number of dispatchers.
 
+Receivers that write only to the store or the local disk are served together, in the caller's thread. Every
+other receiver gets a thread and a connection of its own, so that the caller can walk away from it.
+"""
+
+import contextvars
+import math
+import random
+import threading
+import time
 from collections.abc import Collection, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import cache
 
 import sqlalchemy as sa
 
-from kfm_dagster.ledger.schema import journal, outbox
+from kfm_dagster.ledger import outbox
+from kfm_dagster.ledger.outbox import Queue, Row
 from kfm_dagster.ledger.session import Session
+from kfm_dagster.model import clock
+from kfm_dagster.model.errors import LockBusy, LockLost
 from kfm_dagster.model.journal import Sealed
 from kfm_dagster.model.records import Slot
-from kfm_dagster.outbox.receivers import Follower, Sink
+from kfm_dagster.model.retries import Retry
+from kfm_dagster.outbox.courier import BACKOFF, IN_THE_STORE, MIRROR, TRIPS_AT, Courier
+from kfm_dagster.outbox.receivers import PUBLIC_COPIES, Follower, Sink
 from kfm_dagster.store.store import Store
+
+_SLOTS_AT_ONCE = 100
+# Seconds: for the call that is under way when the time is up; for one call, or for another dispatcher,
+# when there is no limit; and for another dispatcher when public copies are owed.
+_GRACE, _LONGEST_CALL, _LONGEST_WAIT, _PUBLIC_WAIT = 1.0, 600.0, 30.0, 600.0
 
 
 def dispatch(
@@ -19,12 +41,154 @@ def dispatch(
     *,
     slots: Collection[Slot] | None = None,
     seconds: float | None = None,
-) -> None:
-    same = sa.and_(*(journal.c[name] == outbox.c[name] for name in ("dataset", "partition", "position")))
+    retry: Retry | None = None,
+) -> int:
+    """Deliver what is due, and say how many rows that was. Of `retry`, only the classifier is used."""
+    names = [each.name for each in receivers]
+    queues = outbox.queues(session) if slots is None else outbox.queues_of(session, names, slots)
+    if not queues:
+        return 0
+    budget = math.inf if seconds is None else seconds
+    policy = replace(BACKOFF, classify=retry.classify) if retry else BACKOFF
+    now, deadline = clock.now().timestamp(), time.monotonic() + budget
+    near: list[Courier] = []
+    far: list[Courier] = []
     for receiver in receivers:
-        if isinstance(receiver, Follower):
-            pending = sa.and_(outbox.c.status == "pending", outbox.c.sink == receiver.name)
-            query = sa.select(outbox.c.id, journal.c.record).join(journal, same).where(pending)
-            if rows := session.execute(query.order_by(outbox.c.id)).all():
-                receiver.follow([Sealed.parse(text) for _, text in rows], session, store)
-                session.execute(outbox.delete().where(outbox.c.id.in_([number for number, _ in rows])))
+        own = [each for each in queues if each.sink == receiver.name]
+        if due := {each.slot for each in own if (at := due_at(each, receiver)) is not None and at <= now}:
+            local = receiver.name in IN_THE_STORE or getattr(receiver, "_local", False)
+            finishes = local and (slots is not None or receiver.name == PUBLIC_COPIES)
+            courier = Courier(
+                receiver=receiver,
+                store=store,
+                retry=policy,
+                breaker=own[0].breaker,
+                due=due,
+                deadline=math.inf if finishes else deadline,
+            )
+            (near if local else far).append(courier)
+    _serve(session, near, "the store", _SLOTS_AT_ONCE, deadline)
+    _serve_apart(session, far, budget)
+    return sum(each.delivered for each in (*near, *far))
+
+
+def due_at(queue: Queue, receiver: Sink | Follower) -> float | None:
+    """When the queue may next be tried. None if it waits for `kfm outbox retry`."""
+    if receiver.name == PUBLIC_COPIES:
+        return 0.0
+    paused = 0.0 if receiver.name in IN_THE_STORE else queue.breaker.open_until
+    if _follows(receiver):
+        # A new entry may be a withdrawal, so it brings the earlier ones along without their wait.
+        return max(queue.earliest, paused) if queue.pending else None
+    return None if queue.failed else max(queue.latest, paused)
+
+
+def _follows(receiver: Sink | Follower) -> bool:
+    # An isinstance test against a protocol takes as long as a query.
+    return hasattr(receiver, "follow") and hasattr(receiver, "wants")
+
+
+def _serve(session: Session, couriers: Sequence[Courier], lane: str, at_once: int, deadline: float) -> None:
+    """Work through the couriers' slots, coming back to those that another dispatcher has."""
+    todo = sorted({slot for each in couriers for slot in each.due})
+    if any(each.breaker.failures >= TRIPS_AT for each in couriers):
+        # Probing always with one entry would keep the breaker open for ever if that entry is the trouble.
+        random.SystemRandom().shuffle(todo)
+    began, pause = time.monotonic(), 0.002
+    while todo:
+        busy: list[Slot] = []
+        for start in range(0, len(todo), at_once):
+            group = [slot for slot in todo[start : start + at_once] if _owed(couriers, slot)]
+            with ExitStack() as held:
+                ours = []
+                for slot in group:
+                    try:
+                        held.enter_context(session.locked([f"delivery of {slot} to {lane}"], 0))
+                        ours.append(slot)
+                    except LockBusy:
+                        busy.append(slot)
+                if ours:
+                    _deliver(session, couriers, ours)
+        now = time.monotonic()
+        if now >= (began + _LONGEST_WAIT if deadline == math.inf else deadline):
+            public = [each for each in couriers if each.receiver.name == PUBLIC_COPIES]
+            busy = [slot for slot in busy if _owed(public, slot) and now < began + _PUBLIC_WAIT]
+        if todo := busy:
+            time.sleep(pause := min(pause * 2, 0.1))
+
+
+def _owed(couriers: Sequence[Courier], slot: Slot) -> bool:
+    return any(each.active and slot in each.due for each in couriers)
+
+
+def _deliver(session: Session, couriers: Sequence[Courier], slots: Sequence[Slot]) -> None:
+    """The caller holds the slots' locks, so what is read here is nobody else's to deliver."""
+    names = {PUBLIC_COPIES, *(each.receiver.name for each in couriers)}
+    # For each slot, the first position whose public copies are not yet as they should be.
+    unsafe: dict[Slot, int] = {}
+    for page in outbox.undelivered(session, names, slots):
+        parse = cache(Sealed.parse)
+        taken: list[Row] = []
+        for courier in couriers:
+            if courier.receiver.name == PUBLIC_COPIES:
+                taken += courier.show(session, [row for row in page if row.sink == PUBLIC_COPIES], parse)
+        copied = {row.id for row in taken}
+        for row in page:
+            if row.sink == PUBLIC_COPIES and row.id not in copied:
+                unsafe.setdefault(row.slot, row.position)
+        for courier in couriers:
+            if (name := courier.receiver.name) != PUBLIC_COPIES:
+                rows = [row for row in page if row.sink == name]
+                if name != MIRROR:
+                    rows = [row for row in rows if row.position < unsafe.get(row.slot, math.inf)]
+                if _follows(courier.receiver):
+                    taken += courier.show(session, rows, parse)
+                else:
+                    courier.send(session, rows)
+        outbox.forget(session, taken)
+        if not any(each.active for each in couriers):
+            return
+
+
+class _Errand(threading.Thread):
+    def __init__(self, session: Session, courier: Courier) -> None:
+        super().__init__(name=f"kfm outbox {courier.receiver.name}", daemon=True)
+        self.session, self.courier = session, courier
+        self.context = contextvars.copy_context()
+        self.error: BaseException | None = None
+
+    def run(self) -> None:
+        courier = self.courier
+        try:
+            # If the ledger is lost, the rows stay as they are for the next dispatcher.
+            with suppress(LockLost, sa.exc.DBAPIError), self.session.another() as own:
+                self.context.run(_serve, own, [courier], f"sink {courier.receiver.name}", 1, courier.deadline)
+        except BaseException as error:
+            self.error = error
+
+    def overdue(self) -> bool:
+        now = time.monotonic()
+        return now > min(self.courier.deadline + _GRACE, (self.courier.since or now) + _LONGEST_CALL)
+
+
+def _serve_apart(session: Session, couriers: Sequence[Courier], budget: float) -> None:
+    if not couriers:
+        return
+    # One call that never returns must not be followed by more, each with its thread and its connection.
+    stuck = [each.courier for each in threading.enumerate() if isinstance(each, _Errand)]
+    hanging = {(each.receiver.name, each.store.private.url("")) for each in stuck if each.abandoned}
+    errands = [
+        _Errand(session, each)
+        for each in couriers
+        if (each.receiver.name, each.store.private.url("")) not in hanging
+    ]
+    for errand in errands:
+        errand.courier.deadline = time.monotonic() + budget
+        errand.start()
+    for errand in errands:
+        while errand.is_alive() and not errand.overdue():
+            errand.join(0.1)
+        if errand.is_alive():
+            errand.courier.abandon(session)
+        elif errand.error:
+            raise errand.error

@@ -1,0 +1,192 @@
+"""The outbox's rows and the sinks' breakers. Rows are added by `journal.write`.
+
+A mark is not waited for on disk: losing one in a power cut only repeats a delivery.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import sqlalchemy as sa
+
+from kfm_dagster.ledger.schema import breakers, journal, outbox
+from kfm_dagster.ledger.session import Session
+from kfm_dagster.model.delivery import OutboxEntry, Status
+from kfm_dagster.model.records import Slot
+from kfm_dagster.model.text import from_text
+
+PAGE = 500
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """What one receiver is owed. `text` is an announcement, or for a follower a journal entry."""
+
+    id: int
+    sink: str
+    slot: Slot
+    position: int
+    status: Status
+    attempt: int
+    not_before: float
+    last_error: str | None
+    announces: bool
+    text: str
+
+    def announcement(self) -> OutboxEntry:
+        entry = from_text(OutboxEntry, self.text)
+        return replace(entry, attempt=self.attempt, status=self.status, last_error=self.last_error)
+
+
+@dataclass(frozen=True, slots=True)
+class Breaker:
+    sink: str
+    failures: int = 0
+    open_until: float = 0.0
+    last_error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Queue:
+    """One receiver's undelivered rows of one slot. `earliest` and `latest` are of the pending ones."""
+
+    sink: str
+    slot: Slot
+    pending: int
+    failed: int
+    earliest: float
+    latest: float
+    breaker: Breaker
+
+
+def _among(name: str) -> sa.ColumnElement[bool]:
+    return outbox.c[name].in_(sa.bindparam(f"{name}s", expanding=True))
+
+
+_UNDELIVERED = outbox.c.status.in_([sa.literal_column("'failed'"), sa.literal_column("'pending'")])
+_OF_SLOTS = (_among("sink"), _among("dataset"), _among("partition"))
+_WAITS = sa.case((outbox.c.status == sa.literal_column("'pending'"), outbox.c.not_before))
+_QUEUE = (outbox.c.sink, outbox.c.dataset, outbox.c.partition, *list(breakers.c)[1:])
+_QUEUES = (
+    sa.select(*_QUEUE, sa.func.count(), sa.func.count(_WAITS), sa.func.min(_WAITS), sa.func.max(_WAITS))
+    .outerjoin_from(outbox, breakers, breakers.c.sink == outbox.c.sink)
+    .where(_UNDELIVERED)
+    .group_by(*_QUEUE)
+)
+_QUEUES_OF_SLOTS = _QUEUES.where(*_OF_SLOTS)
+
+# Ids become visible out of order, but never within one slot.
+_ORDER = (outbox.c.dataset, outbox.c.partition, outbox.c.id)
+_ITS_ENTRY = sa.and_(*(journal.c[name] == outbox.c[name] for name in ("dataset", "partition", "position")))
+_TEXT = sa.func.coalesce(outbox.c.message, sa.select(journal.c.record).where(_ITS_ENTRY).scalar_subquery())
+_ROWS = (
+    sa.select(*_ORDER, outbox.c.sink)
+    .add_columns(*outbox.c["position", "status", "attempt", "not_before", "last_error"])
+    .add_columns(outbox.c.message.is_not(None), _TEXT)
+    .order_by(*_ORDER)
+    .limit(PAGE)
+)
+_ROWS_OF_SLOTS = _ROWS.where(_UNDELIVERED, *_OF_SLOTS)
+_CHANGE = outbox.update().where(_among("id"))
+_FORGET = outbox.delete().where(_among("id"))
+_SET_BREAKER = sa.text(
+    "INSERT INTO kfm_breakers (sink, failures, open_until, last_error) "
+    "VALUES (:sink, :failures, :open_until, :last_error) ON CONFLICT (sink) "
+    "DO UPDATE SET failures = :failures, open_until = :open_until, last_error = :last_error"
+)
+
+
+def _of_slots(sinks: Collection[str], slots: Collection[Slot]) -> dict[str, list[str]]:
+    return {
+        "sinks": list(sinks),
+        "datasets": list({slot.dataset for slot in slots}),
+        "partitions": list({slot.partition for slot in slots}),
+    }
+
+
+def queues(session: Session) -> list[Queue]:
+    return _queues(session.execute(_QUEUES).all())
+
+
+def queues_of(session: Session, sinks: Collection[str], slots: Collection[Slot]) -> list[Queue]:
+    if len(slots) > PAGE:
+        found = queues(session)
+    else:
+        found = _queues(session.execute(_QUEUES_OF_SLOTS, _of_slots(sinks, slots)).all())
+    wanted = set(slots)
+    return [each for each in found if each.slot in wanted and each.sink in sinks]
+
+
+def _queues(found: Sequence[Sequence[Any]]) -> list[Queue]:
+    return [
+        Queue(
+            sink,
+            Slot(dataset, partition),
+            pending,
+            count - pending,
+            earliest or 0.0,
+            latest or 0.0,
+            Breaker(sink, failures or 0, open_until or 0.0, error),
+        )
+        for sink, dataset, partition, failures, open_until, error, count, pending, earliest, latest in found
+    ]
+
+
+def undelivered(session: Session, sinks: Collection[str], slots: Collection[Slot]) -> Iterator[list[Row]]:
+    """Pages of the pending and failed rows, each slot's in order."""
+    wanted = set(slots)
+    for page in _pages(session, _ROWS_OF_SLOTS, _of_slots(sinks, slots)):
+        yield [row for row in page if row.slot in wanted]
+
+
+def rows(session: Session, statuses: Collection[str], sink: str | None = None) -> Iterator[Row]:
+    query = _ROWS.where(outbox.c.status.in_(statuses), *_of_sink(outbox, sink))
+    for page in _pages(session, query, {}):
+        yield from page
+
+
+def _pages(session: Session, query: Any, parameters: dict[str, list[str]]) -> Iterator[list[Row]]:
+    found = session.execute(query, parameters).all()
+    while found:
+        yield [Row(row[2], row[3], Slot(row[0], row[1]), *row[4:]) for row in found]
+        if len(found) < PAGE:
+            return
+        found = session.execute(query.where(sa.tuple_(*_ORDER) > tuple(found[-1][:3])), parameters).all()
+
+
+def forget(session: Session, delivered: Sequence[Row]) -> None:
+    if delivered:
+        session.execute(_FORGET, {"ids": [row.id for row in delivered]})
+
+
+def mark(
+    session: Session,
+    marked: Sequence[Row],
+    status: Status,
+    attempt: int,
+    last_error: str | None = None,
+    not_before: float = 0.0,
+) -> None:
+    values = {"status": status, "attempt": attempt, "last_error": last_error, "not_before": not_before}
+    session.execute(_CHANGE, {"ids": [row.id for row in marked], **values})
+
+
+def set_breaker(session: Session, breaker: Breaker) -> None:
+    session.execute(_SET_BREAKER, {column.name: getattr(breaker, column.name) for column in breakers.c})
+
+
+def end_pauses(session: Session) -> None:
+    """Let every sink with an open breaker be tried once more, now."""
+    session.execute(breakers.update().values(open_until=0.0))
+
+
+def retry(session: Session, sink: str | None = None) -> int:
+    """Make undelivered rows due now, with all their attempts. Gives how many had been tried."""
+    tried = outbox.update().where(_UNDELIVERED, outbox.c.attempt > 0, *_of_sink(outbox, sink))
+    with session.transaction():
+        session.execute(breakers.delete().where(*_of_sink(breakers, sink)))
+        return session.execute(tried.values(status="pending", attempt=0, not_before=0.0)).rowcount
+
+
+def _of_sink(table: sa.Table, sink: str | None) -> list[sa.ColumnElement[bool]]:
+    return [] if sink is None else [table.c.sink == sink]

@@ -1,0 +1,1 @@
+"""Where announcements and heads can be sent, one sink a file."""

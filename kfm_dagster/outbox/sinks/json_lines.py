@@ -1,0 +1,50 @@
+"""Announcements as lines of a file."""
+
+import fcntl
+import os
+from pathlib import Path
+
+from kfm_dagster.model.delivery import OutboxEntry
+from kfm_dagster.model.text import to_text
+from kfm_dagster.store.local import make_folder, sync
+
+_BLOCK = 4096
+_OURS = b'{"outbox_id":'
+
+
+class JsonLinesSink:
+    """Appends each announcement to `path` as one line of JSON. Processes may share the file."""
+
+    _local = True
+
+    def __init__(self, path: str | os.PathLike[str], *, name: str = "json_lines") -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.name = name
+
+    def send(self, entry: OutboxEntry) -> None:
+        make_folder(self.path.parent)
+        with self.path.open("a+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            size = file.seek(0, os.SEEK_END)
+            start = _last_line_start(file.fileno(), size)
+            unfinished = os.pread(file.fileno(), len(_OURS), start)
+            if unfinished and _OURS.startswith(unfinished):
+                # A killed writer's line. It was never marked as sent, so it comes again.
+                file.truncate(start)
+            elif unfinished:
+                file.write(b"\n")
+            file.write(to_text(entry).encode() + b"\n")
+            file.flush()
+            fcntl.flock(file, fcntl.LOCK_UN)
+            os.fsync(file.fileno())
+        if not size:
+            sync(self.path.parent)
+
+
+def _last_line_start(descriptor: int, end: int) -> int:
+    while end:
+        start = max(0, end - _BLOCK)
+        if (found := os.pread(descriptor, end - start, start).rfind(b"\n")) >= 0:
+            return start + found + 1
+        end = start
+    return 0
