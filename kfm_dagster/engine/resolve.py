@@ -48,7 +48,7 @@ def resolve(turn: Turn, work: Work, inputs: tuple[Input, ...], scan_error: Excep
                     subject=work.force,
                 )
             )
-    turn.trigger = trigger(turn.engine, definition, turn.state, chosen, inputs)
+    turn.trigger = trigger(definition, turn.state, chosen, inputs)
     return Recipe(
         slot=turn.slot,
         dataset_version=definition.dataset_version,

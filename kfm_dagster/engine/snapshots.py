@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from kfm_dagster.engine.admission import refuse_purged
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.triggers import GONE, UNSETTLED, on_the_web, stamped
 from kfm_dagster.engine.turn import Turn
 from kfm_dagster.engine.work import Definition
 from kfm_dagster.ledger import revisions
 from kfm_dagster.model import faults
-from kfm_dagster.model.errors import SourceGone
+from kfm_dagster.model.errors import KfmError, SourceGone
 from kfm_dagster.model.records import Revision
 from kfm_dagster.sources.base import SourceKind
 
@@ -35,14 +36,25 @@ def choose(turn: Turn, source: SourceKind) -> Revision:
     return source.choose(turn.slot, [each.revision for each in on_record if not each.withdrawn])
 
 
+def probe(engine: Engine, source: SourceKind, chosen: Revision) -> str | None:
+    """What the file's metadata says now, or None if it says nothing or cannot be had."""
+    try:
+        return source.probe(chosen, engine.s3_client)
+    except KfmError as error:
+        return GONE if isinstance(error, SourceGone) else None
+
+
 def snapshot(turn: Turn, source: SourceKind, chosen: Revision, warn: Callable[[str], None]) -> Revision:
     """The chosen revision as it is now, with its bytes in the store."""
     store = turn.engine.store
     if chosen.snapshot and not store.intact(chosen.snapshot):
         chosen = replace(chosen, stamp=None, snapshot=None)
+    # A web server's weak validators cannot stand beside a snapshot, but they do show sensors a change.
+    validator = probe(turn.engine, source, chosen) if on_the_web(chosen) else None
     try:
         stamp, staged = turn.retrying(lambda: source.read(chosen, store.stage_stream, turn.engine.s3_client))
     except SourceGone as error:
+        turn.trigger = stamped(turn.trigger, GONE)
         if chosen.snapshot is None:
             raise SourceGone(
                 f"{turn.slot} needs {chosen.uri}, which has gone and has no snapshot. Put it back, or take "
@@ -50,6 +62,7 @@ def snapshot(turn: Turn, source: SourceKind, chosen: Revision, warn: Callable[[s
             ) from error
         warn(f"{chosen.uri} has gone, so its snapshot stands in for it.")
         return chosen
+    turn.trigger = stamped(turn.trigger, validator if on_the_web(chosen) else stamp or UNSETTLED)
     if staged is None:
         return chosen
     with staged:

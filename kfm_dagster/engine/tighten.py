@@ -19,7 +19,7 @@ from kfm_dagster.outbox.public import reconcile
 
 def tighten(turn: Turn, inherited: Protection, envelope: Label | None) -> None:
     definition = turn.definition
-    stricter = _stricter(definition, turn.state, inherited, envelope)
+    stricter = tightening(definition, turn.state, inherited, envelope)
     if stricter:
         with turn.transaction():
             turn.append(_relabel(turn, turn.slot, turn.state, stricter))
@@ -34,16 +34,16 @@ def tighten(turn: Turn, inherited: Protection, envelope: Label | None) -> None:
 
 def _tighten_other(turn: Turn, slot: Slot) -> None:
     session, nothing = turn.session, Protection()
-    if slot == turn.slot or not _stricter(turn.definition, slots.state(session, slot), nothing, None):
+    if slot == turn.slot or not tightening(turn.definition, slots.state(session, slot), nothing, None):
         return
     with session.transaction():
         _, state = slots.raise_fence(session, slot)
-        if stricter := _stricter(turn.definition, state, nothing, None):
+        if stricter := tightening(turn.definition, state, nothing, None):
             turn.engine.append(session, slot, state, _relabel(turn, slot, state, stricter))
     reconcile(session, turn.engine.store, slot)
 
 
-def _stricter(
+def tightening(
     definition: Definition, state: SlotState, inherited: Protection, envelope: Label | None
 ) -> Protection | None:
     """The protection that the head must move to, out of public view, or None if it complies."""

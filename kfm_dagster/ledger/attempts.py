@@ -36,12 +36,14 @@ def recent(session: Session, slot: Slot, most: int) -> list[Attempt]:
     return list(_read(session, query.params(named(slot))))
 
 
-def latest(session: Session, dataset: str) -> dict[Slot, Attempt]:
-    """The latest attempt at each of the dataset's slots."""
+def latest(session: Session, dataset: str, *, triggered: bool = False) -> dict[Slot, Attempt]:
+    """The latest attempt at each of the dataset's slots, or the latest that has a trigger."""
     other = attempts.alias()
     newest = sa.select(sa.func.max(other.c.id)).where(
         other.c.dataset == slots.c.dataset, other.c.partition == slots.c.partition
     )
+    if triggered:
+        newest = newest.where(other.c.record.contains('"trigger":"'))
     ids = sa.select(newest.scalar_subquery()).select_from(slots).where(slots.c.dataset == dataset)
     return {each.slot: each for each in _read(session, _RECORDS.where(attempts.c.id.in_(ids)))}
 
