@@ -21,11 +21,12 @@ from kfm_dagster.model.retries import Retry
 from kfm_dagster.model.state import SlotState
 from kfm_dagster.outbox.announcements import announcements
 from kfm_dagster.outbox.dispatcher import dispatch
+from kfm_dagster.outbox.mirror import WAL_PREFIX
 from kfm_dagster.outbox.receivers import Follower, Sink
 from kfm_dagster.store.aws import default_client
 from kfm_dagster.store.store import Store
+from kfm_dagster.telemetry.objectives import Objectives
 
-WAL_PREFIX = "provenance/wal/"
 # How long a step spends on delivery. What is left waits for the sensor or `kfm outbox drain`.
 QUICKLY = 2.0
 
@@ -42,7 +43,7 @@ class Engine:
     allow_pickle: bool = False
     sinks: Sequence[Sink | Follower] | None = None
     retry: Retry | None = None
-    objectives: Sequence[Any] = ()
+    objectives: Sequence[Objectives] = ()
     lock_timeout: float = 3600.0
     publisher: str | None = None
     contact: str | None = None

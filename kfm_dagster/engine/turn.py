@@ -53,6 +53,7 @@ class Turn:
     tightened: bool = False
     began: bool = False
     body_ran: bool = False
+    replay: bool = False
     validated: bool | None = None
     retries: int = 0
     _started: tuple[float, float] = field(default_factory=lambda: (time.perf_counter(), time.process_time()))
@@ -115,6 +116,7 @@ class Turn:
         """Journal that the body is about to run. Call it inside a transaction."""
         assert self.recipe
         assert self.key
+        self.replay = replay
         self.append(
             Began(
                 attempt=self.id,
@@ -173,6 +175,7 @@ class Turn:
             outcome=outcome,
             reason=reason,
             run_id=self.run.id,
+            backfill=self.run.backfill,
             key=self.key,
             event_key=recipe_event_key(recipe) if recipe else None,
             event_id=recipe.envelope.event_id if recipe and recipe.envelope else None,
@@ -181,6 +184,7 @@ class Turn:
             protection=head.protection if head and served else self.protection,
             changes=self.changes,
             body_ran=self.body_ran,
+            replay=self.replay,
             validated=self.validated,
             retries=self.retries,
             rows=served.profile.rows if served and served.profile else None,

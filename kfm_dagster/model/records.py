@@ -287,6 +287,7 @@ class Attempt:
     outcome: Outcome
     reason: str
     run_id: str | None = None
+    backfill: str | None = None
     key: str | None = None
     event_key: str | None = None
     event_id: str | None = None
@@ -301,3 +302,4 @@ class Attempt:
     seconds: float = 0.0
     cpu_seconds: float = 0.0
     saved_seconds: float = 0.0
+    replay: bool = False

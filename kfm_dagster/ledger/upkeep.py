@@ -1,0 +1,108 @@
+"""Queries for verify, restore, gc and purge. Rows come as they are stored, since they may be damaged."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+from kfm_dagster.ledger.schema import at_slot, journal, operations, outbox, publications, revisions, slots
+from kfm_dagster.ledger.session import Session
+from kfm_dagster.ledger.slots import named
+from kfm_dagster.model.records import Revision, Slot
+from kfm_dagster.model.text import to_text
+
+Row = sa.Row[*tuple[Any, ...]]
+
+_STATE = sa.select(slots).where(at_slot(slots))
+_ENTRIES = sa.select(journal).where(at_slot(journal)).order_by(journal.c.position)
+_PUBLICATIONS = sa.select(publications).where(at_slot(publications)).order_by(publications.c.sequence)
+_OPERATION = sa.select(operations).where(operations.c.key == sa.bindparam("key"))
+_WITHDRAWN = sa.text(
+    "INSERT INTO kfm_revisions (dataset, partition, id, withdrawn, duplicates, record) "
+    "VALUES (:d, :p, :id, 1, 0, :record) ON CONFLICT (dataset, partition, id) DO NOTHING"
+)
+
+
+def every_slot(session: Session) -> set[Slot]:
+    """The slots that any table names, the controls among them."""
+    tables = (slots, journal, operations, publications)
+    query = sa.union(*(sa.select(table.c.dataset, table.c.partition) for table in tables))
+    return {Slot(*row) for row in session.execute(query)}
+
+
+def state_row(session: Session, slot: Slot) -> Row | None:
+    """Inside a transaction, nobody can append to the slot's journal from now until it ends."""
+    return session.execute(_STATE.with_for_update(read=True), named(slot)).first()
+
+
+def journal_rows(session: Session, slot: Slot) -> Sequence[Row]:
+    return session.execute(_ENTRIES, named(slot)).all()
+
+
+def publication_rows(session: Session, slot: Slot) -> Sequence[Row]:
+    return session.execute(_PUBLICATIONS, named(slot)).all()
+
+
+def operation_row(session: Session, key: str) -> Row | None:
+    return session.execute(_OPERATION, {"key": key}).first()
+
+
+def keys_by_slot(session: Session) -> dict[Slot, set[str]]:
+    found = defaultdict(set)
+    query = sa.select(operations.c.dataset, operations.c.partition, operations.c.key)
+    for dataset, partition, key in session.execute(query):
+        found[Slot(dataset, partition)].add(key)
+    return dict(found)
+
+
+def tips(session: Session) -> dict[Slot, int]:
+    """The position of each slot's last entry."""
+    place = (journal.c.dataset, journal.c.partition)
+    rows = session.execute(sa.select(*place, sa.func.max(journal.c.position)).group_by(*place))
+    return {Slot(dataset, partition): position for dataset, partition, position in rows}
+
+
+def pending(session: Session, receiver: str) -> set[tuple[Slot, int]]:
+    """The entries that a follower has still to be shown, by slot and position."""
+    query = sa.select(outbox.c.dataset, outbox.c.partition, outbox.c.position).where(
+        outbox.c.status == "pending", outbox.c.sink == receiver
+    )
+    return {(Slot(dataset, partition), position) for dataset, partition, position in session.execute(query)}
+
+
+def count_delivered(session: Session, before: datetime) -> int:
+    query = sa.select(sa.func.count()).select_from(outbox).where(_delivered(before))
+    return int(session.execute(query).scalar_one())
+
+
+def delete_delivered(session: Session, before: datetime) -> int:
+    return session.execute(outbox.delete().where(_delivered(before))).rowcount
+
+
+def _delivered(before: datetime) -> sa.ColumnElement[bool]:
+    same = (journal.c[name] == outbox.c[name] for name in ("dataset", "partition", "position"))
+    old = sa.exists().where(*same, journal.c.at < before.timestamp()).correlate(outbox)
+    return sa.and_(outbox.c.status == "dispatched", old)
+
+
+def revisions_in_force(session: Session) -> Sequence[str]:
+    return session.execute(sa.select(revisions.c.record).where(revisions.c.withdrawn == 0)).scalars().all()
+
+
+def keep_withdrawn(session: Session, slot: Slot, identifier: str) -> None:
+    """Hold the place of a withdrawn file that no run had read. The journal knows only its id."""
+    record = to_text(Revision(slot=slot, uri=""))
+    session.execute(_WITHDRAWN, named(slot) | {"id": identifier, "record": record})
+
+
+def mentioning(session: Session, checksum: str) -> set[Slot]:
+    """The slots whose journal or source revisions name the checksum anywhere."""
+    query = sa.union(
+        *(
+            sa.select(table.c.dataset, table.c.partition).where(table.c.record.contains(checksum))
+            for table in (journal, revisions)
+        )
+    )
+    return {Slot(*row) for row in session.execute(query)}

@@ -1,0 +1,73 @@
+"""The store's copy of the journal and of the keys, from which a lost ledger is rebuilt."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from datetime import UTC
+
+from kfm_dagster.ledger.session import Session
+from kfm_dagster.model import faults
+from kfm_dagster.model.journal import Entry, Sealed
+from kfm_dagster.model.keys import sha256
+from kfm_dagster.model.names import path_segment
+from kfm_dagster.provenance.records import key_record
+from kfm_dagster.store.store import Store
+
+MIRROR = "mirror"
+# Both are under `private/`.
+WAL_PREFIX = "provenance/wal/"
+KEYS_PREFIX = "keys/"
+
+
+class Mirror:
+    name = MIRROR
+
+    def wants(self, entry: Entry) -> bool:
+        return True
+
+    def follow(self, entries: Sequence[Sealed], session: Session, store: Store) -> None:
+        write_wal(entries, store)
+        faults.reached("mirror.wal_written")
+        for sealed in entries:
+            write_key(sealed.entry, store)
+
+
+def write_wal(entries: Iterable[Sealed], store: Store) -> None:
+    """One file for each pipeline. Its name follows from its content, so a repeat writes nothing."""
+    batches = defaultdict(list)
+    for sealed in entries:
+        batches[sealed.entry.pipeline].append(sealed)
+    for pipeline, batch in batches.items():
+        # An entry is a JSON string, so that no tool which rewrites the file changes what was hashed.
+        lines = ",\n".join(json.dumps({"hash": each.hash, "text": each.text}) for each in batch)
+        content = f'{{"format": 1, "entries": [\n{lines}\n]}}\n'
+        start = batch[0].entry.at.astimezone(UTC)
+        name = f"{start:%Y%m%dT%H%M%S.%f}Z-{sha256(content)[-16:]}.json"
+        store.private.put(f"{WAL_PREFIX}{path_segment(pipeline)}/{name}", content.encode())
+
+
+def read_wal(key: str, store: Store) -> tuple[list[Sealed], bool]:
+    """The entries of one file that match their hashes, and whether that is all of it."""
+    try:
+        items = list(json.loads(store.private.read(key))["entries"])
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return [], False
+    sound = [sealed for item in items if (sealed := _unsealed(item))]
+    return sound, len(sound) == len(items)
+
+
+def _unsealed(item: dict[str, str]) -> Sealed | None:
+    try:
+        sealed = Sealed.parse(item["text"])
+        return sealed if sealed.hash == item["hash"] else None
+    except (ValueError, KeyError, TypeError):
+        return None
+
+
+def key_file(key: str) -> str:
+    return f"{KEYS_PREFIX}{key.partition(':')[2]}.json"
+
+
+def write_key(entry: Entry, store: Store) -> None:
+    if record := key_record(entry, store.uri):
+        store.private.put(key_file(record["idempotency_key"]), json.dumps(record).encode() + b"\n")

@@ -1,0 +1,158 @@
+"""The records that KFM's other tools read, as JSON data. Each has a schema in `kfm_dagster/schemas`."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+from urllib.parse import quote
+
+from kfm_dagster.model.journal import Decided, Entry, Sealed, Settled
+from kfm_dagster.model.records import Artifact, Attempt, Operation, Outcome
+from kfm_dagster.telemetry.energy import Factors
+
+Record = dict[str, Any]
+
+STORE_VERSION = "1"
+_REFUSALS = {Outcome.HELD: "held", Outcome.REJECTED: "rejected"}
+
+
+def governance_ref(dataset: str | None) -> str:
+    """Names a dataset's governance events, so that any record can be joined to them."""
+    return f"urn:kfm:audit:{quote(dataset, safe='') if dataset else '*'}"
+
+
+def key_record(entry: Entry, uri: Callable[[Artifact], str]) -> Record | None:
+    """What is known of an operation when the entry accepts it."""
+    event = entry.event
+    if not isinstance(event, Settled) or event.operation is None:
+        return None
+    operation, recipe = event.operation, event.operation.recipe
+    return {
+        "pipeline_id": entry.pipeline,
+        "idempotency_key": operation.key,
+        "event_key": operation.event_key,
+        "dataset_id": entry.slot.dataset,
+        "partition": entry.slot.partition or None,
+        "version": recipe.version,
+        "source_uri": recipe.source_uri or None,
+        "artifact_checksum": operation.artifact.checksum,
+        "artifact_uri": uri(operation.artifact),
+        "care_label": event.protection.label,
+        "replay_safe": _meant_to_repeat(operation),
+        "replayed": False,
+        "timestamp": operation.at.isoformat(),
+        "governance_ref": governance_ref(entry.slot.dataset),
+    }
+
+
+def _meant_to_repeat(operation: Operation) -> bool:
+    return operation.replayable and operation.recipe.result is None
+
+
+def key_snapshot(journal: Iterable[Sealed], uri: Callable[[Artifact], str]) -> Record:
+    """Every key, with its latest label and what its latest replay showed."""
+    keys: dict[str | None, Record] = {}
+    for sealed in journal:
+        event = sealed.entry.event
+        if record := key_record(sealed.entry, uri):
+            known = keys.setdefault(record["idempotency_key"], record)
+            known["care_label"] = record["care_label"]
+        if isinstance(event, Settled) and event.replay and event.key in keys:
+            keys[event.key] |= {"replayed": True, "replay_safe": not event.replay.divergences}
+    return {"idempotency_store_version": STORE_VERSION, "keys": list(keys.values())}
+
+
+def telemetry_records(attempts: Iterable[Attempt], factors: Factors) -> Iterator[Record]:
+    """One for each attempt, which must come in the order in which they ended."""
+    hits: Counter[str | None] = Counter()
+    for attempt in attempts:
+        duplicate = attempt.outcome is Outcome.DUPLICATE
+        hits[attempt.key] += attempt.outcome.ok and not attempt.body_ran
+        yield {
+            "pipeline_id": attempt.pipeline,
+            "event_id": attempt.event_id,
+            "idempotency_key": attempt.key,
+            "event_key": attempt.event_key,
+            "dataset_id": attempt.slot.dataset,
+            "partition": attempt.slot.partition or None,
+            "attempt_id": attempt.id,
+            "run_id": attempt.run_id,
+            "idempotency_hits": hits[attempt.key],
+            "duplicate_detected": duplicate,
+            "action": "noop" if duplicate else attempt.outcome.value,
+            "replay_triggered": attempt.replay,
+            "replay_source": "ledger" if attempt.replay else None,
+            "output_checksum": attempt.checksum,
+            "care_label": attempt.protection.label,
+            "seconds": attempt.seconds,
+            "cpu_seconds": attempt.cpu_seconds,
+            "energy_wh": factors.energy_wh(attempt.cpu_seconds),
+            "co2_g": factors.co2_g(attempt.cpu_seconds),
+            "estimate": {"cpu_watts": factors.cpu_watts, "co2_g_per_kwh": factors.co2_g_per_kwh},
+            "timestamp": attempt.at.isoformat(),
+            "governance_ref": governance_ref(attempt.slot.dataset),
+        }
+
+
+def replay_record(sealed: Sealed) -> Record | None:
+    entry, event = sealed.entry, sealed.entry.event
+    if not isinstance(event, Settled) or event.replay is None:
+        return None
+    replay = event.replay
+    return {
+        "replay_id": event.attempt,
+        "dataset_id": entry.slot.dataset,
+        "partition": entry.slot.partition or None,
+        "original_idempotency_key": event.key,
+        "reason": replay.reason,
+        "original_checksum": replay.original_checksum,
+        "replay_checksum": replay.replay_checksum,
+        "checksum_match": replay.original_checksum == replay.replay_checksum,
+        "divergences": list(replay.divergences),
+        "notes": list(replay.notes),
+        "care_label_changed": replay.care_label_changed,
+        "timestamp": entry.at.isoformat(),
+    }
+
+
+def audit_records(journal: Iterable[Sealed], dataset: str | None = None) -> list[Record]:
+    """The governance events, oldest first. A dataset's include those that concern all datasets."""
+    found = [(each.entry.at, record) for each in journal if (record := _audit_record(each))]
+    found.sort(key=lambda pair: pair[0])
+    return [record for _, record in found if dataset is None or record["dataset_id"] in (None, dataset)]
+
+
+def _audit_record(sealed: Sealed) -> Record | None:
+    entry, event = sealed.entry, sealed.entry.event
+    dataset: str | None = entry.slot.dataset
+    match event:
+        # A purge is listed from each slot that had the bytes, rather than once more from the controls.
+        case Decided(action="purge" | "unpurge") if not dataset:
+            return None
+        case Decided():
+            dataset = event.subject if event.action in ("freeze", "unfreeze") else dataset or None
+            action: str = event.action
+            who, subject, label, until = event.who, event.subject, event.label, event.until
+        case Settled() if event.relabelled or event.outcome in _REFUSALS:
+            result = event.waiting.operation if event.waiting else event.operation
+            action = _REFUSALS.get(event.outcome, "relabelled")
+            who = f"run {event.run.id}" if event.run.id else "the kfm command"
+            subject, label, until = result.artifact.checksum if result else None, event.protection.label, None
+            # A head that is taken away stops being public, which its own decision has said already.
+            if event.publication and not event.publication.artifact:
+                return None
+        case _:
+            return None
+    return {
+        "audit_id": sealed.hash,
+        "action": action,
+        "pipeline_id": entry.pipeline if entry.slot.dataset else None,
+        "dataset_id": dataset,
+        "partition": entry.slot.partition or None,
+        "who": who,
+        "reason": event.reason,
+        "subject": subject,
+        "care_label": label,
+        "until": until.isoformat() if until else None,
+        "timestamp": entry.at.isoformat(),
+        "governance_ref": governance_ref(dataset),
+    }
