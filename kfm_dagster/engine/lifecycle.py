@@ -66,7 +66,7 @@ def _look_up(turn: Turn, recipe: Recipe) -> Operation | None:
 
 def _run_body(turn: Turn, work: Work, recipe: Recipe, known: Operation | None, *, volatile: bool) -> Derived:
     with turn.transaction() as controls:
-        admit(turn, controls)
+        admit(turn, controls, repair=not volatile and known is not None and known == turn.head_operation)
         if known and not volatile:
             refuse_purged(turn.slot, controls, known.artifact.checksum)
         turn.begin()

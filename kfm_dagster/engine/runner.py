@@ -7,6 +7,8 @@ from dataclasses import replace
 import sqlalchemy as sa
 
 from kfm_dagster.engine import snapshots
+from kfm_dagster.engine.admission import wait_for_canary
+from kfm_dagster.engine.budgets import objectives_of, recent_standing
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.lifecycle import operate
 from kfm_dagster.engine.turn import new_turn
@@ -31,6 +33,8 @@ class _Again(Exception):
 
 def run(engine: Engine, works: Sequence[Work], known_partitions: Collection[str] = ()) -> list[Result]:
     """Bring slots of one dataset up to date. A slot's error comes back in its result."""
+    if len(works) > 1:
+        works = [_in_backfill(work) for work in works]
     try:
         scan_error = _observe(engine, works, known_partitions)
         return [_run_slot(engine, work, scan_error) for work in works]
@@ -39,8 +43,20 @@ def run(engine: Engine, works: Sequence[Work], known_partitions: Collection[str]
         # What is not delivered now stays in the outbox, so this must not hide how the slots ended.
         with suppress(LedgerUnreachable, LockLost, sa.exc.DBAPIError):
             engine.deliver([work.slot for work in works])
+            if works and tracing.wants_metrics():
+                _report_standing(engine, works[0].definition.pipeline)
         tracing.flush()
         faults.reached("delivered")
+
+
+def _in_backfill(work: Work) -> Work:
+    """A step over a range of partitions is a backfill, even if the orchestrator names none."""
+    return replace(work, run=replace(work.run, backfill=work.run.backfill or work.run.id))
+
+
+def _report_standing(engine: Engine, pipeline: str) -> None:
+    with engine.session() as session:
+        tracing.report_standing(recent_standing(engine, session, objectives_of(engine, pipeline)))
 
 
 def _observe(engine: Engine, works: Sequence[Work], known: Collection[str]) -> Exception | None:
@@ -74,9 +90,13 @@ def _take_turn(engine: Engine, work: Work, scan_error: Exception | None) -> Resu
         tracing.span("kfm.operation", dataset=slot.dataset, partition=slot.partition),
         new_turn(engine, work.definition, slot, work.run) as turn,
     ):
+        refusal = None
         try:
+            refusal = None if work.replay else wait_for_canary(turn)
             result = operate(turn, work, scan_error)
-        except BaseException as error:
+        except BaseException as raised:
+            # Behind a failed canary a duplicate still passes, and nothing else may burn the budget.
+            error = refusal if refusal and isinstance(raised, Exception) else raised
             lost = turn.session.connection.invalidated and isinstance(error, sa.exc.DBAPIError)
             result = turn.failed(error)
             tracing.report(result.attempt, error)

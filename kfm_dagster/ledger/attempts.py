@@ -25,6 +25,11 @@ def add(session: Session, attempt: Attempt) -> None:
             "outcome": attempt.outcome.value,
             "run_id": attempt.run_id,
             "at": attempt.at.timestamp(),
+            "backfill": attempt.backfill,
+            "key": attempt.key,
+            "validated": None if attempt.validated is None else int(attempt.validated),
+            "seconds": attempt.seconds if attempt.body_ran else None,
+            "saved": attempt.saved_seconds,
             "record": to_text(attempt),
         },
     )

@@ -17,10 +17,11 @@ CONTROLS = Slot("")
 
 @dataclass(frozen=True, slots=True)
 class Run:
-    """The orchestrator's run that a step belongs to. Both fields are None for an operator's command."""
+    """The orchestrator's run that a step belongs to. All fields are None for an operator's command."""
 
     id: str | None = None
     job: str | None = None
+    backfill: str | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

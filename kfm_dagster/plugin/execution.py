@@ -56,7 +56,8 @@ class _Step:
 
     @property
     def run(self) -> Run:
-        return Run(self.context.run.run_id, self.context.job_name)
+        run = self.context.run
+        return Run(run.run_id, self.context.job_name, run.tags.get("dagster/backfill"))
 
     def partitions(self) -> Sequence[str]:
         context = self.context

@@ -57,7 +57,7 @@ def publish(engine: Engine, context: dg.OutputContext, value: Any, reads: Reads)
                 partition=partition,
                 body=partial(_give, item),
                 upstreams=partial(_as_read, upstreams, partition, reads),
-                run=Run(run.run_id, run.job_name),
+                run=Run(run.run_id, run.job_name, run.tags.get("dagster/backfill")),
                 replay=tags.is_set(run, tags.REPLAY),
                 retried_outside=step.op_retry_policy is not None,
             )

@@ -31,7 +31,11 @@ _TABLES = {
     ),
     "kfm_breakers": ("sink:text", "failures:int open_until:time last_error:text?"),
     "kfm_set_aside": ("id:text", "at:time reason:text body:text"),
-    "kfm_attempts": ("id:row", f"{_SLOT} pipeline:text outcome:text run_id:text? at:time record:text"),
+    "kfm_attempts": (
+        "id:row",
+        f"{_SLOT} pipeline:text outcome:text run_id:text? at:time "
+        "backfill:text? key:text? validated:int? seconds:time? saved:time? record:text",
+    ),
 }
 _INDEXES = {
     "kfm_slots_running": "running",
@@ -41,6 +45,7 @@ _INDEXES = {
     "kfm_outbox_status": "status sink dataset partition id",
     "kfm_attempts_slot": "dataset partition id",
     "kfm_attempts_pipeline": "pipeline at",
+    "kfm_attempts_backfill": "backfill dataset outcome",
     "kfm_attempts_run": "run_id",
 }
 _APPEND_ONLY = ("kfm_journal", "kfm_operations", "kfm_publications")
