@@ -1,0 +1,120 @@
+"""`kfm materialize` and `kfm replay`."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from textwrap import indent
+from typing import Any
+
+import click
+import yaml
+
+from kfm_dagster.cli import options
+from kfm_dagster.cli.backfill import Backfill, Span
+from kfm_dagster.cli.output import print_json, print_table, say
+from kfm_dagster.cli.slot_runs import Ending, Launcher
+from kfm_dagster.cli.workspace import Workspace
+from kfm_dagster.model.errors import UsageError
+from kfm_dagster.plugin import tags
+
+
+def _run_options(command: Callable[..., None]) -> Callable[..., None]:
+    file = click.Path(exists=True, dir_okay=False, path_type=Path)
+    for option in (
+        options.workspace,
+        options.as_json,
+        click.option("--verbose", is_flag=True, help="Show Dagster's log."),
+        click.option("--config", type=file, help="Dagster run config, as YAML or JSON."),
+        click.option("--partition-range", metavar="FIRST...LAST", help="These partitions and all between."),
+        options.partition,
+    ):
+        command = option(command)
+    return command
+
+
+@click.command("materialize")
+@click.argument("datasets", metavar="[DATASET]...", nargs=-1)
+@click.option("--force", is_flag=True, help="Run the bodies even if nothing changed.")
+@_run_options
+def materialize_command(
+    workspace: Workspace,
+    datasets: Sequence[str],
+    force: bool,
+    partition: str | None,
+    partition_range: str | None,
+    config: Path | None,
+    verbose: bool,
+    as_json: bool,
+) -> None:
+    """Bring datasets up to date, upstream first.
+
+    By default: every asset, and every partition that has something to build from.
+    """
+    launcher = Launcher(workspace, {tags.FORCE: "true"} if force else {}, _run_config(config), verbose)
+    _report(Backfill(launcher).materialize(datasets, _span(partition, partition_range)), as_json)
+
+
+@click.command("replay")
+@options.dataset
+@_run_options
+def replay_command(
+    workspace: Workspace,
+    dataset: str,
+    partition: str | None,
+    partition_range: str | None,
+    config: Path | None,
+    verbose: bool,
+    as_json: bool,
+) -> None:
+    """Derive published versions again, and compare.
+
+    By default: every partition that has one. Nothing is published.
+    """
+    launcher = Launcher(workspace, {tags.REPLAY: "true"}, _run_config(config), verbose)
+    _report(Backfill(launcher).replay(dataset, _span(partition, partition_range)), as_json)
+
+
+def _span(partition: str | None, partition_range: str | None) -> Span | None:
+    if partition_range is None:
+        return None if partition is None else (partition, partition)
+    first, _, last = partition_range.partition("...")
+    if partition is not None or not (first and last):
+        raise UsageError("Give either --partition P or --partition-range FIRST...LAST, with three dots.")
+    return first, last
+
+
+def _run_config(file: Path | None) -> dict[str, Any]:
+    try:
+        found = yaml.safe_load(file.read_bytes()) or {} if file else {}
+    except (yaml.YAMLError, RecursionError) as error:
+        # The parser's message quotes the line, which may hold a secret.
+        mark = getattr(error, "problem_mark", None)
+        raise UsageError(f"{file} is not valid YAML{f' at line {mark.line + 1}' if mark else ''}.") from None
+    if not isinstance(found, dict) or not all(isinstance(part, dict) for part in found.values()):
+        raise UsageError(f"{file} must be Dagster run config, as in: ops: {{NAME: {{config: {{...}}}}}}")
+    return found
+
+
+def tally(endings: Sequence[Ending]) -> str:
+    return ", ".join(f"{n} {outcome}" for outcome, n in Counter(e.outcome for e in endings).most_common())
+
+
+def print_notes(endings: Sequence[Ending]) -> None:
+    for each in endings:
+        for warning in each.warnings:
+            say(f"Warning for {each.slot}: {warning}")
+        if each.error:
+            say(f"Error in {each.slot}:\n{indent(each.error, '  ')}")
+
+
+def _report(endings: Sequence[Ending], as_json: bool) -> None:
+    if as_json:
+        print_json(endings)
+    else:
+        rows = ((each.slot, each.outcome, each.reason) for each in endings)
+        print_table(("Slot", "Outcome", "Reason"), rows, empty="There is no asset to run.")
+        print_notes(endings)
+        if endings:
+            say(f"\n{tally(endings)}. Bodies run: {sum(each.body_ran for each in endings)}.")
+    if not all(each.ok for each in endings):
+        raise SystemExit(1)
