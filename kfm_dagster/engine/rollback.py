@@ -57,7 +57,7 @@ def rollback(
                 run_hook(engine, session, definition, event)
             faults.reached("rollback.before_commit")
     faults.reached("rollback.committed")
-    engine.deliver(list(events), seconds=None)
+    engine.deliver(list(events))
     return list(heads.values())
 
 

@@ -40,7 +40,8 @@ def drain(engine: Engine, seconds: float | None = None) -> Drained:
             delivered += done
             idle_rounds = 0 if done else idle_rounds + 1
             queues = outbox.queues(session)
-            wait = _next_wait(engine, queues, began)
+            # After a round that delivered, more may have come in meanwhile.
+            wait = 0.0 if done and queues else _next_wait(engine, queues, began)
             if wait is None or idle_rounds > BACKOFF.attempts or time.monotonic() + wait >= deadline:
                 break
             time.sleep(wait)

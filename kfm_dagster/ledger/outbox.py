@@ -12,6 +12,7 @@ import sqlalchemy as sa
 from kfm_dagster.ledger.schema import breakers, journal, outbox
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.delivery import OutboxEntry, Status
+from kfm_dagster.model.journal import CONTROLS
 from kfm_dagster.model.records import Slot
 from kfm_dagster.model.text import from_text
 
@@ -186,6 +187,26 @@ def retry(session: Session, sink: str | None = None) -> int:
     with session.transaction():
         session.execute(breakers.delete().where(*_of_sink(breakers, sink)))
         return session.execute(tried.values(status="pending", attempt=0, not_before=0.0)).rowcount
+
+
+def owe_every_slot(session: Session, follower: str) -> int:
+    """Queue each slot's last journal entry for the follower."""
+    slot = journal.c["dataset", "partition"]
+    fresh = {"sink": follower, "status": "pending", "attempt": 0, "not_before": 0.0}
+    last = (
+        sa.select(*slot, sa.func.max(journal.c.position), *map(sa.literal, fresh.values()))
+        .where(journal.c.dataset != CONTROLS.dataset)
+        .group_by(*slot)
+    )
+    added = outbox.insert().from_select(["dataset", "partition", "position", *fresh], last)
+    with session.transaction():
+        return session.execute(added.execution_options(preserve_rowcount=True)).rowcount
+
+
+def forget_sink(session: Session, sink: str) -> int:
+    with session.transaction():
+        session.execute(breakers.delete().where(breakers.c.sink == sink))
+        return session.execute(outbox.delete().where(_UNDELIVERED, outbox.c.sink == sink)).rowcount
 
 
 def _of_sink(table: sa.Table, sink: str | None) -> list[sa.ColumnElement[bool]]:

@@ -15,6 +15,8 @@ class OutboxEntry:
     outbox_id: str
     event_name: str
     pipeline_id: str
+    dataset_id: str = ""
+    partition: str | None = None
     idempotency_key: str | None
     event_key: str | None
     payload: Mapping[str, Any]

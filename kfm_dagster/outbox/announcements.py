@@ -35,6 +35,8 @@ def announcements(sealed: Sealed, store: Store) -> list[OutboxEntry]:
             outbox_id=str(uuid.uuid5(uuid.NAMESPACE_OID, f"{sealed.hash}/{number}")),
             event_name=name,
             pipeline_id=entry.pipeline,
+            dataset_id=entry.slot.dataset,
+            partition=entry.slot.partition or None,
             idempotency_key=new.key,
             event_key=operation.event_key if operation else None,
             payload=content,
