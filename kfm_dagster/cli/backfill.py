@@ -1,6 +1,6 @@
 """Taking many assets through Dagster, upstream first, in as few runs as will do."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
@@ -12,8 +12,8 @@ from kfm_dagster.cli.workspace import Workspace
 from kfm_dagster.ledger import revisions
 from kfm_dagster.model.errors import KfmError, NotPublished, UsageError
 from kfm_dagster.model.records import Slot
+from kfm_dagster.plugin.dynamic import add_partitions, dynamic_name
 from kfm_dagster.plugin.graph import Edge, partitions_of
-from kfm_dagster.sources.order import natural
 from kfm_dagster.sources.source import Source
 
 # A longer range would leave the progress bar standing still.
@@ -38,9 +38,7 @@ class Backfill:
         project = self._workspace.project
         named = {project.keys[project.dataset(name)] for name in names}
         keys = [key for key in project.graph.materializable() if key in named or not names]
-        if self._workspace.instance.is_ephemeral:
-            for dataset, key in project.keys.items():
-                self._add_partitions(key, self._published(dataset))
+        self._recall_partitions()
         sources = {key: self._sourced(key) for key in keys}
         asked = {key: self._within(key, span, required=key in named) for key in keys} if span else {}
         if span and not any(asked.values()):
@@ -62,9 +60,7 @@ class Backfill:
         project = self._workspace.project
         dataset = project.dataset(name)
         key, heads = project.keys[dataset], self._published(dataset)
-        for each, its_key in project.keys.items():
-            if each == dataset or self._workspace.instance.is_ephemeral:
-                self._add_partitions(its_key, self._published(each))
+        self._recall_partitions(always=dataset)
         asked = self._within(key, span, required=True) if span else self._partitions(key)
         if not (chosen := [each for each in asked if each in heads]):
             raise NotPublished(f"{dataset} has no published version there to replay. Materialize it first.")
@@ -81,13 +77,12 @@ class Backfill:
             self._heads[dataset] = {each.slot.partition for each in self._workspace.engine.heads(dataset)}
         return self._heads[dataset]
 
-    def _dynamic(self, key: dg.AssetKey) -> str | None:
-        partitions = self._workspace.project.graph.spec(key).partitions_def
-        return partitions.name if isinstance(partitions, dg.DynamicPartitionsDefinition) else None
-
-    def _add_partitions(self, key: dg.AssetKey, found: Collection[str]) -> None:
-        if name := self._dynamic(key):
-            self._workspace.instance.add_dynamic_partitions(name, sorted(set(found) - {""}, key=natural))
+    def _recall_partitions(self, always: str | None = None) -> None:
+        """A temporary instance knows no dynamic partition, but the ledger does."""
+        project, instance = self._workspace.project, self._workspace.instance
+        for dataset in project.keys:
+            if dynamic_name(project, dataset) and (instance.is_ephemeral or dataset == always):
+                add_partitions(project, instance, dataset, self._published(dataset))
 
     def _sourced(self, key: dg.AssetKey) -> set[str] | None:
         """The partitions that have a file or an envelope, or None if the asset has no source."""
@@ -100,9 +95,9 @@ class Backfill:
             on_record = revisions.of_dataset(session, dataset)
         seen = [each.revision for each in on_record if each.revision.envelope and not each.withdrawn]
         try:
-            if self._dynamic(key):
+            if dynamic_name(project, dataset):
                 seen += source.scan(dataset, None, project.engine.s3_client)
-                self._add_partitions(key, [each.slot.partition for each in seen])
+                add_partitions(project, self._workspace.instance, dataset, (r.slot.partition for r in seen))
             seen += source.scan(dataset, self._partitions(key), project.engine.s3_client)
         except KfmError as error:
             self._endings[Slot(dataset)] = failed(Slot(dataset), str(error))

@@ -67,7 +67,7 @@ def demo_command(context: click.Context, source: Path | None, as_json: bool) -> 
             shutil.copyfile(each.uri, incoming / Path(each.uri).name)
         runs.append(Backfill(Launcher(workspace)).materialize())
         if not as_json:
-            _print_run(runs[-1], first=len(runs) == 1)
+            _print_run(runs[-1], incoming, first=len(runs) == 1)
     if not newest:
         tell("\nNo year has two revisions there, so there was none to deliver.")
     if as_json:
@@ -99,7 +99,7 @@ def _deliveries(pattern: Path) -> tuple[list[Revision], list[Revision]]:
     return [each for files in by_year.values() for each in files], newest
 
 
-def _print_run(endings: Sequence[Ending], *, first: bool) -> None:
+def _print_run(endings: Sequence[Ending], incoming: Path, *, first: bool) -> None:
     skipped = [each for each in endings if each.outcome == Outcome.DUPLICATE]
     others = [each for each in endings if each.outcome != Outcome.DUPLICATE]
     if first and all(each.ok for each in endings):
@@ -107,7 +107,8 @@ def _print_run(endings: Sequence[Ending], *, first: bool) -> None:
             say(f"  {dataset:<19} {tally(list(group))}")
     else:
         for each in others:
-            say(f"  {each.slot!s:<19} {each.outcome:<10} {each.reason}")
+            reason = each.reason.replace(f"{incoming}{os.sep}", "")
+            say(f"  {each.slot!s:<19} {each.outcome:<10} {reason}")
     if skipped:
         which = f"{len(skipped)} others" if others else f"all {len(skipped)}"
         say(f"  {which:<19} {Outcome.DUPLICATE:<10} {skipped[0].reason}")

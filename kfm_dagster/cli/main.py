@@ -1,5 +1,6 @@
 """The `kfm` command. Exit codes: 0 for fine, 1 if the thing checked is wrong, 2 for bad usage."""
 
+import warnings
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -77,6 +78,9 @@ class _Commands(click.Group):
 @click.pass_context
 def main(ctx: click.Context, file: Path | None) -> None:
     """Run, inspect and govern Dagster assets that are safe to run twice."""
+    from dagster import BetaWarning
+
     from kfm_dagster.cli.workspace import Workspace
 
+    warnings.filterwarnings("ignore", category=BetaWarning)
     ctx.obj = Workspace(file, ctx)

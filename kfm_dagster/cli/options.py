@@ -11,3 +11,5 @@ partition = click.option("--partition", metavar="P", help="One partition of the 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 reason = click.option("--reason", required=True, help="Why, for the record.")
 yes = click.option("--yes", is_flag=True, help="Do it without asking.")
+# A version's number. The ledger holds it in 32 bits.
+SEQUENCE = click.IntRange(1, 2**31 - 1)

@@ -22,5 +22,7 @@ def build(*, home: str | Path, source: str | Path | None = None) -> dg.Definitio
         assets += heritage.assets(sample.sites_file(synthetic))
     return dg.Definitions(
         assets=assets,
+        sensors=kfm.sensors(assets),
+        jobs=kfm.jobs(),
         resources={"io_manager": kfm.IdempotentIOManager(home=home)},
     )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import dagster as dg
+from dagster._core.definitions.assets.graph.asset_graph import AssetGraph
 from dagster._core.definitions.partitions.context import partition_loading_context
 
 from kfm_dagster.plugin.declaration import DATASET_VERSION, dataset_id
@@ -34,6 +35,10 @@ class Graph:
     @classmethod
     def of_job(cls, job: dg.JobDefinition) -> "Graph":
         return cls(job.asset_layer.asset_graph)
+
+    @classmethod
+    def of_assets(cls, assets: list[dg.AssetsDefinition]) -> "Graph":
+        return cls(AssetGraph.from_assets(assets))
 
     @staticmethod
     def fans_in(context: dg.InputContext) -> bool:

@@ -1,0 +1,52 @@
+"""`kfm rollback`."""
+
+import click
+
+from kfm_dagster.cli import options
+from kfm_dagster.cli.output import print_json, say
+from kfm_dagster.cli.workspace import Workspace, asked
+from kfm_dagster.model.errors import UsageError
+from kfm_dagster.plugin.rollbacks import roll_back
+
+
+@click.command("rollback")
+@options.optional_dataset
+@options.partition
+@click.option("--to", type=options.SEQUENCE, metavar="SEQUENCE", help="Default: the last good version.")
+@click.option("--run", "run_id", metavar="ID", help="Take back all that this Dagster run published.")
+@click.option("--downstream", is_flag=True, help="Also take back what was built from it.")
+@click.option("--dry-run", is_flag=True, help="Only show the plan.")
+@options.reason
+@options.as_json
+@options.workspace
+def rollback_command(
+    workspace: Workspace,
+    dataset: str | None,
+    partition: str | None,
+    to: int | None,
+    run_id: str | None,
+    downstream: bool,
+    dry_run: bool,
+    reason: str,
+    as_json: bool,
+) -> None:
+    """Go back to an earlier version.
+
+    The bytes that it replaces are revoked, so that the next run does not bring them back.
+    """
+    if partition is not None and dataset is None:
+        raise UsageError("--partition needs a dataset.")
+    done = roll_back(
+        workspace.project,
+        workspace.instance,
+        asked(reason),
+        slot=None if dataset is None else workspace.slot(dataset, partition),
+        to=to,
+        run_id=run_id,
+        downstream=downstream,
+        dry_run=dry_run,
+    )
+    if as_json:
+        print_json(done)
+    else:
+        say("\n".join(done.lines()))
