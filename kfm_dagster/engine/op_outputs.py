@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.model.errors import NotPublished
+from kfm_dagster.ledger import slots
+from kfm_dagster.model.errors import NotPublished, Refused
 from kfm_dagster.model.names import path_segment
 from kfm_dagster.model.records import Artifact
 from kfm_dagster.model.retries import Retry
@@ -21,6 +22,14 @@ def save(engine: Engine, identifier: Sequence[str], value: Any) -> None:
         retry.call(
             lambda: store.private.put(_key(identifier), to_text(staged.artifact).encode(), overwrite=True)
         )
+        # A gc that has not seen the name ends its batch before this can pass.
+        with engine.session() as session, session.transaction():
+            purged = slots.controls(session).decisions("purge", staged.artifact.checksum)
+        if purged:
+            raise Refused(
+                f"The op output {'/'.join(identifier)} would bring back {staged.artifact.checksum}, "
+                "which was purged. See: kfm audit"
+            )
         retry.call(lambda: store.keep(staged))
 
 

@@ -64,6 +64,14 @@ def tips(session: Session) -> dict[Slot, int]:
     return {Slot(dataset, partition): position for dataset, partition, position in rows}
 
 
+def running_since(session: Session) -> dict[Slot, float]:
+    """When each body began that has not ended."""
+    same = (journal.c[name] == slots.c[name] for name in ("dataset", "partition"))
+    began = sa.select(sa.func.max(journal.c.at)).where(*same, journal.c.kind == "began").scalar_subquery()
+    query = sa.select(slots.c.dataset, slots.c.partition, began).where(slots.c.running == 1)
+    return {Slot(dataset, partition): at for dataset, partition, at in session.execute(query)}
+
+
 def pending(session: Session, receiver: str) -> set[tuple[Slot, int]]:
     """The entries that a follower has still to be shown, by slot and position."""
     query = sa.select(outbox.c.dataset, outbox.c.partition, outbox.c.position).where(

@@ -1,6 +1,7 @@
 """Keeping `public/` equal to what the ledger allows there."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 from kfm_dagster.ledger import history, slots
 from kfm_dagster.ledger.session import Session
@@ -41,10 +42,14 @@ def allowed(session: Session, store: Store, slot: Slot, after: int = 0) -> dict[
     }
 
 
+def copies_locked(session: Session, slot: Slot) -> AbstractContextManager[None]:
+    return session.locked([f"the public copies of {slot}"], _LOCK_WAIT)
+
+
 def reconcile(session: Session, store: Store, slot: Slot, after: int = 0) -> None:
     """Make the slot's public copies. With `after` 0, also remove those that should not be there."""
     # The ledger is read under this lock, so a slow copier cannot put back what was withdrawn meanwhile.
-    with session.locked([f"the public copies of {slot}"], _LOCK_WAIT):
+    with copies_locked(session, slot):
         wanted = allowed(session, store, slot, after)
         if not after:
             for blob in list(store.public.list(public_folder(slot))):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime
 from typing import Any
 from urllib.parse import quote
 
@@ -93,7 +94,16 @@ def telemetry_records(attempts: Iterable[Attempt], factors: Factors) -> Iterator
         }
 
 
-def replay_record(sealed: Sealed) -> Record | None:
+def replay_records(journal: Iterable[Sealed]) -> list[Record]:
+    """Every replay that came to a comparison, oldest first."""
+    return _by_time(filter(None, map(_replay_record, journal)))
+
+
+def _by_time(records: Iterable[Record]) -> list[Record]:
+    return sorted(records, key=lambda record: datetime.fromisoformat(record["timestamp"]))
+
+
+def _replay_record(sealed: Sealed) -> Record | None:
     entry, event = sealed.entry, sealed.entry.event
     if not isinstance(event, Settled) or event.replay is None:
         return None
@@ -116,9 +126,8 @@ def replay_record(sealed: Sealed) -> Record | None:
 
 def audit_records(journal: Iterable[Sealed], dataset: str | None = None) -> list[Record]:
     """The governance events, oldest first. A dataset's include those that concern all datasets."""
-    found = [(each.entry.at, record) for each in journal if (record := _audit_record(each))]
-    found.sort(key=lambda pair: pair[0])
-    return [record for _, record in found if dataset is None or record["dataset_id"] in (None, dataset)]
+    found = filter(None, map(_audit_record, journal))
+    return _by_time(each for each in found if dataset is None or each["dataset_id"] in (None, dataset))
 
 
 def _audit_record(sealed: Sealed) -> Record | None:

@@ -4,12 +4,15 @@ import mimetypes
 import re
 import shutil
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from blake3 import blake3
 
 from kfm_dagster.model.errors import ArtifactDamaged, NotStorable, UsageError
 from kfm_dagster.model.records import Artifact, Profile
@@ -165,6 +168,15 @@ class Store:
         self.private.delete(_key(checksum))
         self.private.delete(_suspect(checksum))
         erase_copies(self._scratch, checksum)
+
+    def erase_staged(self, checksums: Collection[str]) -> None:
+        """Remove the local temporary files that hold these bytes, as a killed writer leaves them."""
+        for temporary in [each for backend in self._backends() for each in backend.temporaries()]:
+            if not temporary.upload:
+                with suppress(FileNotFoundError):
+                    digits = blake3().update_mmap(unquote(urlsplit(temporary.url).path)).hexdigest()
+                    if f"blake3:{digits}" in checksums:
+                        self.discard(temporary)
 
     def artifacts(self) -> Iterator[tuple[str, Blob]]:
         for blob in self.private.list("artifacts/"):

@@ -2,24 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 
 from kfm_dagster.engine.checks.fault import REPAIR, Fault
 from kfm_dagster.ledger import upkeep
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.errors import ArtifactDamaged
 from kfm_dagster.model.records import Artifact, Slot
-from kfm_dagster.outbox.public import allowed, public_folder, reconcile
+from kfm_dagster.outbox.public import allowed, copies_locked, public_folder, reconcile
 from kfm_dagster.outbox.receivers import PUBLIC_COPIES
 from kfm_dagster.store.spool import chunks_of, verified
 from kfm_dagster.store.store import Store
-
-_LOCK_WAIT = 600
-
-
-def copies_locked(session: Session, slot: Slot) -> AbstractContextManager[None]:
-    """The lock under which `reconcile` works."""
-    return session.locked([f"the public copies of {slot}"], _LOCK_WAIT)
 
 
 class Copies:

@@ -1,0 +1,41 @@
+"""`kfm audit`: who decided what, when and why."""
+
+from datetime import datetime
+
+import click
+
+from kfm_dagster.cli import options
+from kfm_dagster.cli.output import print_json, print_table, short
+from kfm_dagster.cli.workspace import Workspace
+from kfm_dagster.ledger import journal
+from kfm_dagster.model.records import Slot
+from kfm_dagster.provenance.records import Record, audit_records
+
+
+@click.command("audit")
+@options.optional_dataset
+@options.as_json
+@options.workspace
+def audit_command(workspace: Workspace, dataset: str | None, as_json: bool) -> None:
+    """List the governance events: decisions, relabels, holds and rejections."""
+    dataset = None if dataset is None else workspace.dataset(dataset)
+    with workspace.engine.session() as session:
+        found = audit_records(journal.entries(session), dataset)
+    if as_json:
+        print_json(found)
+    else:
+        headers = ["when", "event", "slot", "subject", "label", "who", "why"]
+        print_table(headers, map(_row, found), empty="There is no governance event.")
+
+
+def _row(record: Record) -> list[object]:
+    subject = record["subject"] or ""
+    return [
+        datetime.fromisoformat(record["timestamp"]),
+        record["action"],
+        Slot(record["dataset_id"] or "(all)", record["partition"] or ""),
+        short(subject) if subject.startswith("blake3:") else subject,
+        record["care_label"],
+        record["who"],
+        record["reason"],
+    ]

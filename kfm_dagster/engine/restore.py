@@ -1,0 +1,166 @@
+"""Rebuilding a ledger from the store's WAL. Nothing is announced, and no `on_publish` runs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from kfm_dagster.engine.checks.artifacts import erase_purged
+from kfm_dagster.engine.checks.fault import REBUILD
+from kfm_dagster.engine.checks.ledger import readings
+from kfm_dagster.engine.checks.public import Copies
+from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.wal import Wal
+from kfm_dagster.ledger import journal, revisions, slots, upkeep
+from kfm_dagster.ledger.database import open_database, safe_url
+from kfm_dagster.ledger.session import Session
+from kfm_dagster.model import faults
+from kfm_dagster.model.errors import LedgerError, Refused
+from kfm_dagster.model.journal import CONTROLS, Began, Decided, Entry, Event, Sealed, Settled
+from kfm_dagster.model.records import Outcome, Recipe, Slot
+from kfm_dagster.model.state import SlotState
+from kfm_dagster.outbox.mirror import WAL_PREFIX, read_wal, write_key
+from kfm_dagster.outbox.receivers import Follower
+from kfm_dagster.store.store import Store
+
+
+@dataclass(frozen=True, slots=True)
+class Gap:
+    """The WAL lacks the slot's entry at `position`, so the `left_out` entries after it were not restored."""
+
+    slot: Slot
+    position: int
+    left_out: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Restored:
+    """`superseded` counts the entries whose places were taken after an earlier restore."""
+
+    entries: int
+    slots: int
+    gaps: list[Gap]
+    superseded: int
+    damaged_files: list[str]
+
+
+def restore(engine: Engine) -> Restored:
+    """Add to the ledger what the WAL has beyond it, as one transaction."""
+    store = engine.store
+    wal = Wal(store)
+    if not wal.files:
+        raise Refused(
+            f"There is no WAL under {store.private.url(WAL_PREFIX.rstrip('/'))}, so nothing can be restored. "
+            "Check that the store's URL is the right one."
+        )
+    with open_database(engine.ledger).session() as session:
+        if not journal.is_empty(session):
+            _refuse_other_history(engine, session, wal)
+        with session.transaction():
+            states = {slot: slots.for_update(session, slot) for slot in sorted({CONTROLS, *wal.links})}
+            chains = {slot: wal.after(slot, state.hash) for slot, state in states.items()}
+            for slot in (slot for slot, chain in chains.items() if chain):
+                slots.raise_fence(session, slot)
+            wanted = {link.hash for chain in chains.values() for link in chain}
+            count = len(wanted)
+            for sealed in _in_order(store, wal, wanted, states):
+                slot = sealed.entry.slot
+                states[slot] = journal.write(session, states[slot], sealed, deliveries=[])
+                _put_on_record(session, sealed.entry)
+                write_key(sealed.entry, store)
+            if wanted:
+                raise LedgerError("The WAL changed while it was read. Nothing was restored; run this again.")
+            faults.reached("restore.before_commit")
+        faults.reached("restore.committed")
+        gaps, superseded = _left_out(wal, states)
+        _match_store(engine, session, {gap.slot for gap in gaps})
+    return Restored(
+        entries=count,
+        slots=sum(bool(chain) for slot, chain in chains.items() if slot != CONTROLS),
+        gaps=gaps,
+        superseded=superseded,
+        damaged_files=wal.damaged,
+    )
+
+
+def _refuse_other_history(engine: Engine, session: Session, wal: Wal) -> None:
+    ledger = safe_url(engine.ledger)
+    for reading in readings(session, wal):
+        if reading.state.position and reading.state.hash not in wal.links[reading.slot]:
+            raise Refused(
+                f"The ledger at {ledger} holds history of {reading.slot.dataset or 'its controls'} that the "
+                "store's WAL does not. Nothing was changed. Restore into an empty ledger; or, if this one "
+                "is the store's own, mirror what it owes with: kfm outbox drain"
+            )
+        for fault in reading.faults:
+            if fault.repair == REBUILD:
+                raise Refused(f"The ledger at {ledger} is damaged. {fault.problem} {REBUILD}")
+
+
+def _in_order(store: Store, wal: Wal, wanted: set[str], states: dict[Slot, SlotState]) -> Iterator[Sealed]:
+    """Each wanted entry once its slot is ready for it. Files are read by time, so few entries must wait."""
+    early: dict[tuple[Slot, str], Sealed] = {}
+    for key in sorted(wal.files, key=lambda each: each.rpartition("/")[2]) if wanted else ():
+        for sealed in read_wal(key, store)[0]:
+            slot = sealed.entry.slot
+            if sealed.hash in wanted:
+                early[slot, sealed.entry.previous] = sealed
+                while ready := early.pop((slot, states[slot].hash), None):
+                    wanted.remove(ready.hash)
+                    yield ready
+
+
+def _put_on_record(session: Session, entry: Entry) -> None:
+    event = entry.event
+    if isinstance(event, Decided) and event.action == "withdraw" and event.subject:
+        upkeep.keep_withdrawn(session, entry.slot, event.subject)
+    if (recipe := _freshly_read(event)) and recipe.source:
+        # Without its stamp, the file is read again before its snapshot is trusted.
+        revisions.remember(session, replace(recipe.source, stamp=None))
+
+
+def _freshly_read(event: Event) -> Recipe | None:
+    """The recipe of a step that read its source. A replay, relabel or rollback repeats an older one."""
+    match event:
+        case Began(replay=False):
+            return event.recipe
+        case Settled(waiting=waiting) if waiting:
+            return waiting.operation.recipe
+        case Settled(about=about, operation=operation) if about and event.outcome is not Outcome.ROLLED_BACK:
+            return event.recipe or (operation.recipe if operation else None)
+    return None
+
+
+def _left_out(wal: Wal, states: dict[Slot, SlotState]) -> tuple[list[Gap], int]:
+    gaps, superseded = [], 0
+    for slot, state in states.items():
+        links = wal.links[slot]
+        tip = links.get(state.hash)
+        later = [
+            link
+            for link in links.values()
+            if link.position > state.position and (tip is None or link.at >= tip.at)
+        ]
+        if later:
+            gaps.append(Gap(slot, state.position + 1, len(later)))
+        superseded += max(len(links) - state.position - len(later), 0)
+    return gaps, superseded
+
+
+def _match_store(engine: Engine, session: Session, with_gaps: set[Slot]) -> None:
+    store = engine.store
+    erase_purged(session, store)
+    copies = Copies(session, store, deep=False)
+    for slot in upkeep.every_slot(session) - {CONTROLS}:
+        # What was left out may have withdrawn a copy, so none is made anew.
+        copies.repair(slot, add=slot not in with_gaps)
+    copies.remove_strays()
+    for receiver in engine.receivers:
+        if isinstance(receiver, Follower) and receiver.name == "catalogues":
+            for dataset in slots.datasets(session):
+                shown = [
+                    sealed
+                    for slot in slots.states(session, dataset)
+                    for sealed in journal.entries(session, slot)
+                    if receiver.wants(sealed.entry)
+                ]
+                if shown:
+                    receiver.follow(shown, session, store)
