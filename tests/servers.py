@@ -31,7 +31,12 @@ QUIET = {
 
 def program(name):
     """The path of a server's program, or None if it is not installed."""
-    folders = [os.environ["PATH"], ROOT / ".tools/bin", *sorted(Path("/usr/lib/postgresql").glob("*/bin"))]
+    folders = [
+        os.environ["PATH"],
+        ROOT / ".tools/bin",
+        "/usr/sbin",
+        *sorted(Path("/usr/lib/postgresql").glob("*/bin")),
+    ]
     return shutil.which(name, path=os.pathsep.join(map(str, folders)))
 
 
@@ -118,3 +123,21 @@ def minio():
         finally:
             server.kill()
             server.wait()
+
+
+@contextmanager
+def pgbouncer(postgres, mode):
+    """Yield the port of a PgBouncer in front of `postgres`."""
+    port = free_port()
+    settings = postgres.folder / f"pgbouncer-{port}.ini"
+    settings.write_text(
+        f"[databases]\n* = host=127.0.0.1 port={postgres.port} user=kfm\n[pgbouncer]\nlisten_addr = 127.0.0.1\n"
+        f"listen_port = {port}\nunix_socket_dir =\nauth_type = any\npool_mode = {mode}\n"
+    )
+    server = subprocess.Popen([program("pgbouncer"), settings], user=postgres.user, stderr=subprocess.DEVNULL)
+    try:
+        wait_for(lambda: socket.create_connection(("127.0.0.1", port)).close() is None, "PgBouncer")
+        yield port
+    finally:
+        server.kill()
+        server.wait()

@@ -41,12 +41,14 @@ class PromisedInput:
             for each in inputs
             if each.artifact or self.fallback or not lenient
         }
-        kind = self.context.dagster_type.typing_type
-        kind = get_origin(kind) or kind
-        wants_mapping = isinstance(kind, type) and issubclass(kind, Mapping)
-        if len(inputs) > 1 or (wants_mapping and (fans_in or not inputs)):
+        if len(inputs) > 1 or ((fans_in or not inputs) and self._wants_mapping()):
             return values
         return next(iter(values.values()), None)
+
+    def _wants_mapping(self) -> bool:
+        kind = self.context.dagster_type.typing_type
+        kind = get_origin(kind) or kind
+        return isinstance(kind, type) and issubclass(kind, Mapping)
 
     def _load(self, read: Input) -> Any:
         if read.artifact:

@@ -29,7 +29,9 @@ class Signature:
         self._returns = hints.get("return", written.empty)
         self.step = next((each.name for each in parameters if each.annotation is Step), None)
         parameters = [each for each in parameters if each.name != self.step]
-        context = parameters.pop(0) if parameters and parameters[0].name in _CONTEXT_NAMES else None
+        named = (each for each in parameters if each.kind is not each.VAR_KEYWORD)
+        context = next((each for each in named if each.name in _CONTEXT_NAMES), None)
+        parameters = [each for each in parameters if each is not context]
         self.context = context.name if context else None
         self.wants_op_context = context is not None and context.annotation is dg.OpExecutionContext
         first = inspect.Parameter("context", inspect.Parameter.POSITIONAL_OR_KEYWORD)

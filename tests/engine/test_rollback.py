@@ -1,0 +1,141 @@
+import dagster as dg
+import pytest
+
+import kfm_dagster as kfm
+from kfm_dagster.engine import decisions, rollback_plan
+from kfm_dagster.engine.rollback import rollback
+from kfm_dagster.model import clock
+from kfm_dagster.model.errors import Refused
+from kfm_dagster.model.records import Slot
+from kfm_dagster.plugin.declaration import definition_of
+from tests.engine.test_gating import ASKED, below, double, number
+
+
+@kfm.asset
+def sign(n):
+    return n > 0
+
+
+@dg.asset
+def total(n, double):
+    return n + double
+
+
+ASSETS = (number(), double, sign, total)
+
+
+def publish(lab, *values, assets=ASSETS):
+    for value in values:
+        lab.write("n.txt", str(value))
+        run = lab.run(*assets)
+    return run
+
+
+def back(lab, *, to=None, run=None, downstream=False, assets=ASSETS, **options):
+    declared = {each.key.to_user_string(): definition_of(each, each.get_asset_spec()) for each in assets}
+    with lab.engine.session() as session:
+        plan = rollback_plan.of_run(session, run) if run else rollback_plan.of_slot(session, Slot("n"), to)
+        plan = rollback_plan.with_downstream(session, plan) if downstream else plan
+    rollback(lab.engine, plan, declared.get, ASKED, **options)
+    return plan
+
+
+def heads(lab):
+    return [lab.io.load(name) if lab.state(name).head else None for name in ("n", "double", "sign", "total")]
+
+
+def test_the_next_run_does_not_undo_a_rollback_and_a_newer_source_publishes(each_lab):
+    publish(each_lab, 1, 2)
+    back(each_lab)
+    run = each_lab.run(*ASSETS)
+    assert run.outcomes == {"n": "revoked", "double": "reused", "sign": "unchanged", "total": "published"}
+    assert [each.slot.dataset for each in run.attempts if each.body_ran] == ["total"]
+    assert run.metadata("n")["kfm/checksum"] == each_lab.state("n").artifact.checksum
+    assert heads(each_lab) == [1, 2, True, 3]
+    publish(each_lab, 3)
+    assert heads(each_lab) == [3, 6, True, 9]
+
+
+def test_revoked_bytes_under_a_new_key_run_the_body_once(lab):
+    publish(lab, 1, 2)
+    back(lab)
+    runs = [publish(lab, "02").attempts[0] for _ in range(2)]
+    assert [(each.outcome, each.body_ran) for each in runs] == [("revoked", True), ("revoked", False)]
+
+
+def test_downstream_goes_back_and_forward_with_its_input(each_lab):
+    publish(each_lab, 1, 2)
+    back(each_lab, downstream=True)
+    assert heads(each_lab) == [1, 2, True, 3]
+    assert each_lab.state("sign").revoked == ()
+    assert each_lab.run(*ASSETS).outcomes["double"] == "duplicate"
+    back(each_lab, to=2, downstream=True)
+    assert heads(each_lab) == [2, 4, True, 6]
+    assert each_lab.run(*ASSETS).outcomes["n"] == "duplicate"
+
+
+def test_a_second_rollback_goes_further_back_and_the_last_leaves_no_head(lab):
+    publish(lab, 1, 2, 3)
+    found = []
+    for _ in range(3):
+        back(lab)
+        found.append(heads(lab)[0])
+    assert found == [2, 1, None]
+    assert len(lab.events("artifact_withdrawn")) == 1
+    assert lab.run(*ASSETS).outcomes == {"n": "revoked"}
+
+
+def test_a_run_is_taken_back_except_where_it_was_overtaken(lab):
+    publish(lab, 1)
+    run = publish(lab, 2).result.run_id
+    publish(lab, 3, assets=[number()])
+    assert back(lab, run=run).left == [Slot("n")]
+    assert heads(lab) == [3, 2, True, 3]
+
+
+def test_a_dry_run_changes_nothing(lab):
+    publish(lab, 1, 2)
+    back(lab, downstream=True, dry_run=True)
+    assert heads(lab) == [2, 4, True, 6]
+
+
+def test_a_version_that_fails_todays_gates_does_not_come_back(lab):
+    publish(lab, 9, 2)
+    with pytest.raises(Refused, match="fails today's gates"):
+        back(lab, assets=[number(below(5))])
+    assert lab.io.load("n") == 2
+
+
+def test_a_hook_that_fails_stops_the_whole_rollback(each_lab):
+    def hook(connection, publication):
+        raise RuntimeError("no")
+
+    publish(each_lab, 1, 2)
+    last = kfm.asset(name="total", on_publish=hook)(lambda: 0)
+    with pytest.raises(RuntimeError):
+        back(each_lab, downstream=True, assets=(*ASSETS[:3], last))
+    assert heads(each_lab) == [2, 4, True, 6]
+
+
+def test_the_hook_and_the_public_copies_follow_even_under_a_freeze(lab):
+    seen = []
+    governance = kfm.Governance(care_label="public", license="MIT", steward="Data office")
+    asset = number(governance=governance, description="N.", on_publish=lambda _, new: seen.append(new.load()))
+    publish(lab, 1, assets=[asset])
+    first = lab.public()
+    publish(lab, 2, assets=[asset])
+    decisions.freeze(lab.engine, None, ASKED)
+    back(lab, assets=[asset])
+    assert lab.public() == first
+    back(lab, assets=[asset])
+    assert (lab.public(), seen) == ([], [1, 2, 1, None])
+
+
+def test_earlier_versions_load_by_number_and_by_time(each_lab):
+    publish(each_lab, 1)
+    then = clock.now()
+    publish(each_lab, 2)
+    assert [each_lab.io.load("n", **which) for which in ({}, {"sequence": 1}, {"as_of": then})] == [2, 1, 1]
+    for which in ({"sequence": 3}, {"as_of": then.replace(year=2000)}, {"as_of": then.replace(tzinfo=None)}):
+        with pytest.raises(kfm.KfmError):
+            each_lab.io.load("n", **which)
