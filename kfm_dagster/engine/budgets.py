@@ -32,7 +32,7 @@ def objectives_of(engine: Engine, pipeline: str) -> Objectives:
 
 
 def recent_standing(engine: Engine, session: Session, objectives: Objectives) -> Standing:
-    """Measured again after any failure, 1% more events or a few seconds, so a backfill's cost stays linear."""
+    """Measured again after any failure, 1% more events or a few seconds: a backfill must stay linear."""
     known = _measured.get((engine.ledger, objectives))
     if known and known.at <= clock.now() < known.at + _FRESH:
         good, bad = tallies.added_after(session, known.last_id)

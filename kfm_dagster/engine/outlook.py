@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
-from kfm_dagster.engine.admission import freeze
+from kfm_dagster.engine.admission import must_wait
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.inputs import inherited
 from kfm_dagster.engine.survey import Sighting
@@ -41,7 +41,7 @@ class Outlook:
             self._controls = slots.controls(session)
             self._attempts = attempts.latest(session, definition.dataset, triggered=True)
             self.states = slots.states(session, definition.dataset)
-        self.frozen = freeze(self._controls, definition.dataset)
+            self.frozen = must_wait(engine, session, definition)
         partitions = [slot.partition for slot in self.states]
         self._checked = {*suspects, *random.sample(partitions, min(SPOT_CHECKS, len(partitions)))}
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from kfm_dagster.ledger.schema import attempts, slots
+from kfm_dagster.ledger.schema import attempts
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.records import Outcome, Slot
 
@@ -160,17 +160,3 @@ def savings(session: Session, window: Window) -> Savings:
     query = sa.select(sa.func.count(), _count(skipped), sa.func.sum(_A.saved).filter(skipped))
     count, skips, seconds = session.execute(query.where(window.where)).one()
     return Savings(count, skips, seconds or 0.0)
-
-
-def troubled(session: Session) -> list[Slot]:
-    """The slots whose latest attempt failed its step."""
-    other = attempts.alias()
-    newest = sa.select(sa.func.max(other.c.id)).where(
-        other.c.dataset == slots.c.dataset, other.c.partition == slots.c.partition
-    )
-    ids = sa.select(newest.scalar_subquery()).select_from(slots)
-    failing = _among(each for each in Outcome if not each.ok)
-    return [
-        Slot(*row)
-        for row in session.execute(sa.select(_A.dataset, _A.partition).where(_A.id.in_(ids), failing))
-    ]

@@ -142,15 +142,19 @@ def _mark_failed(current: Any, kind: str) -> None:
 
 
 def _writer(signal: Signal) -> Any:
-    theirs = global_provider(signal)
-    if theirs is None and not exporter_names(signal):
-        return None
-    settings = tuple((name, os.environ[name]) for name in os.environ if name.startswith("OTEL_"))
-    channel = _channel(signal, theirs, (os.getpid(), settings))
+    channel = _channel_for(signal)
     if channel is None:
         return None
     _unflushed.add(channel)
     return channel.writer
+
+
+def _channel_for(signal: Signal) -> _Channel | None:
+    theirs = global_provider(signal)
+    if theirs is None and not exporter_names(signal):
+        return None
+    settings = tuple((name, os.environ[name]) for name in os.environ if name.startswith("OTEL_"))
+    return _channel(signal, theirs, (os.getpid(), settings))
 
 
 @lru_cache

@@ -1,0 +1,24 @@
+"""Figures as people read them. Rounding never makes one look better than it is."""
+
+import math
+
+from kfm_dagster.telemetry.budget import Budget
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{math.floor(round(share * 100_000, 6)) / 1000:g}%"
+
+
+def budget_left(budget: Budget) -> str:
+    return f"{math.floor(round(max(budget.remaining, 0) * 100, 6))}%"
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.1f}".removesuffix(".0") + f" {unit}"
+    return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds:.2f} s"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
