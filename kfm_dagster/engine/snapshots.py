@@ -56,9 +56,10 @@ def snapshot(turn: Turn, source: SourceKind, chosen: Revision, warn: Callable[[s
     except SourceGone as error:
         turn.trigger = stamped(turn.trigger, GONE)
         if chosen.snapshot is None:
+            withdraw = f"kfm events withdraw {revisions.revision_id(chosen)} --reason REASON"
             raise SourceGone(
-                f"{turn.slot} needs {chosen.uri}, which has gone and has no snapshot. Put it back, or take "
-                f"it off the record: kfm events withdraw {revisions.revision_id(chosen)} --reason REASON"
+                f"{turn.slot} needs {chosen.uri}, which has gone and has no snapshot. Put it back"
+                + (f", or take it off the record: {withdraw}" if chosen.revision else ".")
             ) from error
         warn(f"{chosen.uri} has gone, so its snapshot stands in for it.")
         return chosen

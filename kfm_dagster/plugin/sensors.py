@@ -18,7 +18,10 @@ from kfm_dagster.plugin.declaration import declaration_of
 from kfm_dagster.plugin.graph import Graph
 from kfm_dagster.plugin.io_manager import IdempotentIOManager, engine_of
 from kfm_dagster.plugin.project import Project
+from kfm_dagster.plugin.queue import consume
+from kfm_dagster.plugin.reception import Reception
 from kfm_dagster.plugin.watching import Tick
+from kfm_dagster.store.aws import default_client
 
 # How long a tick goes on with work that the next one can finish.
 TICK_SECONDS = 20.0
@@ -59,6 +62,7 @@ def sensors(
         sensor("sources", watched.ask_for_runs, asset_selection=dg.AssetSelection.all()),
         sensor("outbox", watched.deliver),
         sensor("heads", watched.report_heads),
+        *([sensor("queue", watched.read_queue)] if queue_url else []),
     ]
 
 
@@ -106,6 +110,15 @@ class _Watched:
             context.log.error(problem)
         idle = None if requests else " ".join(tick.problems) or "Nothing is due."
         return dg.SensorResult(requests, skip_reason=idle, cursor=tick.backoff.cursor)
+
+    def read_queue(self, context: dg.SensorEvaluationContext) -> dg.SkipReason:
+        """Puts a queue's envelopes and S3 notifications on record."""
+        project = self._project(context)
+        reception = Reception(project, context.instance)
+        counts = consume(project.engine, reception, default_client("sqs"), self.queue_url, TICK_SECONDS)
+        if counts["set aside"]:
+            context.log.warning(f"{counts['set aside']} messages were set aside. See: kfm events list")
+        return dg.SkipReason(", ".join(f"{count} {what}" for what, count in counts.items()) or "Nothing new.")
 
     def deliver(self, context: dg.SensorEvaluationContext) -> dg.SkipReason:
         """Delivers what steps have left in the outbox."""

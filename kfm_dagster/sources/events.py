@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from kfm_dagster.ledger.revisions import of_envelope, revision_id
 from kfm_dagster.model.errors import BadEnvelope, SourceError, UsageError
 from kfm_dagster.model.keys import digest, normal_uri
 from kfm_dagster.model.labels import strictest
@@ -71,8 +72,9 @@ class EventSource:
             if other.source_uri != first.source_uri or digest(other.parameters) != digest(first.parameters):
                 differing = "parameters" if other.source_uri == first.source_uri else "source_uri"
                 raise SourceError(
-                    f"Two envelopes give version {version} of {slot} different {differing}: {_named(first)} "
-                    f"and {_named(other)}. Send a greater version, or take one back with: kfm events withdraw"
+                    f"Two envelopes give version {version} of {slot} different {differing}: "
+                    f"{_named(slot, first)} and {_named(slot, other)}. Send a greater version, "
+                    "or take one back with: kfm events withdraw ID --reason REASON"
                 )
         # A repeat may carry a stricter label, which must not be lost to the order of arrival.
         label = strictest(*(envelope.care_label for envelope, _ in rivals))
@@ -115,8 +117,9 @@ class EventSource:
         return f"it lies outside {', '.join(self._allow)}"
 
 
-def _named(envelope: Envelope) -> str:
-    return f"{envelope.event_id or 'one with no event_id'} ({envelope.source_uri})"
+def _named(slot: Slot, envelope: Envelope) -> str:
+    identifier = revision_id(of_envelope(slot, envelope))
+    return f"{envelope.event_id or 'one with no event_id'} ({envelope.source_uri}, id {identifier})"
 
 
 def _path(uri: str) -> str | None:

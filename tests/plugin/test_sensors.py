@@ -1,0 +1,353 @@
+import http.server
+import os
+import threading
+from datetime import timedelta
+from functools import partial
+
+import dagster as dg
+import pytest
+import sqlalchemy as sa
+
+import kfm_dagster as kfm
+from kfm_dagster.engine import decisions
+from kfm_dagster.engine.decisions import Asked
+from kfm_dagster.ledger.database import open_database
+from kfm_dagster.model import clock
+from kfm_dagster.model.records import Slot
+from kfm_dagster.plugin import watching
+from kfm_dagster.sources import local
+from tests.plugin.ticks import Watch, named
+
+LETTERS = dg.StaticPartitionsDefinition(list("abcde"))
+RANGES = {"partitions_def": LETTERS, "backfill_policy": dg.BackfillPolicy.multi_run(3)}
+ASKED = Asked("an operator", "a test")
+
+
+@pytest.fixture(autouse=True)
+def files_settle_at_once(monkeypatch):
+    monkeypatch.setattr(local, "FINE_TICK", -local.SECOND)
+
+
+@pytest.fixture
+def later(monkeypatch):
+    def advance(**span):
+        now = clock.now
+        monkeypatch.setattr(clock, "now", lambda: now() + timedelta(**span))
+
+    return advance
+
+
+def reader(pattern="in/{partition}_{revision}.txt", name="raw", **options):
+    @kfm.asset(name=name, source=kfm.Source(pattern), **options)
+    def raw(step: kfm.Step):
+        if os.environ.get("BROKEN"):
+            raise ValueError
+        return step.source.read_text()
+
+    return raw
+
+
+def follower(**options):
+    @kfm.asset(**options)
+    def upper(raw):
+        return raw.upper()
+
+    return upper
+
+
+def drop(lab, *names):
+    for name in names:
+        lab.write(f"in/{name}.txt", name)
+
+
+def test_files_are_taken_in_ranges_and_all_that_is_downstream_follows(each_lab):
+    @dg.asset(ins={"upper": dg.AssetIn(metadata={"allow_missing_partitions": True})})
+    def some(upper: dict):
+        return sorted(upper.values())
+
+    @kfm.asset
+    def every(upper: dict):
+        return len(upper)
+
+    watch = Watch(each_lab, [reader(**RANGES), follower(**RANGES), some, every])
+    assert watch.settle() == []
+    drop(each_lab, "a_1", "b_1", "c_1", "d_1", "unknown_1")
+    assert watch.settle() == ["raw+upper[a..c]", "raw+upper[d]", "some"]
+    drop(each_lab, "e_1", "b_10", "a_0")
+    assert watch.settle() == ["raw+upper[b]", "raw+upper[e]", "every+some"]
+    assert each_lab.io.load("some") == ["A_1", "B_10", "C_1", "D_1", "E_1"]
+
+
+def test_a_lost_cursor_and_database_lose_and_double_nothing(lab):
+    keys = dg.DynamicPartitionsDefinition(name="keys")
+    watch = Watch(lab, [reader(partitions_def=keys)])
+    drop(lab, "x_1")
+    assert watch.settle() == ["raw[x]"]
+    drop(lab, "y_1")
+    assert len(watch.tick()) == 1
+    lab.instance, watch.cursors = dg.DagsterInstance.ephemeral(), {"sources": "not JSON"}
+    assert watch.settle() == ["raw[y]"]
+    assert lab.instance.get_dynamic_partitions("keys") == ["x", "y"]
+
+    with lab.engine.session() as session:
+        session.execute(sa.text("DELETE FROM kfm_attempts"))
+    assert watch.settle() == ["raw[x]", "raw[y]"]
+    assert len(lab.events()) == 2
+
+
+def test_a_failed_run_is_asked_for_again_ever_more_slowly_and_a_new_file_at_once(lab, later, monkeypatch):
+    watch = Watch(lab, [reader(partitions_def=LETTERS)])
+    drop(lab, "a_1")
+    monkeypatch.setenv("BROKEN", "1")
+    assert watch.settle() == ["raw[a]"]
+    later(seconds=31)
+    assert watch.settle() == ["raw[a]"]
+    later(seconds=31)
+    assert watch.settle() == []
+    drop(lab, "a_2")
+    assert watch.settle() == ["raw[a]"]
+    monkeypatch.delenv("BROKEN")
+    later(hours=1)
+    assert watch.settle() == ["raw[a]"]
+    later(hours=2)
+    assert (watch.settle(), lab.io.load("raw", "a"), watch.cursors["sources"]) == ([], "a_2", "{}")
+
+
+def test_a_request_that_never_launched_is_repeated_and_never_more_than_an_hour_later(lab, later):
+    watch = Watch(lab, [reader("in/a.txt")])
+    drop(lab, "a")
+    for _ in range(10):
+        assert (len(watch.tick()), len(watch.tick())) == (1, 0)
+        later(hours=1)
+
+
+@pytest.mark.parametrize(("retry", "again"), [(None, []), (kfm.Retry(1), ["raw"])])
+def test_sensitive_data_is_tried_again_only_under_a_policy(lab, later, monkeypatch, retry, again):
+    governance = kfm.Governance(care_label="sensitive", license="CC0-1.0", steward="Office")
+    watch = Watch(lab, [reader("in/a.txt", governance=governance, retry=retry, description="Text.")])
+    drop(lab, "a")
+    monkeypatch.setenv("BROKEN", "1")
+    assert watch.settle() == ["raw"]
+    later(hours=1)
+    assert watch.settle() == again
+
+
+def test_a_rejected_result_waits_for_another_file_or_gate(lab, later):
+    drop(lab, "a")
+    watch = Watch(lab, [reader("in/a.txt", gates=[lambda text: len(text) > 1]), follower()])
+    assert watch.settle() == ["raw+upper"]
+    later(days=1)
+    watch.cursors.clear()
+    assert watch.settle() == []
+    watch = Watch(lab, [reader("in/a.txt", gates=[lambda text: len(text) > 0]), follower()])
+    assert watch.settle() == ["raw+upper"]
+    assert lab.io.load("upper") == "A"
+
+
+def test_nothing_is_asked_for_while_its_run_or_an_upstream_one_is_active(lab, later):
+    raw = reader(**RANGES)
+    drop(lab, "a_1", "b_1", "d_1")
+    lab.run(raw, partition="a")
+    watch = Watch(lab, [raw, follower(partitions_def=LETTERS)])
+    lab.instance.add_run(
+        dg.DagsterRun(
+            job_name="any",
+            asset_selection=frozenset([raw.key]),
+            tags={"dagster/asset_partition_range_start": "a", "dagster/asset_partition_range_end": "c"},
+        )
+    )
+    assert watch.settle() == ["raw[d]", "upper[d]"]
+    later(minutes=6)
+    assert watch.settle() == ["raw[b]", "upper[a]", "upper[b]"]
+
+
+def test_a_file_read_just_after_it_was_written_is_looked_at_again(lab, later, monkeypatch):
+    watch = Watch(lab, [reader("in/a.txt")])
+    drop(lab, "a")
+    with monkeypatch.context() as coarse:
+        coarse.setattr(local, "FINE_TICK", 3600 * local.SECOND)
+        assert watch.settle() == ["raw"]
+    for expected in (["raw"], []):
+        later(minutes=5)
+        assert watch.settle() == expected
+    lab.write("in/a.txt", "b")
+    assert (watch.settle(), lab.io.load("raw")) == (["raw"], "b")
+
+
+def test_invalidation_damage_and_a_vanished_file_each_cause_one_run(lab, later):
+    watch = Watch(lab, [reader("in/a.txt")])
+    drop(lab, "a")
+    watch.settle()
+    stored = lab.state("raw").artifact.checksum.partition(":")[2]
+    for change in (
+        lambda: decisions.invalidate(lab.engine, [Slot("raw")], ASKED),
+        lambda: next(lab.engine.home.rglob(f"*{stored[-20:]}*")).unlink(),
+        (lab.folder / "in/a.txt").unlink,
+    ):
+        change()
+        assert watch.settle() == ["raw"]
+        later(hours=2)
+        assert (watch.settle(), lab.io.load("raw")) == ([], "a")
+
+
+def test_a_frozen_dataset_waits_but_its_label_is_tightened(lab):
+    def labelled(label):
+        governance = kfm.Governance(care_label=label, license="CC0-1.0", steward="Office")
+        return Watch(lab, [reader("in/a.txt", governance=governance, description="Text.")])
+
+    drop(lab, "a")
+    labelled("public").settle()
+    decisions.freeze(lab.engine, None, ASKED)
+    lab.write("in/a.txt", "new")
+    assert (labelled("public").settle(), len(lab.public())) == ([], 1)
+    watch = labelled("restricted")
+    assert (watch.settle(), lab.public(), lab.io.load("raw")) == (["raw"], [], "a")
+    assert watch.settle() == []
+    decisions.unfreeze(lab.engine, None, ASKED)
+    assert (watch.settle(), lab.io.load("raw")) == (["raw"], "new")
+
+
+def test_volatile_assets_run_once_and_partitions_that_read_nothing_are_left_alone(lab, later):
+    @dg.asset
+    def raw():
+        return os.urandom(4).hex()
+
+    @kfm.asset(partitions_def=LETTERS)
+    def scheduled():
+        return 1
+
+    watch = Watch(lab, [raw, follower(volatile=True), scheduled])
+    assert watch.settle() == ["raw", "upper"]
+    later(days=1)
+    assert watch.settle() == []
+
+
+def test_an_asset_that_reads_its_previous_partition_catches_up_in_order(lab):
+    days = dg.DailyPartitionsDefinition("2020-01-01", end_date="2020-01-04")
+    before = dg.AssetIn(
+        "total", partition_mapping=dg.TimeWindowPartitionMapping(start_offset=-1, end_offset=-1)
+    )
+
+    @kfm.asset(source=kfm.Source("in/{partition}.txt"), partitions_def=days, ins={"before": before})
+    def total(step: kfm.Step, before):
+        return (before or 0) + 1
+
+    drop(lab, "2020-01-03", "2020-01-02", "2020-01-01")
+    assert Watch(lab, [total]).settle() == [f"total[2020-01-0{day}]" for day in (1, 2, 3)]
+    assert lab.io.load("total", "2020-01-03") == 3
+
+
+def test_a_url_is_watched_by_its_validator_and_fetched_hourly_where_that_is_weak(lab, later):
+    server = http.server.ThreadingHTTPServer(
+        ("127.0.0.1", 0), partial(http.server.SimpleHTTPRequestHandler, directory=lab.folder)
+    )
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    watch = Watch(
+        lab, [reader(f"http://127.0.0.1:{server.server_port}/{{partition}}", partitions_def=LETTERS)]
+    )
+    try:
+        lab.write("b", "one")
+        assert watch.settle() == ["raw[b]"]
+        seen = lab.write("b", "longer").stat()
+        assert watch.settle() == ["raw[b]"]
+        os.utime(lab.write("b", "hidden"), (seen.st_atime, seen.st_mtime))
+        assert watch.settle() == []
+        later(minutes=61)
+        assert (watch.settle(), lab.io.load("raw", "b")) == (["raw[b]"], "hidden")
+    finally:
+        server.shutdown()
+        server.server_close()
+
+
+def test_objects_in_s3_are_watched_and_a_bad_bucket_stops_no_other(lab, s3, bucket):
+    watch = Watch(lab, [reader(f"s3://{bucket}-absent/a", name="lost"), reader(f"s3://{bucket}/a")])
+    for text in ("one", "two"):
+        s3.put_object(Bucket=bucket, Key="a", Body=text.encode())
+        assert (watch.settle(), lab.io.load("raw")) == (["raw"], text)
+    assert "lost: The source" in watch.last.skip_message
+
+
+def test_a_source_that_hangs_stops_no_other(lab, monkeypatch):
+    released = threading.Event()
+
+    class Hanging(kfm.Source):
+        def scan(self, *args, **options):
+            released.wait()
+            return []
+
+    @kfm.asset(source=Hanging("in/a.txt"))
+    def stuck():
+        return 1
+
+    monkeypatch.setattr(watching, "SURVEY_SECONDS", 3)
+    drop(lab, "a")
+    try:
+        assert Watch(lab, [stuck, reader("in/a.txt")]).step() == ["raw"]
+    finally:
+        released.set()
+
+
+def test_an_asset_that_lacks_its_config_is_named_and_stops_no_other(lab):
+    class Suffix(dg.Config):
+        text: str
+
+    @kfm.asset
+    def longer(raw, config: Suffix):
+        return raw + config.text
+
+    drop(lab, "a", "b")
+    assets = [reader("in/a.txt"), longer]
+    watch = Watch(lab, assets)
+    assert watch.settle() == ["raw"]
+    assert "longer: Its run config is missing" in watch.last.skip_message
+    config = dg.RunConfig(ops={"longer": Suffix(text="!")})
+    assert Watch(lab, assets, run_config=config).settle() == ["longer"]
+    assert lab.io.load("longer") == "a!"
+    assert Watch(lab, [*assets, reader("in/b.txt", name="other")], run_config=config).settle() == ["other"]
+    assert lab.io.load("other") == "b"
+
+
+def test_only_the_given_assets_are_watched_even_under_a_later_prefix(lab):
+    raw, other = reader("in/a.txt"), reader("in/a.txt", name="other")
+    moved = raw.with_attributes(asset_key_replacements={raw.key: raw.key.with_prefix("land")})
+    drop(lab, "a")
+    assert Watch(lab, [moved, other], watched=[raw]).settle() == ["land/raw"]
+
+
+def test_two_calls_share_a_code_location_and_find_their_own_resource(lab):
+    one, two = reader("in/a.txt"), reader("in/a.txt", name="other", io_manager_key="archive")
+    sensors = [*kfm.sensors([one]), *kfm.sensors([two], name="archive")]
+    resources = {"io_manager": lab.io, "archive": kfm.IdempotentIOManager(home="elsewhere")}
+    defs = dg.Definitions(assets=[one, two], sensors=sensors, resources=resources)
+    drop(lab, "a")
+    with dg.build_sensor_context(instance=lab.instance, definitions=defs, resources=resources) as context:
+        ticked = defs.resolve_sensor_def("archive_sources").evaluate_tick(context)
+    assert [named(each) for each in ticked.run_requests] == ["other"]
+    assert {each.default_status for each in sensors} == {dg.DefaultSensorStatus.RUNNING}
+    with pytest.raises(kfm.KfmError, match="once for each"):
+        kfm.sensors([one, two])
+
+
+def test_an_idle_tick_reads_no_file_writes_nothing_and_asks_as_much_for_many_slots_as_for_few(
+    lab, monkeypatch
+):
+    options = {
+        "partitions_def": dg.DynamicPartitionsDefinition(name="keys"),
+        "backfill_policy": dg.BackfillPolicy.single_run(),
+    }
+    watch = Watch(lab, [reader(**options), follower(**options)])
+    statements, counts = [], []
+    with open_database(lab.engine.ledger).session() as session:
+        sa.event.listen(
+            session.connection.engine, "before_cursor_execute", lambda *e: statements.append(e[2])
+        )
+    for size in (2, 20):
+        drop(lab, *(f"{number}_1" for number in range(size)))
+        assert len(watch.settle()) == 1
+        with monkeypatch.context() as idle:
+            idle.delattr(local, "read")
+            statements.clear()
+            assert (watch.tick(), watch.last.skip_message) == ([], "Nothing is due.")
+        assert {each.split()[0] for each in statements} == {"SELECT"}
+        counts.append(len(statements))
+    assert counts[0] == counts[1]
