@@ -26,14 +26,16 @@ def assets(folder: Path, years: dg.PartitionsDefinition[str]) -> list[dg.AssetsD
     def storms(step: kfm.Step) -> pd.DataFrame:
         """One year of NOAA Storm Events, as text, from the newest revision of its file."""
         try:
-            return pd.read_csv(step.source, dtype=str)
+            events = pd.read_csv(step.source, dtype=str, index_col=False, skipinitialspace=True)
         except (ValueError, OSError, EOFError, zlib.error) as error:
             raise dg.Failure(f"{step.source.name} is not a gzipped CSV file in UTF-8: {error}") from None
+        events = events.apply(lambda column: column.str.strip())
+        return events.rename(columns=lambda name: name.strip().upper())
 
     @kfm.asset(gates=[located_in_kansas], group_name="storms", **yearly)
     def kansas(storms: pd.DataFrame) -> pd.DataFrame:
         """The events that NOAA lists under Kansas."""
-        return storms[storms.STATE == "KANSAS"].reset_index(drop=True)
+        return storms[storms.STATE.str.upper() == "KANSAS"].reset_index(drop=True)
 
     @kfm.asset(
         gates=[
@@ -74,8 +76,8 @@ def clean(events: pd.DataFrame) -> pd.DataFrame:
             "event_id": events.EVENT_ID.astype("int64"),
             "year": events.YEAR.astype("int64"),
             "begin": pd.to_datetime(begin, format="%Y%m%d%H%M"),
-            "event_type": events.EVENT_TYPE,
-            "county": events.CZ_NAME,
+            "event_type": events.EVENT_TYPE.str.title(),
+            "county": events.CZ_NAME.str.upper(),
             "deaths": events.DEATHS_DIRECT.astype("int64"),
             "injuries": events.INJURIES_DIRECT.astype("int64"),
             "damage_usd": events.DAMAGE_PROPERTY.map(dollars, na_action="ignore").astype(float),
