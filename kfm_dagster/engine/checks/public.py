@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from kfm_dagster.engine.checks.fault import REPAIR, Fault
-from kfm_dagster.ledger import upkeep
+from kfm_dagster.engine.removals import was_removed
+from kfm_dagster.ledger import slots, upkeep
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.errors import ArtifactDamaged
 from kfm_dagster.model.records import Artifact, Slot
@@ -59,12 +60,17 @@ class Copies:
         found = {key: f"The file {key} may not be public." for key in sizes if key not in wanted}
         for key, artifact in wanted.items():
             if key not in sizes:
-                # Without its artifact, the version was removed by gc, or is reported as a fault of its own.
-                if self._store.intact(artifact):
+                if self._owed(slot, artifact):
                     found[key] = f"The public copy {key} is missing."
             elif sizes[key] != artifact.size or (self._deep and not self._matches(key, artifact)):
                 found[key] = f"The public copy {key} does not match its checksum."
         return found
+
+    def _owed(self, slot: Slot, artifact: Artifact) -> bool:
+        """An old version that gc removed is owed no copy. Missing bytes are a fault of their own."""
+        head = slots.state(self._session, slot).artifact
+        retired = not artifact.same_content(head) and was_removed(self._store, artifact.checksum)
+        return not retired and self._store.intact(artifact)
 
     def _matches(self, key: str, artifact: Artifact) -> bool:
         try:

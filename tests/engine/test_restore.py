@@ -1,0 +1,162 @@
+import shutil
+import sqlite3
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+from kfm_dagster.engine import decisions, rollback_plan
+from kfm_dagster.engine.restore import Gap, restore
+from kfm_dagster.engine.rollback import rollback
+from kfm_dagster.engine.snapshots import observe
+from kfm_dagster.engine.verify import verify
+from kfm_dagster.ledger import journal, revisions, slots
+from kfm_dagster.model.errors import LedgerError, Refused
+from kfm_dagster.outbox.mirror import write_wal
+from tests.upkeep import ASKED, RAW, Killed, at, kill, pipeline
+
+
+@pytest.fixture
+def three(tmp_path):
+    lab = pipeline(tmp_path)
+    for revision, text in enumerate(["a", "bb", "ccc"], 1):
+        lab.run(text, revision)
+    return lab
+
+
+def roll_back(lab):
+    with lab.engine.session() as session:
+        plan = rollback_plan.with_downstream(session, rollback_plan.of_slot(session, RAW, None))
+    rollback(lab.engine, plan, lab.definitions.get, ASKED)
+
+
+def test_a_restored_ledger_is_the_same_and_runs_no_body(tmp_path, ledger_url, store_url):
+    lab, hooked = pipeline(tmp_path, store_url=store_url), []
+    lab.definitions["raw"] = replace(lab.definitions["raw"], on_publish=lambda *_: hooked.append(1))
+    lab.run("good")
+    lab.run("bad", 2)
+    roll_back(lab)
+    decisions.freeze(lab.engine, "total", ASKED)
+    events = lab.engine.home / "events.jsonl"
+    before = (lab.states(), lab.public(), events.read_text(), dict(lab.ran), len(hooked))
+    lab.lose_sources()
+    for blob in list(lab.engine.store.public.list("data/")):
+        lab.engine.store.public.delete(blob.key)
+
+    lab.new_ledger(ledger_url)
+    with pytest.raises(LedgerError, match="kfm restore"):
+        lab.states()
+    assert (restore(lab.engine).slots, restore(lab.engine).entries) == (2, 0)
+    assert lab.faults() == []
+    assert lab.run() == ["revoked", "duplicate"]
+    assert (lab.states(), lab.public(), events.read_text(), dict(lab.ran), len(hooked)) == before
+    with lab.engine.session() as session:
+        assert slots.controls(session).decisions("freeze", "total")
+
+
+def test_a_restore_that_is_killed_leaves_a_ledger_that_no_run_accepts(three):
+    before = three.states()
+    three.new_ledger()
+    with pytest.raises(Killed), at("restore.before_commit", kill):
+        restore(three.engine)
+    with pytest.raises(LedgerError, match="kfm restore"):
+        three.states()
+    three.engine.store.public.put("data/lost/_/x", b"x")
+    with pytest.raises(Killed), at("restore.committed", kill):
+        restore(three.engine)
+    assert restore(three.engine).entries == 0
+    assert (three.states(), three.faults()) == (before, [])
+
+
+def test_other_history_and_a_store_without_a_wal_are_refused(three, tmp_path):
+    (tmp_path / "other").mkdir()
+    other = pipeline(tmp_path / "other")
+    with pytest.raises(Refused, match="There is no WAL"):
+        restore(other.engine)
+    other.run("else")
+    before = other.states()
+    with pytest.raises(Refused, match="holds history of raw"):
+        restore(replace(three.engine, ledger_url=other.engine.ledger))
+    assert other.states() == before
+
+
+def test_an_old_backup_of_the_ledger_is_brought_up_to_date(three, tmp_path):
+    with closing(sqlite3.connect(three.engine.home / "ledger.db")) as live:
+        live.execute(f"VACUUM INTO '{tmp_path}/backup.db'")
+    three.run("dddd", 4)
+    before = three.states()
+    three.new_ledger(f"sqlite:///{tmp_path}/backup.db")
+    assert {(each.kind, each.repair) for each in verify(three.engine)} == {("chain", "kfm restore")}
+    assert restore(three.engine).entries == 4
+    assert (three.states(), three.faults()) == (before, [])
+
+
+def test_overlapping_files_in_any_order_give_the_same_ledger(three):
+    before = three.states()
+    with three.engine.session() as session:
+        entries = list(journal.entries(session))
+    for path in three.wal_files():
+        path.unlink()
+    for batch in (entries[::-1][:8], entries[:7][::-1], entries[2:5]):
+        write_wal(batch, three.engine.store)
+    three.new_ledger()
+    assert restore(three.engine).entries == len(entries)
+    assert three.states() == before
+
+
+def test_a_gap_is_reported_and_a_second_restore_follows_what_took_its_place(three):
+    lost = three.wal_files("Storm*")[1]
+    content = lost.read_bytes()
+    lost.unlink()
+    three.new_ledger()
+    assert restore(three.engine).gaps == [Gap(RAW, 3, 2)]
+    assert three.public() == [b"A"]
+    three.run("new", 9)
+    before = three.states()
+    for superseded in (2, 4):
+        three.new_ledger()
+        restored = restore(three.engine)
+        assert (restored.gaps, restored.superseded) == ([], superseded)
+        assert (three.states(), three.faults()) == (before, [])
+        lost.write_bytes(content)
+
+
+def test_a_gap_that_may_hide_a_stricter_label_puts_nothing_back_in_public(three):
+    raw = three.definitions["raw"]
+    three.definitions["raw"] = replace(raw, governance=replace(raw.governance, care_label="restricted"))
+    three.run()
+    three.wal_files("Storm*")[1].unlink()
+    three.new_ledger()
+    assert restore(three.engine).gaps
+    assert three.public() == []
+
+
+def test_the_latest_snapshot_stands_in_and_a_file_that_was_withdrawn_unread_stays_so(tmp_path):
+    lab = pipeline(tmp_path)
+    lab.run("first")
+    lab.run("written over")
+    roll_back(lab)
+    lab.deliver("never wanted", 2)
+    unread = max(observe(lab.engine, lab.definitions["raw"], [""]), key=lambda each: each.revision)
+    with lab.engine.session() as session, session.transaction():
+        decision = ASKED.to("withdraw", revisions.revision_id(unread))
+        lab.engine.append(session, RAW, slots.for_update(session, RAW), decision)
+    lab.engine.deliver()
+    (tmp_path / "in" / "raw_1.txt").unlink()
+    assert lab.run() == ["revoked", "duplicate"]
+    lab.new_ledger()
+    restore(lab.engine)
+    assert lab.run() == ["revoked", "duplicate"]
+
+
+def test_the_catalogues_are_written_again(three):
+    root = three.engine.store.public.root
+
+    def catalogues():
+        return {path: path.read_bytes() for path in [root / "dcat.ttl", *root.glob("stac/**/*.json")]}
+
+    before = catalogues()
+    shutil.rmtree(root)
+    three.new_ledger()
+    restore(three.engine)
+    assert catalogues() == before
