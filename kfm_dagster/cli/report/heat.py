@@ -47,6 +47,7 @@ class Strip:
 
     dataset: str
     label: str | None
+    frozen: bool
     per_cell: int
     whole: Cell
     lines: list[list[Cell]]
@@ -70,7 +71,7 @@ def condition(state: SlotState, trouble: Attempt | None) -> Condition:
     return Condition.PUBLISHED if state.head else Condition.MISSING
 
 
-def strip(dataset: str, label: str | None, conditions: Mapping[str, Condition]) -> Strip:
+def strip(dataset: str, label: str | None, conditions: Mapping[str, Condition], *, frozen: bool) -> Strip:
     keys = list(conditions)
 
     def cell(some: list[str]) -> Cell:
@@ -81,4 +82,4 @@ def strip(dataset: str, label: str | None, conditions: Mapping[str, Condition]) 
     size = max(math.ceil(len(keys) / _MOST_CELLS), 1)
     cells = [cell(keys[start : start + size]) for start in range(0, len(keys), size)]
     lines = [cells[start : start + _LINE] for start in range(0, len(cells), _LINE)]
-    return Strip(dataset, label, size, cell(keys), lines)
+    return Strip(dataset, label, frozen, size, cell(keys), lines)

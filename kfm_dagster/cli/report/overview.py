@@ -9,7 +9,7 @@ import dagster as dg
 
 from kfm_dagster.cli.report import attention, heat
 from kfm_dagster.cli.report.heat import Condition, Strip
-from kfm_dagster.engine.admission import override_of
+from kfm_dagster.engine.admission import freeze, override_of
 from kfm_dagster.engine.budgets import measure, objectives_of, window_of
 from kfm_dagster.engine.promotion import undecided
 from kfm_dagster.ledger import attempts, decisions, outbox, slots, tallies
@@ -76,7 +76,8 @@ def overview(project: Project, instance: dg.DagsterInstance, names: Sequence[str
             for slot, state in zip(own, known, strict=True):
                 conditions[slot] = heat.condition(state, troubles.get(slot))
             label = strictest(*(state.head.protection.label for state in known if state.head))
-            strip = heat.strip(dataset, label, {slot.partition: conditions[slot] for slot in own})
+            by_key = {slot.partition: conditions[slot] for slot in own}
+            strip = heat.strip(dataset, label, by_key, frozen=freeze(controls, dataset) is not None)
             strips[project.definition(dataset).pipeline].append(strip)
         pipelines = []
         for name in names:

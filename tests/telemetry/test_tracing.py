@@ -1,0 +1,196 @@
+import logging
+import os
+import subprocess
+import sys
+import textwrap
+import threading
+from dataclasses import replace
+
+import pytest
+
+import kfm_dagster as kfm
+from kfm_dagster.engine import decisions
+from kfm_dagster.model.records import Slot
+from kfm_dagster.telemetry import tracing
+from tests.engine.pipelines import ASKED, Pipeline
+from tests.lab import write_definitions
+from tests.servers import wait_for
+from tests.telemetry.collector import collecting, labels
+
+STAGES = {"operation", "lock", "resolve", "body", "encode", "gate", "store", "commit"}
+ONE_SLOT = """
+    from pathlib import Path
+    from kfm_dagster.engine import core, runner, work
+
+    def run():
+        one = work.Work(definition=work.Definition(dataset="data"), body=lambda *_: work.Produced(value=1))
+        assert runner.run(core.Engine(home=Path("home").absolute()), [one])[0].attempt.outcome.ok
+"""
+
+
+@pytest.fixture
+def collector(monkeypatch):
+    with collecting() as server:
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", server.url)
+        yield server
+        # The providers would go on sending to a port that is no longer ours.
+        server.answers.set()
+        for signal in ("traces", "metrics"):
+            if channel := tracing._channel_for(signal):
+                channel.provider.shutdown()
+        tracing._unflushed.clear()
+        tracing._channel.cache_clear()
+
+
+def python(folder, source, **env):
+    command = [sys.executable, "-c", textwrap.dedent(source)]
+    done = subprocess.run(command, cwd=folder, env={**os.environ, **env}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_a_multiprocess_run_sends_its_spans_and_every_metric(tmp_path, collector):
+    write_definitions(
+        tmp_path,
+        """
+        import dagster as dg, kfm_dagster as kfm
+
+        calls = []
+
+        @kfm.asset(volatile=False, gates=[lambda table: True], code_version="1")
+        def table():
+            import pyarrow
+
+            calls.append(1)
+            if len(calls) == 1:
+                raise kfm.TransientError("a private value")
+            return pyarrow.table({"name": ["a private value"] * 3})
+
+        @kfm.asset(deps=[table])
+        def broken():
+            raise ValueError("a private value")
+
+        def job():
+            resources, jobs = {"io_manager": kfm.IdempotentIOManager()}, [dg.define_asset_job("both")]
+            return dg.Definitions([table, broken], jobs=jobs, resources=resources).resolve_job_def("both")
+        """,
+    )
+    python(
+        tmp_path,
+        """
+        import dagster as dg, definitions
+
+        with dg.instance_for_test({"telemetry": {"enabled": False}}) as instance:
+            dg.execute_job(dg.reconstructable(definitions.job), instance)
+        """,
+    )
+    operations = {
+        labels(each)["kfm.dataset"]: each for each in collector.spans if each.name == "kfm.operation"
+    }
+    table = operations["table"]
+    assert {each.name for each in collector.spans if each.trace_id == table.trace_id} == {
+        f"kfm.{each}" for each in STAGES
+    }
+    assert labels(table)["kfm.idempotency_key"].startswith("sha256:")
+    assert (labels(operations["broken"])["error.type"], operations["broken"].status.code) == ("ValueError", 2)
+    assert b"a private value" not in collector.raw
+    assert len({process for _, process, _ in collector.points}) == 2
+    expected = {
+        **{"retry_events": 1, "lock_failures": 0, "idem_replays": 0, "validation_failures": 0},
+        **{"rows_processed": 3, "latency_ms": 2, "idempotency.hits": 0, "idempotency.misses": 2},
+        **{"lock.wait_ms": 2, "lock.lost": 0},
+    }
+    assert {name: collector.total(f"kfm.{name}") for name in expected} == expected
+    assert collector.total("kfm.slo.ratio", objective="success") == 1 + 0.5
+    used = {name for _, _, has in collector.points for name, _ in has}
+    assert used == {"pipeline", "dataset", "outcome", "objective"}
+
+
+def test_each_counter_counts_over_many_steps_of_one_process(lab, monkeypatch, collector):
+    pipeline = Pipeline(lab, monkeypatch, success=0.25, p95_seconds=600)
+    pipeline.engine = replace(pipeline.engine, lock_timeout=0)
+    pipeline.run(1, 1, 1)
+    pipeline.run(1, replay=True)
+    pipeline.run(1, replay=True, gives="other")
+    pipeline.run(2, gives="reject")
+    with pipeline.engine.session() as session, session.locked(["data[3]"], 0):
+        assert pipeline.run(3) == "failed"
+    once = [Slot("data", "4")]
+    pipeline.run(4, gives=lambda _: once and decisions.invalidate(pipeline.engine, [once.pop()], ASKED))
+    expected = {
+        **{"idem_replays": 2, "idempotency.hits": 2, "idempotency.replays": 1, "idempotency.divergences": 1},
+        **{"validation_failures": 1, "lock_failures": 2, "lock.timeouts": 1, "lock.lost": 1},
+    }
+    wait_for(lambda: collector.total("kfm.latency_ms") == 9, "the last export")
+    assert {name: collector.total(f"kfm.{name}") for name in expected} == expected
+    success = pipeline.budget("success")
+    assert collector.total("kfm.slo.budget_remaining", objective="success") == success.remaining < 1
+    assert collector.total("kfm.slo.burn_rate", objective="success") == success.burn_rate
+    assert collector.total("kfm.slo.p95_ms") > 0
+
+
+def test_steps_end_while_the_collector_hangs_and_no_threads_pile_up(lab, monkeypatch, collector, caplog):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "600")
+    monkeypatch.setattr(tracing, "_PATIENCE", 0.05)
+    collector.answers.clear()
+    pipeline = Pipeline(lab, monkeypatch)
+    assert [pipeline.run(each) for each in range(4)] == ["published"] * 4
+    assert sum("force_flush" in each.name for each in threading.enumerate()) == 2
+    assert "did not take this step's telemetry" in caplog.text
+
+
+def test_a_process_exits_while_the_collector_hangs(tmp_path, collector):
+    collector.answers.clear()
+    source = ONE_SLOT + "    run()\n    print('done')"
+    assert python(tmp_path, source, OTEL_EXPORTER_OTLP_TIMEOUT="600") == "done\n"
+    assert collector.spans
+
+
+def test_nothing_is_imported_unasked_and_the_users_own_providers_are_used(tmp_path):
+    source = """
+    import sys
+    run()
+    print(any(name.startswith("opentelemetry") for name in sys.modules))
+
+    from opentelemetry import metrics, trace
+    from opentelemetry.sdk.metrics import MeterProvider, export
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter
+
+    trace.set_tracer_provider(tracers := TracerProvider())
+    tracers.add_span_processor(BatchSpanProcessor(ConsoleSpanExporter()))
+    metrics.set_meter_provider(MeterProvider([reader := export.InMemoryMetricReader()]))
+    run()
+    print(reader.get_metrics_data().to_json())
+    """
+    output = python(tmp_path, ONE_SLOT + source)
+    assert output.startswith("False\n")
+    assert '"kfm.operation"' in output
+    assert '"kfm.latency_ms"' in output
+
+
+def test_the_global_provider_is_left_alone_and_the_key_is_logged(lab, monkeypatch, collector, caplog):
+    from opentelemetry import trace
+
+    with caplog.at_level(logging.INFO, "kfm_dagster"):
+        [result] = Pipeline(lab, monkeypatch).results(1)
+    wait_for(lambda: collector.spans, "the spans")
+    assert isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
+    assert result.attempt.key in caplog.text
+
+
+def test_a_wrong_setting_stops_no_run(lab, monkeypatch, caplog):
+    monkeypatch.setenv("OTEL_TRACES_EXPORTER", "nonesuch")
+    assert Pipeline(lab, monkeypatch).run(1, gives=kfm.TransientError()) == "failed"
+    assert Pipeline(lab, monkeypatch).run(1) == "published"
+    assert caplog.text.count("nonesuch for traces is not installed") == 1
+    assert "nonesuch" in tracing.export_problem()
+
+
+def test_the_probe_believes_only_the_exporters_result(collector, monkeypatch):
+    assert tracing.export_problem() is None
+    assert ([each.name for each in collector.spans], collector.total("kfm.probes")) == (["kfm.probe"], 1)
+    collector.status = 400
+    assert "did not accept" in tracing.export_problem()
+    monkeypatch.setenv("OTEL_SDK_DISABLED", "true")
+    assert "No exporter" in tracing.export_problem()
