@@ -1,7 +1,11 @@
 """Dagster assets that are safe to run twice. The names in `__all__` are public, and nothing else is."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    # To a type checker, an untyped decorator would make every asset untyped.
+    from kfm_dagster.plugin.decorator import asset as asset
 
 # Each name's module is imported on first use, so that a step pays only for what it needs.
 _HOMES = {

@@ -112,7 +112,7 @@ class Launcher:
         """Config that Dagster accepts. The step itself replays each slot with that slot's own."""
         with self.workspace.engine.session() as session:
             head = slots.state(session, slot).head
-            operation = history.operation(session, head and head.key)
+            operation = history.operation(session, head.key if head else None)
         today = (given or {}).get("config")
         record = operation.config if operation else {}
         return {"config": config.restored(record.get("", record), today)}
@@ -140,9 +140,9 @@ class Launcher:
         if all(each.ok for each in endings):
             endings[0] = replace(endings[0], ok=False, reason=f"{endings[0].reason} Then the run failed.")
         # Dagster keeps one error for a step: that of its first slot whose body raised one.
-        for index, each in enumerate(endings):
-            if each.reason.endswith(("was raised.", "run failed.")):
-                endings[index] = replace(each, error=_error(result, guarded=guarded))
+        for index, ending in enumerate(endings):
+            if ending.reason.endswith(("was raised.", "run failed.")):
+                endings[index] = replace(ending, error=_error(result, guarded=guarded))
                 break
         return endings
 

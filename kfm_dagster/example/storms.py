@@ -12,24 +12,30 @@ import kfm_dagster as kfm
 FILES = "StormEvents_details-ftp_v1.0_d{partition}_c{revision}.csv.gz"
 KANSAS = WEST, SOUTH, EAST, NORTH = (-102.1, 36.9, -94.4, 40.1)
 DOLLARS = {"": 1, "H": 100, "K": 1e3, "M": 1e6, "B": 1e9}
-COLUMNS = [
-    *("EVENT_ID", "STATE", "YEAR", "EVENT_TYPE", "CZ_NAME", "BEGIN_YEARMONTH", "BEGIN_DAY", "BEGIN_TIME"),
-    *("DEATHS_DIRECT", "INJURIES_DIRECT", "DAMAGE_PROPERTY", "BEGIN_LAT", "BEGIN_LON"),
-]
+WHOLE, DEGREES = ("a whole number", r"[0-9]+"), ("decimal degrees", r"(-?[0-9]*\.?[0-9]+)?")
+# The columns that are used, each with what its cells must be.
+COLUMNS = {
+    **dict.fromkeys(["EVENT_ID", "YEAR", "BEGIN_YEARMONTH", "BEGIN_DAY", "BEGIN_TIME"], WHOLE),
+    **dict.fromkeys(["DEATHS_DIRECT", "INJURIES_DIRECT"], WHOLE),
+    **dict.fromkeys(["BEGIN_LAT", "BEGIN_LON"], DEGREES),
+    **dict.fromkeys(["EVENT_TYPE", "CZ_NAME"], ("text", r"(?s).*")),
+    "STATE": ("a name in plain letters", r"[A-Za-z ]*"),
+    "DAMAGE_PROPERTY": ("an amount such as 2.5K", r"[0-9]*\.?[0-9]*[HKMBhkmb]?"),
+}
 OPEN_DATA = kfm.Governance(care_label="public", license="CC0-1.0", steward="Example data office")
 
 
 def assets(folder: Path, years: dg.PartitionsDefinition[str]) -> list[dg.AssetsDefinition]:
     yearly = {"partitions_def": years, "backfill_policy": dg.BackfillPolicy.single_run()}
 
-    @kfm.asset(source=kfm.Source(folder / FILES), gates=[has_noaa_columns], group_name="storms", **yearly)
+    @kfm.asset(source=kfm.Source(folder / FILES), gates=[in_noaa_format], group_name="storms", **yearly)
     def storms(step: kfm.Step) -> pd.DataFrame:
         """One year of NOAA Storm Events, as text, from the newest revision of its file."""
         try:
             events = pd.read_csv(step.source, dtype=str, index_col=False, skipinitialspace=True)
         except (ValueError, OSError, EOFError, zlib.error) as error:
             raise dg.Failure(f"{step.source.name} is not a gzipped CSV file in UTF-8: {error}") from None
-        events = events.apply(lambda column: column.str.strip())
+        events = events.dropna(how="all").apply(lambda column: column.str.strip())
         return events.rename(columns=lambda name: name.strip().upper())
 
     @kfm.asset(gates=[located_in_kansas], group_name="storms", **yearly)
@@ -99,10 +105,15 @@ def outside_kansas(events: pd.DataFrame) -> pd.Series:
     return (latitude < SOUTH) | (latitude > NORTH) | (longitude < WEST) | (longitude > EAST)
 
 
-def has_noaa_columns(events: pd.DataFrame) -> kfm.Verdict:
+def in_noaa_format(events: pd.DataFrame) -> kfm.Verdict:
     if missing := [name for name in COLUMNS if name not in events]:
         return kfm.Verdict(False, f"the first line must name, between commas, {', '.join(missing)}")
-    return kfm.Verdict(True, f"all {len(COLUMNS)} columns are there")
+    for name, (kind, pattern) in COLUMNS.items():
+        wrong = ~events[name].fillna("").str.fullmatch(pattern)
+        if count := int(wrong.sum()):
+            where = f"{count} of {len(events)} rows, the first being row {wrong.idxmax() + 1}"
+            return kfm.Verdict(False, f"{name} is not {kind} in {where}", failed_rows=count)
+    return kfm.Verdict(len(events) > 0, f"the file has {len(events)} rows")
 
 
 def located_in_kansas(events: pd.DataFrame) -> kfm.Verdict:

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from tests.cli.shell import PIPELINE, define, deliver, outcomes, run
@@ -110,3 +112,55 @@ def test_a_replay_names_the_column_that_has_the_clock_in_it(lab):
     assert "loaded_at" in ending["reason"]
     assert "not deterministic" in ending["reason"]
     assert lab.state("stamped").sequence == 1
+
+
+def test_time_windows_self_dependency_and_two_dimensions_are_built_and_replayed(lab):
+    define("""
+        days = dg.DailyPartitionsDefinition("2020-01-01", end_date="2020-01-04")
+        before = dg.TimeWindowPartitionMapping(start_offset=-1, end_offset=-1)
+        grid = dg.MultiPartitionsDefinition({"day": days, "side": dg.StaticPartitionsDefinition(["l", "r"])})
+
+        @kfm.asset(partitions_def=days, volatile=False)
+        def daily(context):
+            return int(context.partition_key[-1])
+
+        @kfm.asset(partitions_def=days, ins={"running": dg.AssetIn(partition_mapping=before)})
+        def running(daily, running):
+            return daily + (running or 0)
+
+        @kfm.asset(partitions_def=grid)
+        def sided(running):
+            return running
+    """)
+    assert len(outcomes("materialize")) == 12
+    assert lab.io.load("sided", "2020-01-03|r") == 6
+    replayed = outcomes("replay daily --partition-range 2020-01-02...2020-01-03")
+    assert replayed == {"daily[2020-01-02]": "replayed", "daily[2020-01-03]": "replayed"}
+
+
+def test_an_envelope_adds_its_dynamic_partition(lab):
+    define("""
+        parts = dg.DynamicPartitionsDefinition(name="parts")
+
+        @kfm.asset(source=kfm.EventSource(allow=["in"]), partitions_def=parts)
+        def named(step: kfm.Step):
+            return step.source.read_text()
+    """)
+    assert outcomes("materialize") == {"named": "skipped"}
+    lab.write("in/a.txt", "hello")
+    lab.write(
+        "e.json", '{"dataset_id": "named", "version": "v1", "source_uri": "in/a.txt", "partition": "a"}'
+    )
+    run("events submit e.json")
+    assert outcomes("materialize") == {"named[a]": "published"}
+
+
+def test_a_replay_needs_no_source(lab):
+    define(PIPELINE)
+    deliver("1_1", 2)
+    deliver("2_1", 3)
+    run("materialize raw")
+    shutil.rmtree("in")
+    assert outcomes("replay raw") == {"raw[1]": "replayed", "raw[2]": "replayed"}
+    assert len(lab.events()) == 2
+    assert "its snapshot stands in" in run("materialize raw")

@@ -31,14 +31,9 @@ def test_no_exact_position_of_the_real_places_gets_out(lab, shared):
     assert {h3.get_resolution(cell) for cell in cells.h3_cell} == {6}
 
     store = lab.engine.home / "store"
-    # All that we wrote, except the private artifacts and the ledger: copies, catalogues, events and lineage.
-    files = [
-        path
-        for path in lab.engine.home.rglob("*")
-        if path.is_file()
-        and not path.is_relative_to(store / "private/artifacts")
-        and "ledger.db" not in path.name
-    ]
+    # Only the artifacts and their working copies may hold positions. Even the ledger is searched.
+    private = (store / "private/artifacts", lab.engine.home / "scratch")
+    files = [p for p in lab.engine.home.rglob("*") if p.is_file() and not any(map(p.is_relative_to, private))]
     tables = [path for path in files if path.suffix == ".parquet"]
     assert [path.is_relative_to(store / "public") for path in tables] == [True]
     texts = [pd.read_parquet(path).to_csv() for path in tables]

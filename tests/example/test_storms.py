@@ -139,6 +139,9 @@ SAME = {
 }
 REFUSED = {
     "between commas": lambda text: text.replace(",", ";").encode(),
+    "STATE is not a name": lambda text: text.replace("KANSAS", "KANSAS.", 1).encode(),
+    "BEGIN_LON is not decimal": lambda text: text.replace(",-", ",\u2212").encode(),
+    "has 0 rows": lambda text: text.splitlines()[0].encode(),
     "UTF-8": lambda text: text.encode("utf-16"),
 }
 
