@@ -22,23 +22,28 @@ class JsonLinesSink:
         self.name = name
 
     def send(self, entry: OutboxEntry) -> None:
-        make_folder(self.path.parent)
-        with self.path.open("a+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            size = file.seek(0, os.SEEK_END)
-            start = _last_line_start(file.fileno(), size)
-            unfinished = os.pread(file.fileno(), len(_OURS), start)
-            if unfinished and _OURS.startswith(unfinished):
-                # A killed writer's line. It was never marked as sent, so it comes again.
-                file.truncate(start)
-            elif unfinished:
-                file.write(b"\n")
-            file.write(to_text(entry).encode() + b"\n")
-            file.flush()
-            fcntl.flock(file, fcntl.LOCK_UN)
-            os.fsync(file.fileno())
-        if not size:
-            sync(self.path.parent)
+        append_lines(self.path, to_text(entry).encode() + b"\n", _OURS)
+
+
+def append_lines(path: Path, lines: bytes, ours: bytes) -> None:
+    """Add whole lines durably. `ours` is how each of them starts."""
+    make_folder(path.parent)
+    with path.open("a+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        size = file.seek(0, os.SEEK_END)
+        start = _last_line_start(file.fileno(), size)
+        unfinished = os.pread(file.fileno(), len(ours), start)
+        if unfinished and ours.startswith(unfinished):
+            # A killed writer's line. It was never marked as sent, so it comes again.
+            file.truncate(start)
+        elif unfinished:
+            file.write(b"\n")
+        file.write(lines)
+        file.flush()
+        fcntl.flock(file, fcntl.LOCK_UN)
+        os.fsync(file.fileno())
+    if not size:
+        sync(path.parent)
 
 
 def _last_line_start(descriptor: int, end: int) -> int:

@@ -1,0 +1,138 @@
+"""Listings as DCAT, in Turtle: a dataset for each of ours, and a distribution for each public head.
+
+The whole file is written at every publication, so it is put together as text, which takes a small part
+of the time that rdflib's serializer does. Users' text enters only through `_text` and `quote`.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from email.utils import parseaddr
+from urllib.parse import quote
+
+from kfm_dagster.model.names import path_segment
+from kfm_dagster.provenance.listing import (
+    DESCRIPTION,
+    TITLE,
+    Extent,
+    Listing,
+    corners,
+    latest_about,
+    spdx_id,
+    union,
+)
+
+_PREFIXES = {
+    "dcat": "http://www.w3.org/ns/dcat#",
+    "dcterms": "http://purl.org/dc/terms/",
+    "foaf": "http://xmlns.com/foaf/0.1/",
+    "gsp": "http://www.opengis.net/ont/geosparql#",
+    "org": "http://www.w3.org/ns/org#",
+    "rdfs": "http://www.w3.org/2000/01/rdf-schema#",
+    "skos": "http://www.w3.org/2004/02/skos/core#",
+    "spdx": "http://spdx.org/rdf/terms#",
+    "vcard": "http://www.w3.org/2006/vcard/ns#",
+    "xsd": "http://www.w3.org/2001/XMLSchema#",
+}
+# A JSON string is also a Turtle string.
+_text = json.JSONEncoder(ensure_ascii=False).encode
+
+
+def turtle(datasets: Mapping[str, Sequence[Listing]], publisher: str | None, contact: str | None) -> str:
+    publishers = {name: latest_about(listings).publisher or publisher for name, listings in datasets.items()}
+    named = sorted({each for each in publishers.values() if each})
+    own = publisher or (named[0] if len(named) == 1 else None)
+    parts = [
+        "".join(f"@prefix {prefix}: <{iri}> .\n" for prefix, iri in _PREFIXES.items()),
+        _subject(
+            "<#catalog> a dcat:Catalog",
+            f"dcterms:title {_text(TITLE)}",
+            f"dcterms:description {_text(DESCRIPTION)}",
+            own and f"dcterms:publisher {_iri('publisher', own)}",
+            _contact(contact),
+            *(f"dcat:dataset {_iri('dataset', name)}" for name in datasets),
+        ),
+        *(_organization(each) for each in dict.fromkeys([own, *named]) if each),
+    ]
+    for name, listings in datasets.items():
+        parts += [_dataset(name, listings, publishers[name], contact), *map(_distribution, listings)]
+    return "\n".join(parts)
+
+
+def _dataset(name: str, listings: Sequence[Listing], publisher: str | None, contact: str | None) -> str:
+    about = latest_about(listings)
+    return _subject(
+        f"{_iri('dataset', name)} a dcat:Dataset",
+        f"dcterms:identifier {_text(name)}",
+        f"dcterms:title {_text(name)}",
+        f"dcterms:description {_text(about.description or name)}",
+        f'dcterms:modified "{max(each.at for each in listings).isoformat()}"^^xsd:dateTime',
+        publisher and f"dcterms:publisher {_iri('publisher', publisher)}",
+        _contact(about.contact or contact),
+        *(f"dcat:keyword {_text(each)}" for each in about.keywords),
+        *_coverage(union(each.extent for each in listings)),
+        *(f"dcat:distribution <{each.public_key}#distribution>" for each in listings),
+    )
+
+
+def _distribution(listing: Listing) -> str:
+    digest = listing.sha256.removeprefix("sha256:")
+    return _subject(
+        f"<{listing.public_key}#distribution> a dcat:Distribution",
+        f"dcterms:title {_text(str(listing.slot))}",
+        f'dcterms:modified "{listing.at.isoformat()}"^^xsd:dateTime',
+        _license(listing.about.license),
+        f"dcat:accessURL <{listing.public_key}>",
+        f"dcat:downloadURL <{listing.public_key}>",
+        f"dcat:mediaType <https://www.iana.org/assignments/media-types/{listing.media_type}>",
+        f'dcat:byteSize "{listing.size}"^^xsd:nonNegativeInteger',
+        "spdx:checksum [ a spdx:Checksum ; spdx:algorithm spdx:checksumAlgorithm_sha256 ; "
+        f'spdx:checksumValue "{digest}"^^xsd:hexBinary ]',
+    )
+
+
+def _organization(name: str) -> str:
+    return _subject(
+        f"{_iri('publisher', name)} a org:Organization",
+        f"foaf:name {_text(name)}",
+        f"skos:prefLabel {_text(name)}",
+    )
+
+
+def _contact(contact: str | None) -> str | None:
+    if not contact:
+        return None
+    name, address = parseaddr(contact)
+    if "@" not in address:
+        # DCAT-US asks every vcard:Kind for an email address.
+        return f"dcat:contactPoint [ vcard:fn {_text(contact)} ]"
+    mail = f"<mailto:{quote(address, safe='@+')}>"
+    return f"dcat:contactPoint [ a vcard:Kind ; vcard:fn {_text(name or address)} ; vcard:hasEmail {mail} ]"
+
+
+def _license(license: str | None) -> str | None:
+    if known := spdx_id(license):
+        return f"dcterms:license <https://spdx.org/licenses/{known}>"
+    return license and f"dcterms:license [ a dcterms:LicenseDocument ; rdfs:label {_text(license)} ]"
+
+
+def _coverage(extent: Extent) -> list[str]:
+    found = []
+    if extent.box:
+        ring = ", ".join(f"{x} {y}" for x, y in corners(extent.box))
+        found.append(
+            f'dcterms:spatial [ a dcterms:Location ; dcat:bbox "POLYGON(({ring}))"^^gsp:wktLiteral ]'
+        )
+    if extent.period:
+        start, end = (f'"{each.isoformat()}"^^xsd:dateTime' for each in extent.period)
+        found.append(
+            f"dcterms:temporal [ a dcterms:PeriodOfTime ; dcat:startDate {start} ; dcat:endDate {end} ]"
+        )
+    return found
+
+
+def _iri(kind: str, name: str) -> str:
+    return f"<#{kind}-{path_segment(name)}>"
+
+
+def _subject(*statements: str | None) -> str:
+    return " ;\n    ".join(filter(None, statements)) + " .\n"

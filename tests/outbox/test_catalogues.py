@@ -1,0 +1,65 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import dagster as dg
+import pandas as pd
+import rdflib
+
+import kfm_dagster as kfm
+from kfm_dagster.ledger import journal
+from kfm_dagster.outbox.catalogues import Catalogues
+from tests.lab import Lab
+
+
+def places(label="public", description="Places."):
+    @kfm.asset(
+        partitions_def=dg.StaticPartitionsDefinition(["a", "b"]),
+        governance=kfm.Governance(care_label=label, license="CC0-1.0", steward="Office"),
+        description=description,
+    )
+    def places():
+        return pd.DataFrame({"lat": [38.0, 39.0, 999.0, None], "lon": [-98.0, -97.0, -97.0, 1.0]})
+
+    return places
+
+
+def documents(lab):
+    public = lab.engine.store.public
+    return {blob.key: public.read(blob.key) for blob in public.list("") if not blob.key.startswith("data/")}
+
+
+def test_a_stricter_label_withdraws_the_whole_dataset(tmp_path, store_url):
+    lab = Lab(tmp_path, store_url=store_url)
+    for partition in "ab":
+        lab.run(places(), partition=partition)
+    assert json.loads(documents(lab)["stac/places/items/b.json"])["bbox"] == [-98, 38, -97, 39]
+    lab.run(places("restricted"), partition="a")
+    assert documents(lab) == {}
+
+
+def test_a_new_description_stays_text_and_rewrites_no_other_item(lab):
+    lab.run(places(), partition="a")
+    first = lab.engine.home / "store/public/stac/places/items/a.json"
+    written, text = first.stat().st_mtime_ns, 'Say """ \\ <x> ;\n. é'
+    lab.run(places(description=text), partition="b")
+    assert first.stat().st_mtime_ns == written
+    graph = rdflib.Graph().parse(data=documents(lab)["dcat.ttl"], format="turtle")
+    assert rdflib.Literal(text) in graph.objects(None, rdflib.DCTERMS.description)
+    assert not list(graph.objects(None, rdflib.DCTERMS.publisher))
+
+
+def test_concurrent_followers_rebuild_a_lost_catalogue(lab):
+    for partition in "ab":
+        lab.run(places(), partition=partition)
+    whole = documents(lab)
+    for key in whole:
+        lab.engine.store.public.delete(key)
+
+    def follow(which):
+        with lab.engine.session() as session:
+            Catalogues(None, None).follow([list(journal.entries(session))[which]], session, lab.engine.store)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(follow, [0, -1]))
+    assert len(whole) == 5
+    assert documents(lab) == whole
