@@ -61,7 +61,8 @@ def restore_command(workspace: Workspace, as_json: bool) -> None:
             )
         if restored.gaps or restored.damaged_files:
             say(
-                "If a backup has the files, put them back and restore again before anything runs. "
+                "If a backup has the files, put them back and restore into an empty ledger "
+                "before anything runs. "
                 "New entries will take those places, and any decision that was left out must be taken again."
             )
     workspace.context.exit(1 if restored.gaps or restored.damaged_files else 0)

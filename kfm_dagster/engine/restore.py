@@ -1,5 +1,6 @@
 """Rebuilding a ledger from the store's WAL. Nothing is announced, and no `on_publish` runs."""
 
+import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -8,16 +9,19 @@ from kfm_dagster.engine.checks.fault import REBUILD
 from kfm_dagster.engine.checks.ledger import readings
 from kfm_dagster.engine.checks.public import Copies
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.heads import publication_event
 from kfm_dagster.engine.wal import Wal
-from kfm_dagster.ledger import journal, revisions, slots, upkeep
+from kfm_dagster.ledger import history, journal, revisions, slots, upkeep
 from kfm_dagster.ledger.database import open_database, safe_url
 from kfm_dagster.ledger.session import Session
-from kfm_dagster.model import faults
+from kfm_dagster.model import clock, faults
+from kfm_dagster.model.delivery import Delivery
 from kfm_dagster.model.errors import LedgerError, Refused
-from kfm_dagster.model.journal import CONTROLS, Began, Decided, Entry, Event, Sealed, Settled
+from kfm_dagster.model.journal import CONTROLS, Began, Decided, Entry, Event, Run, Sealed, Settled
 from kfm_dagster.model.records import Outcome, Recipe, Slot
 from kfm_dagster.model.state import SlotState
-from kfm_dagster.outbox.mirror import WAL_PREFIX, read_wal, write_key
+from kfm_dagster.outbox.mirror import MIRROR, WAL_PREFIX, read_wal, write_key
+from kfm_dagster.outbox.public import public_key
 from kfm_dagster.outbox.receivers import Follower
 from kfm_dagster.store.store import Store
 
@@ -68,9 +72,11 @@ def restore(engine: Engine) -> Restored:
                 write_key(sealed.entry, store)
             if wanted:
                 raise LedgerError("The WAL changed while it was read. Nothing was restored; run this again.")
+            gaps, superseded = _left_out(wal, states)
+            for gap in gaps:
+                _keep_out_of_public(session, store, gap.slot, states[gap.slot])
             faults.reached("restore.before_commit")
         faults.reached("restore.committed")
-        gaps, superseded = _left_out(wal, states)
         _match_store(engine, session, {gap.slot for gap in gaps})
     return Restored(
         entries=count,
@@ -145,6 +151,31 @@ def _left_out(wal: Wal, states: dict[Slot, SlotState]) -> tuple[list[Gap], int]:
     return gaps, superseded
 
 
+def _keep_out_of_public(session: Session, store: Store, slot: Slot, state: SlotState) -> None:
+    """A head whose public copy has gone may have been withdrawn in the gap. Its next run decides anew."""
+    head = state.head
+    if not (head and head.artifact and head.public):
+        return
+    if store.public.exists(public_key(slot, head.artifact, store)):
+        return
+    event = Settled(
+        attempt=str(uuid.uuid4()),
+        run=Run(),
+        outcome=Outcome.RELABELLED,
+        reason="A gap in the WAL may hide a withdrawal, so it has no public copy until it is run again.",
+    )
+    entry = Entry(
+        slot=slot,
+        position=state.position + 1,
+        previous=state.hash,
+        at=clock.now(),
+        pipeline=state.pipeline,
+        event=publication_event(event, slot, state, history.operation(session, head.key), head.protection),
+    )
+    # It is mirrored only later, so that a restore which has the missing file need not follow it.
+    journal.write(session, state, Sealed.of(entry), [Delivery(MIRROR)])
+
+
 def _match_store(engine: Engine, session: Session, with_gaps: set[Slot]) -> None:
     store = engine.store
     erase_purged(session, store)
@@ -155,12 +186,6 @@ def _match_store(engine: Engine, session: Session, with_gaps: set[Slot]) -> None
     copies.remove_strays()
     for receiver in engine.receivers:
         if isinstance(receiver, Follower) and receiver.name == "catalogues":
-            for dataset in slots.datasets(session):
-                shown = [
-                    sealed
-                    for slot in slots.states(session, dataset)
-                    for sealed in journal.entries(session, slot)
-                    if receiver.wants(sealed.entry)
-                ]
-                if shown:
-                    receiver.follow(shown, session, store)
+            # It reads each slot from the ledger, so any one entry will do to name the slot.
+            named = (next(journal.entries(session, slot), None) for slot in slots.states(session))
+            receiver.follow([sealed for sealed in named if sealed], session, store)

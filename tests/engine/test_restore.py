@@ -9,7 +9,7 @@ from kfm_dagster.engine import decisions, rollback_plan
 from kfm_dagster.engine.restore import Gap, restore
 from kfm_dagster.engine.rollback import rollback
 from kfm_dagster.engine.snapshots import observe
-from kfm_dagster.engine.verify import verify
+from kfm_dagster.engine.verify import repair, verify
 from kfm_dagster.ledger import journal, revisions, slots
 from kfm_dagster.model.errors import LedgerError, Refused
 from kfm_dagster.outbox.mirror import write_wal
@@ -125,10 +125,17 @@ def test_a_gap_that_may_hide_a_stricter_label_puts_nothing_back_in_public(three)
     raw = three.definitions["raw"]
     three.definitions["raw"] = replace(raw, governance=replace(raw.governance, care_label="restricted"))
     three.run()
-    three.wal_files("Storm*")[1].unlink()
+    lost = three.wal_files("Storm*")[1]
+    content = lost.read_bytes()
+    lost.unlink()
     three.new_ledger()
     assert restore(three.engine).gaps
-    assert three.public() == []
+    repair(three.engine)
+    assert (three.public(), three.state().head.public, three.faults(dataset="raw")) == ([], False, [])
+    lost.write_bytes(content)
+    three.new_ledger()
+    assert restore(three.engine).gaps == []
+    assert (three.public(), three.state().head.protection.label) == ([], "restricted")
 
 
 def test_the_latest_snapshot_stands_in_and_a_file_that_was_withdrawn_unread_stays_so(tmp_path):
