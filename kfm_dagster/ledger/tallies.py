@@ -77,23 +77,20 @@ def successes(session: Session, window: Window, period: float, slow: float) -> l
 
 def failures(session: Session, window: Window) -> list[Failure]:
     """One for each operation that failed, however often, and that the slot's next success did not finish."""
-    later, success = attempts.alias(), attempts.alias()
-    # A duplicate ends a failure to resolve or to lock. It says nothing about a rejection or a divergence.
-    ends = sa.or_(
-        _among((*GOOD, Outcome.REPLAYED), later),
-        sa.and_(_A.outcome == Outcome.FAILED.value, later.c.outcome.not_in([each.value for each in BAD])),
+    success, slot = attempts.alias(), (_A.dataset, _A.partition)
+
+    def next_among(outcomes: Iterable[Outcome]) -> sa.ColumnElement[int]:
+        return sa.func.min(_A.id).filter(_among(outcomes)).over(partition_by=slot, order_by=_A.id.desc())
+
+    # A duplicate or a hold shows that a failure is over. It says nothing about a rejection or a divergence.
+    following = sa.case(
+        (_among([Outcome.FAILED]), next_among(sorted({*Outcome} - {*BAD, Outcome.FROZEN}))),
+        else_=next_among((*GOOD, Outcome.REPLAYED)),
     )
-    same_slot = sa.and_(later.c.dataset == _A.dataset, later.c.partition == _A.partition)
-    following = (
-        sa.select(later.c.id)
-        .where(same_slot, later.c.id > _A.id, ends, later.c.outcome != Outcome.FROZEN.value)
-        .order_by(later.c.id)
-        .limit(1)
-    )
+    failing_slots = sa.select(*slot).where(window.where, _among(BAD)).correlate(None)
     failed = (
-        sa.select(*(_A[name] for name in ("dataset", "partition", "key", "run_id", "at", "outcome")))
-        .add_columns(following.scalar_subquery().label("following"))
-        .where(window.where, _among(BAD))
+        sa.select(*slot, _A["key"], _A.run_id, _A.at, _A.outcome, following.label("following"))
+        .where(window.where, sa.tuple_(*slot).in_(failing_slots))
         .subquery()
     )
     finished = sa.and_(
@@ -102,7 +99,7 @@ def failures(session: Session, window: Window) -> list[Failure]:
     )
     query = (
         sa.select(sa.func.min(failed.c.at), _count(failed.c.outcome == Outcome.REJECTED.value))
-        .where(~sa.exists().where(finished))
+        .where(_among(BAD, failed), ~sa.exists().where(finished))
         .group_by(failed.c.dataset, failed.c.partition, failed.c.key, failed.c.following)
     )
     return [Failure(at, bool(rejections)) for at, rejections in session.execute(query)]

@@ -68,7 +68,7 @@ def _exporters(signal: Signal) -> list[Any]:
 
 def _resource() -> Resource:
     # Each process counts from zero, so each must be a series of its own.
-    ours = {
+    ours: dict[str, str | int] = {
         "service.name": "kfm-dagster",
         "service.instance.id": str(uuid.uuid4()),
         "process.pid": os.getpid(),

@@ -92,7 +92,9 @@ def _cause(condition: Condition, state: SlotState, trouble: Attempt | None) -> s
         return f"{'An earlier' if state.head else 'No'} version is served until a corrected one is published."
     checks = state.waiting.checks if state.waiting else state.checks
     failing = (each for each in checks if each.fails("hold" if condition is Condition.HELD else "reject"))
-    said = "; ".join(f"{each.verdict.message.rstrip('.') or 'it fails'} ({each.gate})" for each in failing)
+    said = ". ".join(
+        f"The {each.gate} check says: {each.verdict.message.rstrip('.') or 'it fails'}" for each in failing
+    )
     if state.head is None:
         return f"{said}. Nothing is published yet."
     if state.waiting and not state.waiting.operation.artifact.same_content(state.artifact):
