@@ -15,7 +15,6 @@ from tests.servers import wait_for
 
 YEARS = ["1950", "1956", "1965"]
 ORDERS = 3
-SETTINGS = "telemetry: {enabled: false}\nrun_coordinator: {module: dagster, class: DefaultRunCoordinator}"
 # Each order of arrival has a folder and two assets of its own, and one daemon serves them all.
 DEFINITIONS = f"""
     import dagster as dg, kfm_dagster as kfm
@@ -51,7 +50,7 @@ DEFINITIONS = f"""
 
 @contextmanager
 def daemon(lab):
-    home = lab.write("dagster/dagster.yaml", SETTINGS).parent
+    home = lab.write("dagster/dagster.yaml", "telemetry: {enabled: false}").parent
     with dg.DagsterInstance.from_config(str(home)) as instance:
         process = subprocess.Popen(
             [
@@ -93,7 +92,8 @@ def test_under_a_real_daemon_any_order_of_drops_ends_as_one_clean_run_does(lab, 
     lab.run(*runpy.run_path("definitions.py")["pipeline"]("clean"), span=(YEARS[0], YEARS[-1]))
     clean = checksums(lab, "clean")
 
-    shuffler = random.Random(7)
+    # With this seed one order starts with both old revisions, and another with both new ones.
+    shuffler = random.Random(128)
     orders = {f"order{n}": shuffler.sample(files * 2, 10) for n in range(ORDERS)}
     with daemon(lab) as instance:
 
