@@ -38,7 +38,7 @@ def _add_entity(graph: Graph, node: Node) -> None:
         entity,
         (RDFS.label, str(node)),
         (KFM.uri if node.kind == "source" else KFM.dataset, node.name),
-        (KFM.partition, node.partition),
+        (KFM["partition"], node.partition),
         (KFM.version, node.version),
         (KFM.revision, node.revision),
         (KFM.careLabel, node.care_label and node.care_label.value),

@@ -30,7 +30,7 @@ def project(shared, tmp_path_factory):
         import dagster as dg, kfm_dagster as kfm
         from kfm_dagster.example.definitions import build
         example = build(home="{folder}/home", source="{folder}/in")
-        io = kfm.IdempotentIOManager(home="{folder}/home", publisher="Data office", contact="data@example.org")
+        io = kfm.IdempotentIOManager(home="{folder}/home", publisher="Office", contact="data@example.org")
         defs = dg.Definitions(assets=example.assets, resources={{"io_manager": io}})
         """,
     )
