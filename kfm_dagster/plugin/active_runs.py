@@ -38,7 +38,7 @@ def busy(
     for run in active_runs(instance):
         keys = run.asset_selection
         if keys is None and repository.has_job(run.job_name):
-            keys = repository.get_job(run.job_name).asset_layer.executable_asset_keys
+            keys = set(repository.get_job(run.job_name).asset_layer.executable_asset_keys)
         for key in datasets.keys() & (keys or ()):
             found[datasets[key]].update(_partitions(run, project.graph.spec(key), instance))
     return found

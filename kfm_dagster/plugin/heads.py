@@ -21,7 +21,7 @@ def report_heads(
 ) -> list[Slot]:
     """Report those of the slots, or of all, whose head Dagster has not heard of. Gives the ones reported."""
     running = {run.run_id for run in active_runs(instance)} if slots is None else set()
-    reported = []
+    reported: list[Slot] = []
     for dataset in project.keys:
         with project.engine.session() as session:
             if slots is None:

@@ -44,8 +44,7 @@ def sensors(
         queue_url: An SQS queue of envelopes and S3 notifications, which gets a sensor too.
         minimum_interval_seconds: The pause between a sensor's ticks.
     """
-    config = run_config.to_config_dict() if isinstance(run_config, dg.RunConfig) else run_config
-    watched = _Watched.of(assets, config or {}, queue_url or "")
+    watched = _Watched.of(assets, dg.RunRequest(run_config=run_config).run_config, queue_url or "")
 
     def sensor(job: str, tick: Callable[[dg.SensorEvaluationContext], Any], **more: Any) -> Any:
         return dg.sensor(
