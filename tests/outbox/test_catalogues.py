@@ -63,3 +63,18 @@ def test_concurrent_followers_rebuild_a_lost_catalogue(lab):
         list(pool.map(follow, [0, -1]))
     assert len(whole) == 5
     assert documents(lab) == whole
+
+
+def test_nothing_names_an_input_that_was_withdrawn(lab):
+    @kfm.asset(governance=kfm.Governance(care_label="public", license="MIT", steward="Office"))
+    def count(places: dict):
+        """A count."""
+        return len(places)
+
+    for partition in "ab":
+        lab.run(places(), partition=partition)
+    lab.run(places(), count, selection=[count])
+    assert documents(lab)["stac/count/items/_.json"].count(b"derived_from") == 2
+    lab.run(places("restricted"), partition="a")
+    assert "stac/count/items/_.json" in documents(lab)
+    assert b"places" not in b"".join(documents(lab).values())
