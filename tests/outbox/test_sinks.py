@@ -1,0 +1,138 @@
+import hashlib
+import hmac
+import json
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from datetime import timedelta
+
+import boto3
+import dagster as dg
+import pytest
+from moto.server import ThreadedMotoServer
+
+import kfm_dagster as kfm
+from kfm_dagster.engine.core import Engine
+from kfm_dagster.model import clock
+from kfm_dagster.model.errors import Refused, UsageError
+from kfm_dagster.model.text import to_text
+from tests.outbox.sending import ENTRY, holding_back, numbered, publish, rows, serving
+
+
+def ids_in(path):
+    return [json.loads(line).get("outbox_id") for line in path.read_text().splitlines()]
+
+
+def test_writers_that_share_a_file_keep_their_lines_whole(tmp_path):
+    path = tmp_path / "new" / "events.jsonl"
+    entries = [replace(each, payload={"long": "x" * 50_000}) for each in numbered(24)]
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(lambda entry: kfm.JsonLinesSink(path).send(entry), entries))
+    assert sorted(ids_in(path)) == sorted(each.outbox_id for each in entries)
+
+
+@pytest.mark.parametrize("kept", [3, 40, 9000])
+def test_a_line_torn_by_a_kill_is_removed(tmp_path, kept):
+    path = tmp_path / "events.jsonl"
+    path.write_text(to_text(ENTRY) + "\n" + to_text(replace(ENTRY, payload={"long": "x" * 10_000}))[:kept])
+    kfm.JsonLinesSink(path).send(replace(ENTRY, outbox_id="next"))
+    assert ids_in(path) == ["id-1", "next"]
+
+
+def test_somebody_elses_last_line_is_kept(tmp_path):
+    path = tmp_path / "events.jsonl"
+    path.write_text('{"theirs": 1}')
+    kfm.JsonLinesSink(path).send(ENTRY)
+    assert ids_in(path) == [None, "id-1"]
+
+
+def test_a_webhook_request_is_signed_and_can_be_verified(monkeypatch):
+    seen = []
+
+    def answer(request, body):
+        seen.append((body, dict(request.headers)))
+        return 204, {}, b""
+
+    with serving(answer) as url:
+        sink = kfm.WebhookSink(url, secret=dg.EnvVar("HOOK_SECRET"))
+        with pytest.raises(UsageError, match="secret is not set"):
+            sink.send(ENTRY)
+        monkeypatch.setenv("HOOK_SECRET", "hush")
+        sink.send(ENTRY)
+    ((body, headers),) = seen
+    parts = dict(each.split("=") for each in headers["KFM-Signature"].split(","))
+    assert parts["v1"] == hmac.new(b"hush", f"{parts['t']}.".encode() + body, hashlib.sha256).hexdigest()
+    assert headers["Idempotency-Key"] == "id-1"
+    assert kfm.WebhookSink.verify(body, headers, secret="hush") == ENTRY
+    for bad in [(body + b" ", headers, "hush"), (body, {}, "hush"), (body, headers, "other")]:
+        with pytest.raises(Refused, match="missing or wrong"):
+            kfm.WebhookSink.verify(*bad[:2], secret=bad[2])
+    late = clock.now() + timedelta(minutes=6)
+    monkeypatch.setattr(clock, "now", lambda: late)
+    with pytest.raises(Refused, match="five minutes"):
+        kfm.WebhookSink.verify(body, headers, secret="hush")
+
+
+@pytest.mark.parametrize(
+    ("status", "ends"), [(400, "failed"), (307, "failed"), (429, "pending"), (503, "pending")]
+)
+def test_a_webhooks_status_decides_and_is_all_that_is_recorded(tmp_path, status, ends):
+    paths = []
+
+    def answer(request, _):
+        paths.append(request.path)
+        return status, {"Location": "/elsewhere", "Retry-After": 120}, b"hush"
+
+    with serving(answer) as url:
+        sink = kfm.WebhookSink(f"{url}/hush", secret="hush")
+        engine = Engine(home=tmp_path, sinks=[sink])
+        publish(holding_back(engine), 1)
+        engine.deliver(seconds=None)
+    (row,) = rows(engine, "webhook")
+    assert (paths, row.status, row.attempt) == (["/hush"], ends, 1)
+    assert f"HTTP {status}" in row.last_error
+    assert "hush" not in row.last_error + repr(sink)
+    assert (row.not_before > clock.now().timestamp() + 60) == (ends == "pending")
+
+
+def test_a_webhook_that_has_gone_spends_no_attempt(tmp_path):
+    with serving(None) as url:
+        engine = Engine(home=tmp_path, sinks=[kfm.WebhookSink(url, secret="hush")])
+    publish(holding_back(engine), 1)
+    engine.deliver(seconds=None)
+    (row,) = rows(engine, "webhook")
+    assert (row.status, row.attempt) == ("pending", 0)
+    assert "cannot be reached" in row.last_error
+
+
+@pytest.fixture(scope="module")
+def moto():
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    yield f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    server.stop()
+
+
+@pytest.mark.parametrize("fifo", [False, True])
+@pytest.mark.parametrize("service", ["sqs", "sns"])
+def test_queues_and_topics_get_each_slot_as_a_group(moto, monkeypatch, service, fifo):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", moto)
+    sqs, name = boto3.client("sqs"), service + ".fifo" * fifo
+    queue = sqs.create_queue(QueueName=name, Attributes={"FifoQueue": "true"} if fifo else {})["QueueUrl"]
+    sink = kfm.SqsSink(queue)
+    if service == "sns":
+        sns = boto3.client("sns")
+        topic = sns.create_topic(Name=name, Attributes={"FifoTopic": "true"} if fifo else {})["TopicArn"]
+        arn = sqs.get_queue_attributes(QueueUrl=queue, AttributeNames=["QueueArn"])["Attributes"]["QueueArn"]
+        sns.subscribe(TopicArn=topic, Protocol="sqs", Endpoint=arn, Attributes={"RawMessageDelivery": "true"})
+        sink = kfm.SnsSink(topic)
+    first, second, third = numbered(3)
+    for entry in (first, first, second, replace(third, partition="é " * 100)):
+        sink.send(entry)
+
+    got = sqs.receive_message(QueueUrl=queue, MaxNumberOfMessages=10, AttributeNames=["All"])["Messages"]
+    ids = [json.loads(each["Body"])["outbox_id"] for each in got]
+    assert ids == ["id-0"] * (not fifo) + ["id-0", "id-1", "id-2"]
+    if fifo:
+        one, same, other = (each["Attributes"]["MessageGroupId"] for each in got)
+        assert one == same != other
+        assert len(other) <= 128
