@@ -91,3 +91,15 @@ def each_lab(tmp_path, monkeypatch, ledger_url):
 
     monkeypatch.chdir(tmp_path)
     return Lab(tmp_path, ledger_url=ledger_url)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fail-on-skip", action="store_true", help="Count a skipped test as failed.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--fail-on-skip"):
+        report.outcome = "failed"
+    return report

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from kfm_dagster.engine.receivers import built_in
 from kfm_dagster.ledger import history, journal
 from kfm_dagster.ledger.database import open_database, safe_url
 from kfm_dagster.ledger.session import Session
@@ -20,9 +19,13 @@ from kfm_dagster.model.records import Artifact, Publication, Slot
 from kfm_dagster.model.retries import Retry
 from kfm_dagster.model.state import SlotState
 from kfm_dagster.outbox.announcements import announcements
+from kfm_dagster.outbox.catalogues import Catalogues
 from kfm_dagster.outbox.dispatcher import dispatch
-from kfm_dagster.outbox.mirror import WAL_PREFIX
+from kfm_dagster.outbox.lineage import Lineage
+from kfm_dagster.outbox.mirror import WAL_PREFIX, Mirror
+from kfm_dagster.outbox.public import PublicCopies
 from kfm_dagster.outbox.receivers import Follower, Sink
+from kfm_dagster.outbox.sinks.json_lines import JsonLinesSink
 from kfm_dagster.store.aws import default_client
 from kfm_dagster.store.store import Store
 from kfm_dagster.telemetry.objectives import Objectives
@@ -39,7 +42,7 @@ class Engine:
     ledger_url: str = ""
     store_url: str = ""
     public_url: str | None = None
-    s3_client: Callable[[], Any] = lambda: default_client("s3")
+    s3_client: Callable[[], Any] = field(default_factory=lambda: cache(lambda: default_client("s3")))
     allow_pickle: bool = False
     sinks: Sequence[Sink | Follower] | None = None
     retry: Retry | None = None
@@ -64,7 +67,15 @@ class Engine:
 
     @cached_property
     def receivers(self) -> tuple[Sink | Follower, ...]:
-        found = (*built_in(self.home, self.sinks is None, self.publisher, self.contact), *(self.sinks or ()))
+        """In the order in which they are served."""
+        sinks = [JsonLinesSink(self.home / "events.jsonl")] if self.sinks is None else self.sinks
+        found = (
+            PublicCopies(),
+            Mirror(),
+            Catalogues(self.publisher, self.contact),
+            Lineage(self.home),
+            *sinks,
+        )
         for each in found:
             if not isinstance(each, Sink | Follower):
                 raise UsageError(

@@ -104,7 +104,9 @@ def _approve(turn: Turn, waiting: Waiting, asked: Asked) -> Result:
     shown = {check.gate: check.verdict.message for check in waiting.checks}
     held = (check for check in judgment.checks if check.fails("hold"))
     unseen = any(not shown.get(each.gate, "").startswith(each.verdict.message.rstrip(".")) for each in held)
-    if judgment.refusal is Outcome.REJECTED or unseen or turn.protection != waiting.protection:
+    if judgment.refusal and (
+        judgment.refusal is Outcome.REJECTED or unseen or turn.protection != waiting.protection
+    ):
         reason = refuse(turn, Derived(operation), judgment).attempt.reason
         raise Refused(
             f"Nothing was approved, since today's rules say otherwise than what was shown. {reason}"

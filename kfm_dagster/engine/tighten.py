@@ -2,6 +2,7 @@
 
 import uuid
 
+from kfm_dagster.engine.core import QUICKLY
 from kfm_dagster.engine.heads import publication_event
 from kfm_dagster.engine.judge import approved
 from kfm_dagster.engine.turn import Turn
@@ -14,33 +15,40 @@ from kfm_dagster.model.journal import Settled
 from kfm_dagster.model.labels import Label, Protection, combined
 from kfm_dagster.model.records import Outcome, Slot
 from kfm_dagster.model.state import SlotState
+from kfm_dagster.outbox.dispatcher import dispatch
 from kfm_dagster.outbox.public import reconcile
 
 
 def tighten(turn: Turn, inherited: Protection, envelope: Label | None) -> None:
-    definition = turn.definition
-    stricter = tightening(definition, turn.state, inherited, envelope)
-    if stricter:
+    definition, engine, changed = turn.definition, turn.engine, []
+    if stricter := tightening(definition, turn.state, inherited, envelope):
         with turn.transaction():
             turn.append(_relabel(turn, turn.slot, turn.state, stricter))
         turn.tightened = True
-        faults.reached("tightened")
-        reconcile(turn.session, turn.engine.store, turn.slot)
+        changed.append(turn.slot)
     # A declaration holds for the whole dataset, so its other public slots do not wait for their own runs.
     if stricter or definition.protection.label in (Label.SENSITIVE, Label.RESTRICTED):
-        for slot in slots.public(turn.session, definition.dataset):
-            _tighten_other(turn, slot)
+        changed += [
+            slot for slot in slots.public(turn.session, definition.dataset) if _tighten_other(turn, slot)
+        ]
+    if changed:
+        faults.reached("tightened")
+        # The catalogues and the WAL must not wait for a body that may take hours.
+        dispatch(turn.session, engine.store, engine.receivers, slots=changed, seconds=QUICKLY)
+        for slot in changed:
+            # The dispatcher only records a failure, and a copy that cannot be removed must fail the step.
+            reconcile(turn.session, engine.store, slot)
 
 
-def _tighten_other(turn: Turn, slot: Slot) -> None:
+def _tighten_other(turn: Turn, slot: Slot) -> bool:
     session, nothing = turn.session, Protection()
     if slot == turn.slot or not tightening(turn.definition, slots.state(session, slot), nothing, None):
-        return
+        return False
     with session.transaction():
         _, state = slots.raise_fence(session, slot)
         if stricter := tightening(turn.definition, state, nothing, None):
             turn.engine.append(session, slot, state, _relabel(turn, slot, state, stricter))
-    reconcile(session, turn.engine.store, slot)
+    return True
 
 
 def tightening(

@@ -210,3 +210,17 @@ def test_fair_care_lists_all_that_is_missing(lab):
     said = lab.run(bare, ok=False).checks["fair_care"].description
     assert all(word in said for word in ("description", "licen", "steward"))
     assert lab.public() == []
+
+
+def test_a_stricter_label_reaches_the_catalogues_and_the_wal_before_the_body_runs(lab):
+    store, seen = lab.engine.store, []
+
+    @kfm.asset(name="sites", description="Sites.", governance=governed("restricted"), code_version="2")
+    def slow():
+        wal = b"".join(store.private.read(blob.key) for blob in store.private.list("provenance/wal/"))
+        seen.append((list(store.public.list("")), b"restricted" in wal))
+        return SITES
+
+    lab.run(sites("public"))
+    lab.run(slow)
+    assert seen == [([], True)]

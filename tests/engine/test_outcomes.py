@@ -116,7 +116,9 @@ def test_a_missing_source_is_named(lab, chain):
     assert "No file fits in/v{revision}.txt for raw" in lab.run(*chain, ok=False).error
 
 
-@pytest.mark.parametrize("harm", [Path.unlink, lambda path: path.write_bytes(b'"hxil"')])
+@pytest.mark.parametrize(
+    "harm", [Path.unlink, lambda path: path.write_bytes(b'"hxil"')], ids=["deleted", "overwritten"]
+)
 def test_a_lost_or_damaged_artifact_is_rebuilt(each_lab, chain, harm):
     each_lab.write("in/v1.txt", "hail storm")
     each_lab.run(*chain)
