@@ -24,7 +24,7 @@ class LedgerUnreachable(LedgerError, TransientError):
 
 
 class Database:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, *, upgrade: bool = True) -> None:
         self._name = safe_url(url)
         try:
             self.dialect = _dialect(_parse(url))
@@ -33,7 +33,7 @@ class Database:
         # The stores whose history this ledger is known to hold.
         self.matched_stores: set[str] = set()
         with self.session() as session:
-            if _revision(session) != REVISION:
+            if upgrade and _revision(session) != REVISION:
                 with session.locked(["migrations"], wait=600), session.transaction():
                     self._upgrade(session)
 
@@ -46,6 +46,11 @@ class Database:
             raise LedgerUnreachable(f"The ledger at {self._name} cannot be reached: {cause}") from None
         with connection:
             yield Session(self.dialect, connection)
+
+    def revision(self) -> str | None:
+        """The ledger's format, or None if it has no tables yet."""
+        with self.session() as session:
+            return _revision(session)
 
     def _upgrade(self, session: Session) -> None:
         from alembic import command
