@@ -37,7 +37,7 @@ def run(engine: Engine, works: Sequence[Work], known_partitions: Collection[str]
         works = [_in_backfill(work) for work in works]
     try:
         scan_error = _observe(engine, works, known_partitions)
-        return [_run_slot(engine, work, scan_error) for work in works]
+        return [run_slot(engine, work, scan_error) for work in works]
     finally:
         faults.reached("unlocked")
         # What is not delivered now stays in the outbox, so this must not hide how the slots ended.
@@ -77,7 +77,7 @@ def _observe(engine: Engine, works: Sequence[Work], known: Collection[str]) -> E
     return None
 
 
-def _run_slot(engine: Engine, work: Work, scan_error: Exception | None) -> Result:
+def run_slot(engine: Engine, work: Work, scan_error: Exception | None = None) -> Result:
     try:
         return _STARTS.call(lambda: _take_turn(engine, work, scan_error))
     except _Again as last:

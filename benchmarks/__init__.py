@@ -1,0 +1,1 @@
+"""Measurements beside the peers. docs/performance.md gives the method."""
