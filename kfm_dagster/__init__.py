@@ -20,6 +20,7 @@ _HOMES = {
     "H3Mask": "governance.mask",
     "IdempotentIOManager": "plugin.io_manager",
     "JsonSchema": "gates.json_schema",
+    "KfmComponent": "plugin.component",
     "KfmError": "model.errors",
     "Retry": "model.retries",
     "Shacl": "gates.shacl",

@@ -23,6 +23,7 @@ from kfm_dagster.plugin.event_log import CHECKSUM
 from kfm_dagster.plugin.graph import Graph, partitions_of
 from kfm_dagster.plugin.io_manager import IdempotentIOManager, engine_of
 from kfm_dagster.plugin.loading import PromisedInput
+from kfm_dagster.plugin.placement import warn_if_misplaced
 from kfm_dagster.plugin.plain import AlreadyPublished
 from kfm_dagster.plugin.upstreams import Upstreams
 
@@ -40,6 +41,7 @@ def execute(
     graph = Graph.of_job(context.job_def)
     definition = definition_of(graph.assets(key), graph.spec(key))
     step = _Step(engine_of(manager), graph, context, key, definition)
+    warn_if_misplaced(step.engine, context.job_def, context.instance, context.log)
     if key in context.selected_asset_keys:
         yield from step.materialize(declared, values)
     else:

@@ -16,6 +16,7 @@ from kfm_dagster.model.records import Input, Outcome, Slot
 from kfm_dagster.plugin import metadata, reporting, tags
 from kfm_dagster.plugin.declaration import dataset_id, definition_of
 from kfm_dagster.plugin.graph import Graph
+from kfm_dagster.plugin.placement import warn_if_misplaced
 from kfm_dagster.plugin.upstreams import Upstreams
 
 # What a step has loaded from the ledger, by argument and slot.
@@ -46,6 +47,7 @@ def publish(engine: Engine, context: dg.OutputContext, value: Any, reads: Reads)
             for key, item in values.items()
         ]
     else:
+        warn_if_misplaced(engine, step.job_def, step.instance, context.log)
         graph, key, run = Graph.of_job(step.job_def), context.asset_key, step.dagster_run
         definition = definition_of(graph.assets(key), graph.spec(key))
         upstreams = Upstreams(

@@ -25,6 +25,7 @@ from kfm_dagster.store.aws import default_client
 
 # How long a tick goes on with work that the next one can finish.
 TICK_SECONDS = 20.0
+_INTERVAL_SECONDS = 30
 
 
 def sensors(
@@ -33,7 +34,7 @@ def sensors(
     name: str = "kfm",
     run_config: Mapping[str, Any] | dg.RunConfig | None = None,
     queue_url: str | None = None,
-    minimum_interval_seconds: int = 30,
+    minimum_interval_seconds: int = _INTERVAL_SECONDS,
 ) -> list[dg.SensorDefinition]:
     """The sensors that these assets need: to ask for runs, deliver the outbox and report heads to Dagster.
 
@@ -45,7 +46,16 @@ def sensors(
         minimum_interval_seconds: The pause between a sensor's ticks.
     """
     watched = _Watched.of(assets, dg.RunRequest(run_config=run_config).run_config, queue_url or "")
+    return _sensors(watched, name, minimum_interval_seconds)
 
+
+def sensors_of_all(io_manager_key: str, queue_url: str | None) -> list[dg.SensorDefinition]:
+    """The same for every asset on an IO manager, since a component cannot see the assets beside it."""
+    name = "kfm" if io_manager_key == "io_manager" else f"kfm_{io_manager_key}"
+    return _sensors(_Watched(None, io_manager_key, {}, queue_url or ""), name, _INTERVAL_SECONDS)
+
+
+def _sensors(watched: "_Watched", name: str, minimum_interval_seconds: int) -> list[dg.SensorDefinition]:
     def sensor(job: str, tick: Callable[[dg.SensorEvaluationContext], Any], **more: Any) -> Any:
         return dg.sensor(
             name=f"{name}_{job}",
@@ -61,13 +71,13 @@ def sensors(
         sensor("sources", watched.ask_for_runs, asset_selection=dg.AssetSelection.all()),
         sensor("outbox", watched.deliver),
         sensor("heads", watched.report_heads),
-        *([sensor("queue", watched.read_queue)] if queue_url else []),
+        *([sensor("queue", watched.read_queue)] if watched.queue_url else []),
     ]
 
 
 @dataclass(frozen=True)
 class _Watched:
-    assets: Sequence[dg.AssetsDefinition]
+    assets: Sequence[dg.AssetsDefinition] | None
     io_manager_key: str
     run_config: Mapping[str, Any]
     queue_url: str
@@ -96,9 +106,13 @@ class _Watched:
         """Asks for a run wherever the ledger shows work to do."""
         project = self._project(context)
         assert context.repository_def
+        datasets = self._datasets(project)
+        if self.assets is None:
+            # A plain asset may send mail or drop a table, so it runs unasked only if someone listed it.
+            datasets = [each for each in datasets if project.graph.is_decorated(project.keys[each])]
         tick = Tick(
             project=project,
-            datasets=self._datasets(project),
+            datasets=datasets,
             instance=context.instance,
             repository=context.repository_def,
             run_config=self.run_config,
@@ -153,6 +167,8 @@ class _Watched:
 
     def _datasets(self, project: Project) -> list[str]:
         """An asset that has been given another key since is known by its op."""
+        if self.assets is None:
+            return list(project.keys)
         keys = {key for each in self.assets for key in each.keys}
         moved = {id(each.node_def) for each in self.assets if not each.keys & set(project.keys.values())}
         return [
