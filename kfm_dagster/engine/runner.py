@@ -13,9 +13,11 @@ from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.lifecycle import operate
 from kfm_dagster.engine.turn import new_turn
 from kfm_dagster.engine.work import Result, Work
+from kfm_dagster.ledger import history
 from kfm_dagster.ledger.database import LedgerUnreachable
 from kfm_dagster.model import faults
 from kfm_dagster.model.errors import InputsMoved, LockLost
+from kfm_dagster.model.records import Operation, Slot
 from kfm_dagster.model.retries import Retry
 from kfm_dagster.telemetry import tracing
 
@@ -37,7 +39,8 @@ def run(engine: Engine, works: Sequence[Work], known_partitions: Collection[str]
         works = [_in_backfill(work) for work in works]
     try:
         scan_error = _observe(engine, works, known_partitions)
-        return [run_slot(engine, work, scan_error) for work in works]
+        heads = _look_up_heads(engine, works)
+        return [run_slot(engine, work, scan_error, heads.get(work.slot)) for work in works]
     finally:
         faults.reached("unlocked")
         # What is not delivered now stays in the outbox, so this must not hide how the slots ended.
@@ -77,19 +80,32 @@ def _observe(engine: Engine, works: Sequence[Work], known: Collection[str]) -> E
     return None
 
 
-def run_slot(engine: Engine, work: Work, scan_error: Exception | None = None) -> Result:
+def _look_up_heads(engine: Engine, works: Sequence[Work]) -> dict[Slot, Operation]:
+    """What a range's duplicates will turn out to be, in bulk. Each is still confirmed under its lock."""
+    if len(works) > 1:
+        # The slots wait for a ledger that is away.
+        with suppress(LedgerUnreachable, sa.exc.DBAPIError), engine.session() as session:
+            return history.head_operations(session, (work.slot for work in works))
+    return {}
+
+
+def run_slot(
+    engine: Engine, work: Work, scan_error: Exception | None = None, known: Operation | None = None
+) -> Result:
     try:
-        return _STARTS.call(lambda: _take_turn(engine, work, scan_error))
+        return _STARTS.call(lambda: _take_turn(engine, work, scan_error, known))
     except _Again as last:
         return last.result
 
 
-def _take_turn(engine: Engine, work: Work, scan_error: Exception | None) -> Result:
+def _take_turn(engine: Engine, work: Work, scan_error: Exception | None, known: Operation | None) -> Result:
     slot = work.slot
     with (
         tracing.span("kfm.operation", dataset=slot.dataset, partition=slot.partition),
         new_turn(engine, work.definition, slot, work.run) as turn,
     ):
+        if known:
+            turn.know(known)
         refusal = None
         try:
             refusal = None if work.replay else wait_for_canary(turn)

@@ -84,6 +84,10 @@ class Turn:
             self._operations[key] = history.operation(self.session, key)
         return self._operations[key]
 
+    def know(self, operation: Operation) -> None:
+        """Spare a look-up. An operation never changes, so it may have been read before the lock was taken."""
+        self._operations[operation.key] = operation
+
     @property
     def head_operation(self) -> Operation | None:
         return self.operation(self.state.head.key) if self.state.head else None
@@ -110,7 +114,7 @@ class Turn:
     def append(self, event: Event) -> None:
         self.state = self.engine.append(self.session, self.slot, self.state, event, self.definition.pipeline)
         if isinstance(event, Settled) and event.operation:
-            self._operations[event.operation.key] = event.operation
+            self.know(event.operation)
 
     def begin(self, *, replay: bool = False) -> None:
         """Journal that the body is about to run. Call it inside a transaction."""

@@ -1,6 +1,6 @@
 """Reading operations and publications."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from itertools import groupby
 
@@ -26,6 +26,9 @@ _LATEST = (
     .where(slots.c.dataset == sa.bindparam("d"))
 )
 _SOME_LATEST = _LATEST.where(slots.c.partition.in_(sa.bindparam("partitions", expanding=True)))
+_SOME_HEADS = _SOME_LATEST.join(operations, operations.c.key == publications.c.key).with_only_columns(
+    operations.c.record
+)
 
 
 def operation(session: Session, key: str | None) -> Operation | None:
@@ -35,12 +38,20 @@ def operation(session: Session, key: str | None) -> Operation | None:
 
 def latest(session: Session, wanted: Iterable[Slot]) -> dict[Slot, Publication]:
     """Each slot's latest publication, which may have taken its head away. Slots with none are left out."""
-    found: list[Publication] = []
+    return {each.slot: each for some in _in_chunks(wanted) for each in _read(session, _SOME_LATEST, some)}
+
+
+def head_operations(session: Session, wanted: Iterable[Slot]) -> dict[Slot, Operation]:
+    """The operation behind each slot's head. Slots with no head are left out."""
+    texts = (text for some in _in_chunks(wanted) for text in session.execute(_SOME_HEADS, some).scalars())
+    return {each.recipe.slot: each for each in (from_text(Operation, text) for text in texts)}
+
+
+def _in_chunks(wanted: Iterable[Slot]) -> Iterator[dict[str, object]]:
     for dataset, group in groupby(sorted(set(wanted)), key=lambda slot: slot.dataset):
         keys = [slot.partition for slot in group]
         for start in range(0, len(keys), _CHUNK):
-            found += _read(session, _SOME_LATEST, {"d": dataset, "partitions": keys[start : start + _CHUNK]})
-    return {each.slot: each for each in found}
+            yield {"d": dataset, "partitions": keys[start : start + _CHUNK]}
 
 
 def latest_of_dataset(session: Session, dataset: str) -> dict[Slot, Publication]:

@@ -12,6 +12,7 @@ from kfm_dagster.model.text import from_text
 
 _STATE = sa.select(slots.c.record).where(at_slot(slots))
 _SHARE = _STATE.with_for_update(read=True)
+_OWN = sa.select(slots.c.fence, slots.c.record).where(at_slot(slots)).with_for_update()
 # Both databases spell this alike. It makes the row if need be, and on Postgres locks it.
 _TAKE = sa.text(
     "INSERT INTO kfm_slots (dataset, partition, fence, sequence, running, public, changed_at, record) "
@@ -66,7 +67,8 @@ def raise_fence(session: Session, slot: Slot) -> tuple[int, SlotState]:
 
 def for_update(session: Session, slot: Slot, fence: int | None = None) -> SlotState:
     """The slot's state, which nobody else can change until this transaction ends."""
-    current, text = session.execute(_TAKE, {**named(slot), "raise": 0}).one()
+    row = session.execute(_OWN, named(slot)).first()
+    current, text = row or session.execute(_TAKE, {**named(slot), "raise": 0}).one()
     if fence is not None and current != fence:
         raise LockLost(f"Another run took {slot} while this one was working on it.")
     return from_text(SlotState, text)

@@ -1,17 +1,22 @@
 """The embedded ledger: SQLite in WAL mode, with lock files beside it."""
 
+import fcntl
 import hashlib
+import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import sqlalchemy as sa
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from kfm_dagster.ledger.dialect import Release
 
 _BUSY_SECONDS = 60
+# The descriptors of the lock files that this process holds, each with a token of its holder's.
+_held: dict[int, object] = {}
 
 
 class SQLite:
@@ -54,15 +59,39 @@ class SQLite:
                 driver.execute("PRAGMA synchronous=NORMAL")
 
     def try_lock(self, connection: sa.Connection, name: str) -> Release | None:
-        lock = FileLock(self._locks / hashlib.sha256(name.encode()).hexdigest()[:32])
+        # A FileLock costs a fifth of a duplicate's whole time.
+        path = self._locks / hashlib.sha256(name.encode()).hexdigest()[:32]
         try:
-            lock.acquire(blocking=False)
-        except Timeout:
+            descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, 0o666)
+        except FileNotFoundError:
+            self._locks.mkdir(exist_ok=True)
+            descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, 0o666)
+        _held[descriptor] = token = object()
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            _release(descriptor, token)
             return None
-        return lock.release
+        return partial(_release, descriptor, token)
 
     def replaced(self) -> bool:
         try:
             return self._path.stat().st_ino != self._inode
         except FileNotFoundError:
             return True
+
+
+def _release(descriptor: int, token: object) -> None:
+    if _held.get(descriptor) is token:
+        del _held[descriptor]
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
+
+
+def _leave_to_parent() -> None:
+    """A body's forked workers must not keep its locks after its own process has died."""
+    while _held:
+        os.close(_held.popitem()[0])
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)
