@@ -201,3 +201,21 @@ def test_pgbouncer_is_refused_by_name_in_transaction_mode_only(postgres, mode):
         else:
             with open_database(url).session() as session, session.transaction():
                 assert invalidate(session).position == 1
+
+
+def test_a_forked_worker_does_not_keep_a_dead_holders_lock(tmp_path):
+    url = f"sqlite:///{tmp_path}/ledger.db"
+    holder = (
+        "import os, sys; from kfm_dagster.ledger.database import open_database\n"
+        "with open_database(sys.argv[1]).session() as s, s.locked(['a'], 0):\n"
+        "    os.fork() or print(flush=True); sys.stdin.read(); os._exit(0)"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", holder, url], **pipes) as process:
+        process.stdout.readline()
+        with open_database(url).session() as session:
+            with pytest.raises(LockBusy), session.locked(["a"], 0):
+                pass
+            os.kill(process.pid, signal.SIGKILL)
+            with session.locked(["a"], 30):
+                pass

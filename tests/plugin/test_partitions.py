@@ -1,5 +1,6 @@
 import dagster as dg
 import pytest
+import sqlalchemy as sa
 
 import kfm_dagster as kfm
 
@@ -172,3 +173,45 @@ def test_a_range_takes_its_inputs_from_another_io_manager(lab):
         lab.run(up, partition=key, resources=other)
     lab.run(up, down, selection=[down], span=("a", "b"), resources=other)
     assert [lab.io.load("down", key) for key in "ab"] == ["aa", "bb"]
+
+
+def test_every_way_of_asking_gives_one_partition_in_a_range(lab):
+    @kfm.asset(partitions_def=DAYS)
+    def seen(context, up):
+        op = context.op_execution_context
+        return [
+            *(each.partition_key for each in (context, op, dg.AssetExecutionContext.get())),
+            *context.asset_partition_keys_for_input("up"),
+            context.run.tags["dagster/partition"],
+            f"{op.asset_partitions_time_window_for_output().start:%F}",
+        ]
+
+    lab.run(keyed(DAYS), seen, span=("2024-01-01", "2024-01-03"))
+    assert lab.io.load("seen", "2024-01-02") == ["2024-01-02"] * 6
+
+
+def test_another_time_zone_is_other_work(lab):
+    for zone in ("UTC", "America/Chicago"):
+        days = dg.DailyPartitionsDefinition("2024-01-01", timezone=zone)
+        start = kfm.asset(name="start", partitions_def=days, volatile=False)
+        lab.run(
+            start(lambda context: context.partition_time_window.start.isoformat()), partition="2024-01-02"
+        )
+    assert lab.io.load("start", "2024-01-02").endswith("-06:00")
+
+
+def test_a_range_looks_its_duplicates_up_at_once(each_lab):
+    deliver(each_lab, a=1, b=2, c=3)
+    each_lab.run(letters, span=("a", "c"))
+    statements = []
+
+    def note(connection, cursor, statement, *_):
+        statements.append(statement)
+
+    sa.event.listen(sa.Engine, "before_cursor_execute", note)
+    try:
+        outcomes = each_lab.run(letters, span=("a", "c")).outcomes
+    finally:
+        sa.event.remove(sa.Engine, "before_cursor_execute", note)
+    assert list(outcomes.values()) == ["duplicate"] * 3
+    assert sum("kfm_operations" in each for each in statements) == 1
