@@ -117,8 +117,13 @@ class Backfill:
     def _buildable(self, key: dg.AssetKey, sourced: set[str] | None, *, named: bool) -> list[str]:
         project = self._workspace.project
         dataset, partitions = project.graph.dataset(key), self._partitions(key)
+        # A plain asset that is only in `deps` may do its work elsewhere, and never publish a value.
         edges = [
-            edge for edge in project.graph.edges(key) if edge.dataset in project.keys and edge.key != key
+            edge
+            for edge in project.graph.edges(key)
+            if edge.dataset in project.keys
+            and edge.key != key
+            and (edge.argument or project.graph.is_decorated(edge.key))
         ]
 
         def fed(partition: str, edge: Edge) -> bool:

@@ -20,7 +20,7 @@ def audit(engine: Engine, definition: Definition, slot: Slot, run: Run) -> Judgm
         if operation is None:
             raise NotPublished(f"{slot} has no published version to check. Materialize it first.")
         recipe = operation.recipe
-        flows = inherited_today(turn.session, recipe, {})
+        flows = inherited_today(turn.session, definition, recipe, {})
         label = envelope_label(turn.session, recipe)
         tighten(turn, flows, label)
         judgment = judge(engine, definition, turn.state, operation, flows, label)

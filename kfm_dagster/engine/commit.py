@@ -1,4 +1,4 @@
-"""The ways in which a judged result ends: published, refused, or left aside."""
+"""The ways in which a judged result ends: published or refused."""
 
 from dataclasses import replace
 
@@ -12,25 +12,31 @@ from kfm_dagster.ledger import slots
 from kfm_dagster.model import faults
 from kfm_dagster.model.errors import InputsMoved
 from kfm_dagster.model.journal import Decided, Waiting
-from kfm_dagster.model.records import About, Operation, Outcome
+from kfm_dagster.model.records import Outcome
 from kfm_dagster.telemetry import tracing
 
 
-def commit(turn: Turn, derived: Derived, judgment: Judgment, approval: Decided | None = None) -> Result:
-    """Store the artifact, then write the operation, publication, journal, outbox and hook as one."""
-    operation, ruling, head, about = (
-        derived.operation,
-        judgment.ruling,
-        turn.state.head,
-        turn.definition.about,
-    )
+def commit(
+    turn: Turn,
+    derived: Derived,
+    judgment: Judgment,
+    *,
+    approval: Decided | None = None,
+    reported: tuple[Outcome, str] | None = None,
+) -> Result:
+    """Store the artifact, then write the operation, publication, journal, outbox and hook as one.
+
+    `reported` is the step's outcome and reason, where they are not those of what happens to the head.
+    """
+    operation, ruling = derived.operation, judgment.ruling
+    head, about = turn.state.head, turn.definition.about
     areas = turn.definition.areas if ruling.public else None
     wanted = (operation.key, ruling.protection, ruling.public, areas)
     stays = head is not None and (head.key, head.protection, head.public, head.areas) == wanted
     outcome, reason = _outcome(turn, derived, relabelled=turn.tightened or not stays)
     news = (turn.state.checks, turn.state.about, turn.state.waiting) != (judgment.checks, about, None)
     if stays and not (news or turn.began or approval):
-        return turn.result(outcome, reason, judgment.checks)
+        return turn.result(*(reported or (outcome, reason)), judgment.checks)
 
     _keep(turn, derived)
     event = replace(
@@ -53,7 +59,7 @@ def commit(turn: Turn, derived: Derived, judgment: Judgment, approval: Decided |
         if approval:
             turn.append(approval)
         turn.append(event)
-        result = turn.result(outcome, reason, judgment.checks)
+        result = turn.result(*(reported or (outcome, reason)), judgment.checks)
         run_hook(turn.engine, turn.session, turn.definition, event)
         faults.reached("before_commit")
     faults.reached("committed")
@@ -69,20 +75,6 @@ def refuse(turn: Turn, derived: Derived, judgment: Judgment) -> Result:
         outcome=outcome, operation=operation, protection=judgment.ruling.protection, checks=judgment.checks
     )
     return turn.end(replace(turn.settled(outcome, reason), checks=judgment.checks, waiting=waiting))
-
-
-def revoked(turn: Turn, operation: Operation) -> Result:
-    """Remember that this key gives bytes that were rolled back, so that its body need not run again."""
-    state = turn.state
-    reason = f"The result is {operation.artifact.checksum}, which was rolled back, so " + (
-        "the published version stays." if state.head else "the slot still has no published version."
-    )
-    if not turn.began and not state.waiting:
-        return turn.result(Outcome.REVOKED, reason, state.checks)
-    event = turn.settled(Outcome.REVOKED, reason)
-    return turn.end(
-        replace(event, operation=operation, recipe=None, checks=state.checks, about=state.about or About())
-    )
 
 
 def _keep(turn: Turn, derived: Derived) -> None:

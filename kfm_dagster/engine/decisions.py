@@ -88,11 +88,17 @@ def _approve(turn: Turn, waiting: Waiting, asked: Asked) -> Result:
     recipe = operation.recipe
     if recipe.mask != definition.mask_settings:
         raise Refused(f"The mask of {turn.slot} has changed since its result was held. Run it again first.")
+    for read in recipe.inputs if turn.state.artifact != operation.artifact else ():
+        if read.artifact and read.artifact.checksum in slots.state(turn.session, read.slot).revoked:
+            raise Refused(
+                f"The held result of {turn.slot} was built from a version of {read.slot} "
+                f"that has been rolled back. Run it again first."
+            )
     turn.follow(recipe)
     turn.changes = (f"{asked.who} approved it",)
     # Labels that the held step saw only in declarations still count.
     flows = combined(
-        [inherited_today(turn.session, recipe, {}), *(each.protection for each in recipe.inputs)]
+        [inherited_today(turn.session, definition, recipe, {}), *(each.protection for each in recipe.inputs)]
     )
     label = envelope_label(turn.session, recipe)
     # An operator may change their mind about a result that they rejected.
@@ -118,7 +124,10 @@ def _approve(turn: Turn, waiting: Waiting, asked: Asked) -> Result:
     )
     granted = replace(state, standing=(*state.standing, approval), checks=judgment.checks)
     return commit(
-        turn, Derived(operation), judge(turn.engine, definition, granted, operation, flows, label), approval
+        turn,
+        Derived(operation),
+        judge(turn.engine, definition, granted, operation, flows, label),
+        approval=approval,
     )
 
 

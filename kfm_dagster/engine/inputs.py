@@ -3,20 +3,34 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from kfm_dagster.engine.work import Upstream
-from kfm_dagster.ledger import history, revisions
+from blake3 import blake3
+
+from kfm_dagster.engine.work import Definition, Upstream
+from kfm_dagster.ledger import history, revisions, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.errors import InputsMoved
 from kfm_dagster.model.labels import Label, Protection, combined
-from kfm_dagster.model.records import Input, Publication, Recipe, Slot
+from kfm_dagster.model.records import Artifact, Input, Publication, Recipe, Slot
+
+_NONE = Artifact(f"blake3:{blake3(b'null').hexdigest()}", 4, "json")
 
 
 def read_inputs(session: Session, upstreams: Sequence[Upstream]) -> tuple[Input, ...]:
     latest = history.latest(session, (each.slot for each in upstreams if each.in_ledger))
-    return tuple(_input(each, latest.get(each.slot) if each.in_ledger else None) for each in upstreams)
+    found = (as_input(each, latest.get(each.slot) if each.in_ledger else None) for each in upstreams)
+    return tuple(_with_effect(session, each) if _NONE.same_content(each.artifact) else each for each in found)
 
 
-def _input(upstream: Upstream, latest: Publication | None) -> Input:
+def _with_effect(session: Session, read: Input) -> Input:
+    """An asset that writes a table and returns nothing has one checksum for ever, so its runs count."""
+    operation = history.operation(session, read.key)
+    always_runs = operation is not None and operation.recipe.result is not None
+    return replace(
+        read, effect=f"{read.key} {slots.state(session, read.slot).position if always_runs else 0}"
+    )
+
+
+def as_input(upstream: Upstream, latest: Publication | None) -> Input:
     protection = combined([upstream.protection, latest.protection if latest else Protection()])
     if upstream.read:
         return replace(upstream.read, protection=combined([protection, upstream.read.protection]))
@@ -35,10 +49,12 @@ def inherited(inputs: Sequence[Input]) -> Protection:
     return combined(each.protection for each in inputs)
 
 
-def inherited_today(session: Session, recipe: Recipe, planned: Mapping[Slot, Publication]) -> Protection:
+def inherited_today(
+    session: Session, definition: Definition, recipe: Recipe, planned: Mapping[Slot, Publication]
+) -> Protection:
     """What flows from an earlier operation's inputs. Bytes that are no longer a head keep their label."""
     latest = history.latest(session, (each.slot for each in recipe.inputs if each.artifact)) | dict(planned)
-    found = []
+    found = [definition.declared_upstream]
     for each in recipe.inputs:
         now = latest.get(each.slot) if each.artifact else None
         if now:
@@ -61,7 +77,9 @@ def recheck(slot: Slot, before: Sequence[Input], now: Sequence[Input]) -> None:
 
     def unpinned(inputs: Sequence[Input]) -> set[tuple[Slot, str | None, int]]:
         # With the sequence number, a version that went away and came back is noticed too.
-        return {(each.slot, each.version, each.sequence) for each in inputs if not each.argument}
+        return {
+            (each.slot, each.effect or each.version, each.sequence) for each in inputs if not each.argument
+        }
 
     if inherited(before) != inherited(now) or unpinned(before) != unpinned(now):
         raise InputsMoved(

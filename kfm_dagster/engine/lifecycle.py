@@ -3,12 +3,13 @@
 from dataclasses import replace
 
 from kfm_dagster.engine.admission import admit, refuse_purged
-from kfm_dagster.engine.commit import commit, refuse, revoked
+from kfm_dagster.engine.commit import commit, refuse
 from kfm_dagster.engine.derive import Derived, as_earlier_bytes, derive, only_tools_differ
 from kfm_dagster.engine.inputs import inherited, read_inputs, recheck, superseded
 from kfm_dagster.engine.judge import judge
 from kfm_dagster.engine.replay import replay
 from kfm_dagster.engine.resolve import is_volatile, read_and_tighten, resolve
+from kfm_dagster.engine.revoked import revoked
 from kfm_dagster.engine.turn import Turn
 from kfm_dagster.engine.work import Result, Work
 from kfm_dagster.model import faults, keys
@@ -28,7 +29,7 @@ def operate(turn: Turn, work: Work, scan_error: Exception | None) -> Result:
         recipe = resolve(turn, work, inputs, scan_error)
     volatile = is_volatile(work, upstreams)
     known = _look_up(turn, recipe)
-    if known and known.artifact.checksum in turn.state.revoked:
+    if known and turn.state.bars(known.artifact):
         return revoked(turn, known)
     if known and not volatile and turn.engine.store.intact(known.artifact):
         derived = Derived(known)
@@ -39,7 +40,7 @@ def operate(turn: Turn, work: Work, scan_error: Exception | None) -> Result:
     if work.definition.plain and head and superseded(turn.session, recipe, head.recipe):
         reason = "A result from newer inputs was published while this one was computed, and it stays."
         return turn.end(turn.settled(Outcome.SUPERSEDED, reason))
-    if operation.artifact.checksum in turn.state.revoked:
+    if turn.state.bars(operation.artifact):
         return revoked(turn, operation)
 
     label = recipe.envelope.care_label if recipe.envelope else None

@@ -79,7 +79,7 @@ def purge(
         for holder in touched:
             reconcile(session, engine.store, holder)
     engine.store.erase_staged(checksums)
-    engine.deliver([CONTROLS, *touched], seconds=None)
+    engine.deliver([CONTROLS, *touched])
     return erasures
 
 
@@ -101,7 +101,7 @@ def lift(engine: Engine, slot: Slot, checksum: str | None, asked: Asked) -> list
                     state = engine.append(
                         session, each, state, replace(asked.to("unpurge", one), target=slot)
                     )
-    engine.deliver(touched, seconds=None)
+    engine.deliver(touched)
     return lifted
 
 

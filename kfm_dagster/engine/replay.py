@@ -36,7 +36,7 @@ def replay(turn: Turn, work: Work) -> Result:
 
     derived = derive(turn, work, recipe, original.config)
     label = envelope_label(turn.session, recipe)
-    flows = inherited_today(turn.session, recipe, {})
+    flows = inherited_today(turn.session, work.definition, recipe, {})
     judgment = judge(turn.engine, work.definition, turn.state, original, flows, label)
     turn.validated = judgment.refusal is not Outcome.REJECTED if judgment.ran else None
     divergences, notes = _compare(turn, derived, original)

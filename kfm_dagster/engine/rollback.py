@@ -52,7 +52,10 @@ def rollback(
                 if event.operation:
                     refuse_purged(slot, controls, event.operation.artifact.checksum)
                     _require(engine.store.exists(event.operation.artifact), plan.moves[slot])
-                state = engine.append(session, slot, state, asked.to("rollback", plan.moves[slot].revokes))
+                decision = replace(
+                    asked.to("rollback", plan.moves[slot].revokes), target=plan.moves[slot].behind
+                )
+                state = engine.append(session, slot, state, decision)
                 engine.append(session, slot, state, event, definition.pipeline)
                 run_hook(engine, session, definition, event)
             faults.reached("rollback.before_commit")
@@ -86,7 +89,9 @@ def _prepare(
     _require_mask(definition, operation, move)
     current = history.operation(session, state.latest.key) if state.latest else None
     label = strictest(*(envelope_label(session, each.recipe) for each in (operation, current) if each))
-    flows = inherited_today(session, operation.recipe, heads)
+    assert move.target
+    # A looser label was declared for other bytes than these, so it needs an approval here.
+    flows = combined([inherited_today(session, definition, operation.recipe, heads), move.target.protection])
     revoked = replace(state, revoked=(*state.revoked, move.revokes or ""))
     judgment = judge(engine, definition, revoked, operation, flows, label)
     if judgment.refusal is Outcome.REJECTED:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kfm_dagster.ledger import history, slots
 from kfm_dagster.ledger.session import Session
@@ -13,11 +13,12 @@ from kfm_dagster.model.state import SlotState
 
 @dataclass(frozen=True, slots=True)
 class Move:
-    """With no `target`, the slot is left without a head."""
+    """With no `target`, the slot is left without a head. `behind` is the slot that takes this one with it."""
 
     slot: Slot
     state: SlotState
     target: Publication | None
+    behind: Slot | None = None
 
     @property
     def checksum(self) -> str | None:
@@ -90,7 +91,7 @@ def with_downstream(session: Session, plan: Plan) -> Plan:
         # A slot with several bad inputs is planned again as each is found, and then goes after them.
         before = len(bad)
         for slot in waiting:
-            move = _downstream_move(session, slot, bad, moves)
+            move = replace(_downstream_move(session, slot, bad, moves), behind=next(iter(plan.moves)))
             if moves.get(slot) != move:
                 moves.pop(slot, None)
                 moves[slot] = move

@@ -41,12 +41,12 @@ def tighten(turn: Turn, inherited: Protection, envelope: Label | None) -> None:
 
 
 def _tighten_other(turn: Turn, slot: Slot) -> bool:
-    session, nothing = turn.session, Protection()
-    if slot == turn.slot or not tightening(turn.definition, slots.state(session, slot), nothing, None):
+    session, declared = turn.session, turn.definition.declared_upstream
+    if slot == turn.slot or not tightening(turn.definition, slots.state(session, slot), declared, None):
         return False
     with session.transaction():
         _, state = slots.raise_fence(session, slot)
-        if stricter := tightening(turn.definition, state, nothing, None):
+        if stricter := tightening(turn.definition, state, declared, None):
             turn.engine.append(session, slot, state, _relabel(turn, slot, state, stricter))
     return True
 

@@ -26,7 +26,7 @@ def trigger(
             chosen and (chosen.uri, chosen.revision),
             envelope and (envelope.care_label, envelope.parameters and digest(envelope.parameters)),
             sorted(
-                repr((each.argument, each.slot, each.version, each.artifact, each.protection))
+                repr((each.argument, each.slot, each.effect or each.version, each.artifact, each.protection))
                 for each in inputs
             ),
         )

@@ -41,6 +41,7 @@ class Definition:
     dataset_version: str = DEFAULT_VERSION
     description: str = ""
     find_code_version: Callable[[], str] = str
+    find_declared_upstream: Callable[[], Protection] = Protection
     source: SourceKind | None = None
     gates: Sequence[Gate] = ()
     governance: Governance | None = None
@@ -53,6 +54,11 @@ class Definition:
     @cached_property
     def code_version(self) -> str:
         return self.find_code_version()
+
+    @cached_property
+    def declared_upstream(self) -> Protection:
+        """What is declared for the datasets that this one is built from, even if they have not run since."""
+        return self.find_declared_upstream()
 
     @cached_property
     def all_gates(self) -> tuple[Gate, ...]:

@@ -109,7 +109,7 @@ class Decided:
     `subject` is what it applies to, beyond the entry's slot: a checksum (approve, reject, rollback, purge),
     a dataset (freeze; None for all), a pipeline (override), a revision's id (withdraw) or the run that
     forced an invalidation. `grounds` are the holds that an approval lifts. `target` is the slot that a
-    decision in the CONTROLS journal was asked for.
+    decision was asked for, where that is not the entry's own.
     """
 
     kind: Literal["decided"] = "decided"

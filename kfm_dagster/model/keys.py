@@ -135,7 +135,7 @@ def _place(read: Input) -> tuple[str, str, str]:
 
 def _content(read: Input) -> tuple[str, str]:
     # The codec counts because the bytes `1` and the number 1 share a checksum.
-    return read.version or "absent", read.artifact.codec if read.artifact else ""
+    return read.effect or read.version or "absent", read.artifact.codec if read.artifact else ""
 
 
 def seed(slot: Slot) -> int:

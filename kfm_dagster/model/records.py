@@ -109,7 +109,8 @@ class Input:
     """One slot that an operation reads. `argument` is empty for a dependency that the body reads by itself.
 
     In this ledger, `version` is the checksum of `artifact`, which publication `sequence` took from operation
-    `key`. Elsewhere it is the orchestrator's version. It is None if the slot has none.
+    `key`. Elsewhere it is the orchestrator's version. It is None if the slot has none. Where the value
+    is None, the upstream's work is a side effect, and `effect` tells one doing of it from another.
     """
 
     argument: str
@@ -118,6 +119,7 @@ class Input:
     artifact: Artifact | None = None
     sequence: int = 0
     key: str | None = None
+    effect: str | None = None
     protection: Protection = field(default_factory=Protection)
 
 

@@ -28,6 +28,8 @@ class SlotState:
     # A body that has begun and not ended.
     running: Began | None = None
     revoked: tuple[str, ...] = ()
+    # Those of them that went only because an input did. Good inputs may give the same bytes again.
+    revoked_with_input: tuple[str, ...] = ()
     # Approvals and rejections; in the CONTROLS slot, freezes, purges and overrides.
     standing: tuple[Decided, ...] = ()
 
@@ -46,6 +48,10 @@ class SlotState:
     def decisions(self, action: Decision, *subjects: str | None) -> list[Decided]:
         """The standing decisions of one kind that apply to any of the subjects."""
         return [each for each in self.standing if each.action == action and each.subject in subjects]
+
+    def bars(self, artifact: Artifact) -> bool:
+        """Whether a run may not publish these bytes, since they were rolled back."""
+        return artifact.checksum in self.revoked and artifact.checksum not in self.revoked_with_input
 
     def exposes(self, publication: Publication) -> bool:
         """Whether this publication of the slot may have a public copy now."""
@@ -88,6 +94,7 @@ def _settled(state: SlotState, event: Settled) -> SlotState:
             else state.withdrawn_through,
             checks=() if event.moved else state.checks,
             revoked=tuple(checksum for checksum in state.revoked if checksum != restored),
+            revoked_with_input=tuple(each for each in state.revoked_with_input if each != restored),
         )
     if event.checks and state.artifact and event.checks[0].checksum == state.artifact.checksum:
         state = replace(state, checks=event.checks)
@@ -105,7 +112,8 @@ def _decided(state: SlotState, event: Decided) -> SlotState:
             forced = (*state.forced, event.subject)[-_FORCES_REMEMBERED:] if event.subject else state.forced
             return replace(state, invalidations=state.invalidations + 1, forced=forced)
         case "rollback" if event.subject:
-            return replace(state, revoked=(*state.revoked, event.subject))
+            with_input = (*state.revoked_with_input, *([event.subject] if event.target else []))
+            return replace(state, revoked=(*state.revoked, event.subject), revoked_with_input=with_input)
         case "reject" if state.waiting:
             waiting = replace(state.waiting, outcome=Outcome.REJECTED)
             return replace(state, waiting=waiting, standing=(*standing, event))

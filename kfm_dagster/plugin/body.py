@@ -40,23 +40,23 @@ class Body:
     check_results: dict[str, dg.AssetCheckResult] = field(default_factory=dict)
 
     def __call__(self, step: Step, inputs: Sequence[Input], recorded: Mapping[str, Any] | None) -> Produced:
-        declared, context = self.declared, SlotContext(self.context, self.partition)
-        arguments = dict(self.values)
+        declared, arguments = self.declared, dict(self.values)
         for name in declared.input_types:
             arguments[name] = self._input(name, [each for each in inputs if each.argument == name])
-        if recorded is not None and "config" in arguments:
-            values = config.restored(recorded, config.resolved(self.context))
-            given = arguments["config"]
-            arguments["config"] = (
-                type(given)(**values) if isinstance(given, dg.Config) else values.get("", values)
-            )
+        settings = self.context.op_execution_context.op_config
+        if recorded:
+            settings = config.restored(recorded, config.resolved(self.context, arguments.get("config")))
+            settings = settings.get("", settings)
+            if (given := arguments.get("config")) is not None:
+                arguments["config"] = type(given)(**settings) if isinstance(given, dg.Config) else settings
+        context = SlotContext(self.context, self.partition, settings)
         if declared.context_argument:
             arguments[declared.context_argument] = (
                 context.op_execution_context if declared.wants_op_context else context
             )
         if declared.step_argument:
             arguments[declared.step_argument] = step
-        with _log_digest(context.log) as logged:
+        with context.current(), _log_digest(context.log) as logged:
             events = _finish(declared.function(**arguments))
         self.metadata = context.added_metadata
         value = self._gather(events)
@@ -64,7 +64,7 @@ class Body:
         return Produced(
             value=value,
             metadata=metadata.recorded(self.metadata),
-            verdicts={name: self._verdict(name, result) for name, result in self.check_results.items()},
+            verdicts=self._verdicts(),
             log_digest=logged.hexdigest()[:32],
             borrowed=arguments,
         )
@@ -104,8 +104,14 @@ class Body:
                 checks.append(event)
             else:
                 self.context.log_event(event)
-        own = [spec.name for spec in self.context.assets_def.node_check_specs_by_output_name.values()]
-        self.check_results = {result.check_name or own[0]: result for result in checks}
+        own = self.declared.own_checks
+        for result in checks:
+            name = result.check_name or (next(iter(own)) if len(own) == 1 else None)
+            if name not in own:
+                raise UsageError(
+                    f"The body gave a result for the check {name}, which is not in its check_specs."
+                )
+            self.check_results[str(name)] = result
         if not outputs and not self.declared.output_required:
             raise NoResult("The body gave no result, so the published version stays.")
         if len(outputs) != 1:
@@ -114,13 +120,16 @@ class Body:
             )
         return outputs[0]
 
-    def _verdict(self, name: str, result: dg.AssetCheckResult) -> Verdict:
-        specs = self.context.assets_def.node_check_specs_by_output_name.values()
-        blocks = result.severity is dg.AssetCheckSeverity.ERROR and any(
-            s.name == name and s.blocking for s in specs
-        )
-        message = result.description or ("" if result.passed else "the body's own check failed")
-        return Verdict(bool(result.passed), message, "reject" if blocks else "warn")
+    def _verdicts(self) -> dict[str, Verdict]:
+        found = {}
+        for name, blocking in self.declared.own_checks.items():
+            if result := self.check_results.get(name):
+                blocks = blocking and result.severity is dg.AssetCheckSeverity.ERROR
+                message = result.description or ("" if result.passed else "the body's own check failed")
+                found[name] = Verdict(bool(result.passed), message, "reject" if blocks else "warn")
+            elif blocking:
+                found[name] = Verdict(False, "the body gave no result for this blocking check")
+        return found
 
     def _check_type(self, what: str, kind: dg.DagsterType, value: Any) -> None:
         if (

@@ -8,20 +8,28 @@ from typing import Any
 import dagster as dg
 from pydantic_core import to_jsonable_python
 
-_SECRET_NAME = re.compile(r"password|passwd|secret|token|credential|(api|access|private)_?key", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    r"(password|passwd|secret|token|credential|(api|access|private)_?key)s?(?![a-z])", re.IGNORECASE
+)
 _SECRET_TEXT = re.compile(
     r"://[^/\s]*:[^/\s]*@|[?&;\s](sig|[\w-]*signature|\w*token|password|pwd)=", re.IGNORECASE
 )
 _ENVIRONMENT, _WITHHELD = "kfm/env", "kfm/withheld"
 
 
-def resolved(context: dg.AssetExecutionContext) -> Mapping[str, Any]:
-    config = context.op_execution_context.op_config
-    return config if isinstance(config, Mapping) else {} if config is None else {"": config}
+def resolved(context: dg.AssetExecutionContext, config: object) -> Mapping[str, Any]:
+    """`config` is the object that the body is given. Dagster's own view lacks what default factories made."""
+    values = context.op_execution_context.op_config
+    values = values if isinstance(values, Mapping) else {} if values is None else {"": values}
+    return {**(config.model_dump() if isinstance(config, dg.Config) else {}), **values}
+
+
+def keyed(context: dg.AssetExecutionContext, config: object) -> Mapping[str, Any]:
+    """Default factories of nested config show only in the object."""
+    return {**resolved(context, config), **(config.model_dump() if isinstance(config, dg.Config) else {})}
 
 
 def recorded(context: dg.AssetExecutionContext, config: object) -> Mapping[str, Any]:
-    """`config` is the object that the body is given, whose defaults may name environment variables."""
     fields = type(config).model_fields if isinstance(config, dg.Config) else {}
     defaults = {
         name: {
@@ -34,7 +42,7 @@ def recorded(context: dg.AssetExecutionContext, config: object) -> Mapping[str, 
     written = written.get(context.op_execution_context.op.name, {}).get("config")
     written = {**defaults, **written} if isinstance(written, Mapping) else {**defaults, "": written}
     hidden: Mapping[str, Any] = _hide(
-        "", to_jsonable_python(resolved(context), serialize_unknown=True), written
+        "", to_jsonable_python(resolved(context, config), serialize_unknown=True), written
     )
     return hidden
 

@@ -37,6 +37,8 @@ class Declaration:
     input_types: Mapping[str, dg.DagsterType]
     output_type: dg.DagsterType
     output_required: bool
+    # The checks that the body makes itself, and whether each blocks.
+    own_checks: Mapping[str, bool]
 
 
 def declaration_of(assets: dg.AssetsDefinition) -> Declaration | None:

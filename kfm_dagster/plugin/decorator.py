@@ -146,6 +146,7 @@ def _build(function: Callable[..., Any], definition: Definition, arguments: Mapp
         input_types=input_types,
         output_type=op.output_def_named("result").dagster_type,
         output_required=arguments.get("output_required", True),
+        own_checks={each.name: each.blocking for each in arguments.get("check_specs") or ()},
     )
 
     def step(context: dg.AssetExecutionContext, **values: Any) -> Iterator[Any]:

@@ -18,7 +18,7 @@ from kfm_dagster.model.journal import Run
 from kfm_dagster.model.records import Check, Outcome, Slot
 from kfm_dagster.plugin import config, metadata, reporting, tags
 from kfm_dagster.plugin.body import Body
-from kfm_dagster.plugin.declaration import Declaration, definition_of
+from kfm_dagster.plugin.declaration import Declaration
 from kfm_dagster.plugin.event_log import CHECKSUM
 from kfm_dagster.plugin.graph import Graph, partitions_of
 from kfm_dagster.plugin.io_manager import IdempotentIOManager, engine_of
@@ -26,6 +26,8 @@ from kfm_dagster.plugin.loading import PromisedInput
 from kfm_dagster.plugin.placement import warn_if_misplaced
 from kfm_dagster.plugin.plain import AlreadyPublished
 from kfm_dagster.plugin.upstreams import Upstreams
+
+_SAID = ("passed", "metadata", "severity", "description")
 
 
 def execute(
@@ -39,7 +41,8 @@ def execute(
             f'Add resources={{"{declared.io_manager_key}": kfm.IdempotentIOManager()}}.'
         )
     graph = Graph.of_job(context.job_def)
-    definition = definition_of(graph.assets(key), graph.spec(key))
+    graph.refuse_shared_dataset(key)
+    definition = graph.definition(key)
     step = _Step(engine_of(manager), graph, context, key, definition)
     warn_if_misplaced(step.engine, context.job_def, context.instance, context.log)
     if key in context.selected_asset_keys:
@@ -90,7 +93,7 @@ class _Step:
         work = partial(
             Work,
             definition=self.definition,
-            config=config.resolved(context),
+            config={**config.keyed(context, values.get("config")), **self._declared_settings(declared)},
             recorded_config=config.recorded(context, values.get("config")),
             run=self.run,
             force=tags.forced_by(context.run),
@@ -103,6 +106,19 @@ class _Step:
             for key, each in zip(partitions, bodies, strict=True)
         ]
         yield from self._report(runner.run(self.engine, works, self._known_partitions()), bodies)
+
+    def _declared_settings(self, declared: Declaration) -> dict[str, Any]:
+        """The parts of the decorator that change what a body does or must report, and so enter the key."""
+        partitions = self.graph.spec(self.key).partitions_def
+        dimensions = [each.partitions_def for each in getattr(partitions, "partitions_defs", ())] or [
+            partitions
+        ]
+        windows = [each for each in dimensions if isinstance(each, dg.TimeWindowPartitionsDefinition)]
+        found = {
+            "kfm/time_windows": [[each.cron_schedule, each.timezone] for each in windows],
+            "kfm/check_specs": dict(declared.own_checks),
+        }
+        return {name: value for name, value in found.items() if value}
 
     def _own_or_loaded(self, value: Any) -> Any:
         """Only this ledger's inputs can be read under the lock, and only those that it has a head for."""
@@ -134,15 +150,10 @@ class _Step:
         if len(served) == len(results):
             shown = metadata.of_step(self.engine, results)
             self.context.log.info(f"{shown['kfm/outcome']}: {shown['kfm/reason']}")
+            ours = {name: value for name, value in shown.items() if name.startswith("kfm/")}
             yield dg.Output(
                 AlreadyPublished(self.definition.dataset),
-                metadata={
-                    **shown,
-                    **only.metadata,
-                    **{k: v for k, v in shown.items() if k.startswith("kfm/")},
-                }
-                if only
-                else shown,
+                metadata={**shown, **(only.metadata if only else {}), **ours},
                 data_version=dg.DataVersion(shown[CHECKSUM]),
                 tags=only.tags if only else None,
             )
@@ -157,22 +168,27 @@ class _Step:
             for each in results
             for check in each.checks
         ]
-        yield from self._checks(judged, only.check_results if only else {})
+        yield from self._checks(judged, only.check_results if only else {}, failing=bool(failed))
         if failed:
             raise reporting.failure(failed)
 
     def _checks(
-        self, judged: Iterable[tuple[Slot, str | None, Check]], own: Mapping[str, dg.AssetCheckResult]
+        self,
+        judged: Iterable[tuple[Slot, str | None, Check]],
+        own: Mapping[str, dg.AssetCheckResult],
+        *,
+        failing: bool,
     ) -> Iterator[Any]:
         selected = {check.name for check in self.context.selected_asset_check_keys}
-        for result in reporting.check_results(self.key, judged):
-            if result.check_name in selected:
-                yield own.get(str(result.check_name), result)
-            elif result.check_name == REPLAY:
-                # With a spec, this check would show as skipped after every run that is no replay.
-                yield dg.AssetCheckEvaluation(
-                    self.key, REPLAY, result.passed, result.metadata, description=result.description
-                )
+        for name, ours in reporting.check_results(judged):
+            result = own.get(name, ours)
+            said: dict[str, Any] = {field: getattr(result, field) for field in _SAID}
+            # Dagster ties a result to the partition's last good materialization, and hides it if that is not
+            # the asset's latest. And a replay has no spec, which would show as skipped after every other run.
+            if name == REPLAY or (failing and name in selected):
+                yield dg.AssetCheckEvaluation(self.key, name, **said)
+            elif name in selected:
+                yield dg.AssetCheckResult(asset_key=self.key, check_name=name, **said)
 
     def audit(self) -> Iterator[Any]:
         """A run that selects only the checks judges the heads."""
@@ -185,7 +201,7 @@ class _Step:
             raise NotPublished(f"{dataset} has no published version to check. Materialize it first.")
         judgments = {slot: audit(self.engine, self.definition, slot, self.run) for slot in slots}
         judged = [(slot, check.checksum, check) for slot, each in judgments.items() for check in each.checks]
-        yield from self._checks(judged, {})
+        yield from self._checks(judged, {}, failing=any(each.refusal for each in judgments.values()))
         for slot, judgment in judgments.items():
             if judgment.refusal:
                 raise dg.Failure(explain(slot, judgment, audit=True), allow_retries=False)

@@ -1,15 +1,18 @@
-"""The asset graph, as far as the ledger needs it. Dagster's less public interfaces are used only here."""
+"""The asset graph, as far as the ledger needs it. It rests on some of Dagster's private names."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import dagster as dg
 from dagster._core.definitions.assets.graph.asset_graph import AssetGraph
 from dagster._core.definitions.partitions.context import partition_loading_context
 
-from kfm_dagster.plugin.declaration import DATASET_VERSION, dataset_id
+from kfm_dagster.engine.work import Definition
+from kfm_dagster.model.errors import UsageError
+from kfm_dagster.model.labels import Protection, combined
+from kfm_dagster.plugin.declaration import DATASET_VERSION, dataset_id, definition_of, protection_in
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +34,7 @@ class Graph:
     def __init__(self, graph: Any) -> None:
         # A job's own graph stops at the parents of what it selects.
         self._graphs = (getattr(graph, "source_asset_graph", graph), graph)
+        self._specs: dict[dg.AssetKey, dg.AssetSpec] = {}
 
     @classmethod
     def of_job(cls, job: dg.JobDefinition) -> "Graph":
@@ -59,9 +63,10 @@ class Graph:
         return [key for key in self._graphs[0].toposorted_asset_keys if self._node(key).is_materializable]
 
     def spec(self, key: dg.AssetKey) -> dg.AssetSpec:
-        node = self._node(key)
-        spec: dg.AssetSpec = node.to_asset_spec() if node else dg.AssetSpec(key)
-        return spec
+        if key not in self._specs:
+            node = self._node(key)
+            self._specs[key] = node.to_asset_spec() if node else dg.AssetSpec(key)
+        return self._specs[key]
 
     def assets(self, key: dg.AssetKey) -> dg.AssetsDefinition:
         assets: dg.AssetsDefinition = self._node(key).assets_def
@@ -79,6 +84,40 @@ class Graph:
 
     def parents(self, key: dg.AssetKey) -> set[dg.AssetKey]:
         return {dep.asset_key for dep in self.spec(key).deps}
+
+    def readable(self, key: dg.AssetKey) -> set[dg.AssetKey]:
+        """The asset's parents and, for a multi-asset, all else that its op is given."""
+        node = self._node(key)
+        given = node.assets_def.node_keys_by_input_name.values() if node and node.is_executable else ()
+        return {*self.parents(key), *given}
+
+    def passes_labels_on(self, key: dg.AssetKey) -> bool:
+        """Only a gated asset with a label of its own can be looser than its inputs."""
+        return not (self.is_decorated(key) and protection_in(self.spec(key).metadata).label)
+
+    def declared(self, keys: Iterable[dg.AssetKey]) -> Protection:
+        """What is declared on the assets and, where they pass labels on, on those behind them."""
+        seen = set(waiting := list(keys))
+        while waiting:
+            if self.passes_labels_on(key := waiting.pop()):
+                waiting += (new := self.readable(key) - seen)
+                seen |= new
+        return combined(protection_in(self.spec(key).metadata) for key in seen)
+
+    def definition(self, key: dg.AssetKey) -> Definition:
+        return replace(
+            definition_of(self.assets(key), self.spec(key)),
+            find_declared_upstream=lambda: self.declared(self.readable(key) - {key}),
+        )
+
+    def refuse_shared_dataset(self, key: dg.AssetKey) -> None:
+        dataset, manager = self.dataset(key), self.io_manager_key(key)
+        for other in self.materializable() if dataset != key.to_user_string() else ():
+            if other != key and self.dataset(other) == dataset and self.io_manager_key(other) == manager:
+                both = f"{key.to_user_string()} and {other.to_user_string()}"
+                raise UsageError(
+                    f"The assets {both} are both the dataset {dataset}. Change one's dataset_id."
+                )
 
     def edges(self, key: dg.AssetKey) -> Iterator[Edge]:
         """All that the asset's op can read, which for a multi-asset is more than its own parents."""

@@ -1,6 +1,6 @@
 """Loading an asset's published value for whoever takes it as an input."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, get_origin
 
@@ -82,9 +82,12 @@ class PromisedInput:
 
 def lazy_input(given: dg.AssetIn, key: dg.AssetKey, kind: dg.DagsterType) -> dg.AssetIn:
     """The input, marked so that our IO manager promises its value. Other IO managers still see its type."""
-    check: Callable[..., Any] = lambda context, value: (  # noqa: E731
-        isinstance(value, PromisedInput) or kind.type_check(context, value)
-    )
+    if given.input_manager_key:
+        return given
+
+    def check(context: dg.TypeCheckContext, value: Any) -> Any:
+        return isinstance(value, PromisedInput) or kind.type_check(context, value)
+
     lenient = dg.DagsterType(
         check,
         key=f"Lazy.{kind.key}",
@@ -94,7 +97,6 @@ def lazy_input(given: dg.AssetIn, key: dg.AssetKey, kind: dg.DagsterType) -> dg.
     return dg.AssetIn(
         key=key,
         metadata={**(given.metadata or {}), LAZY: True},
-        input_manager_key=given.input_manager_key,
         partition_mapping=given.partition_mapping,
         dagster_type=kind if kind.is_any else lenient,
     )

@@ -9,12 +9,14 @@ import dagster as dg
 
 from kfm_dagster.engine import runner
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.inputs import as_input
 from kfm_dagster.engine.work import Definition, Produced, Upstream, Work
+from kfm_dagster.ledger import history
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.journal import Run
-from kfm_dagster.model.records import Input, Outcome, Slot
+from kfm_dagster.model.records import Input, Outcome, Publication, Slot
 from kfm_dagster.plugin import metadata, reporting, tags
-from kfm_dagster.plugin.declaration import dataset_id, definition_of
+from kfm_dagster.plugin.declaration import dataset_id
 from kfm_dagster.plugin.graph import Graph
 from kfm_dagster.plugin.placement import warn_if_misplaced
 from kfm_dagster.plugin.upstreams import Upstreams
@@ -49,9 +51,14 @@ def publish(engine: Engine, context: dg.OutputContext, value: Any, reads: Reads)
     else:
         warn_if_misplaced(engine, step.job_def, step.instance, context.log)
         graph, key, run = Graph.of_job(step.job_def), context.asset_key, step.dagster_run
-        definition = definition_of(graph.assets(key), graph.spec(key))
+        definition = graph.definition(key)
         upstreams = Upstreams(
-            engine=engine, graph=graph, instance=step.instance, key=key, promised=dict.fromkeys(reads, True)
+            engine=engine,
+            graph=graph,
+            instance=step.instance,
+            key=key,
+            promised=dict.fromkeys(reads, True),
+            run_id=run.run_id,
         )
         works = [
             Work(
@@ -105,8 +112,26 @@ def _give(value: Any, *_: object) -> Produced:
 
 
 def _as_read(upstreams: Upstreams, partition: str, reads: Reads) -> Sequence[Upstream]:
-    found = []
-    for each in upstreams.of(partition):
-        read = reads.get(each.argument, {}).get(each.slot)
-        found.append(replace(each, read=replace(read, argument=each.argument)) if read else each)
+    """The upstreams, each with the version that the body had."""
+    found = upstreams.of(partition)
+    known = {slot: read for loaded in reads.values() for slot, read in loaded.items()}
+    if unseen := [each.slot for each in found if each.in_ledger and each.slot not in known]:
+        known |= _at_the_start(upstreams, unseen)
+    return [
+        replace(each, read=replace(known[each.slot], argument=each.argument)) if each.slot in known else each
+        for each in found
+    ]
+
+
+def _at_the_start(upstreams: Upstreams, slots: Sequence[Slot]) -> dict[Slot, Input]:
+    """Where others have published since this run began, the body may have read the version before."""
+
+    def visible(publication: Publication) -> bool:
+        return publication.run_id == upstreams.run_id or publication.at.timestamp() <= upstreams.started
+
+    found = {}
+    with upstreams.engine.session() as session:
+        for slot, head in history.latest(session, slots).items():
+            if not visible(head) and (earlier := list(filter(visible, history.of_slot(session, slot)))):
+                found[slot] = as_input(Upstream(argument="", slot=slot), earlier[-1])
     return found

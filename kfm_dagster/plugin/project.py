@@ -10,7 +10,6 @@ import dagster as dg
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.work import Definition
 from kfm_dagster.model.errors import UsageError
-from kfm_dagster.plugin.declaration import definition_of
 from kfm_dagster.plugin.graph import Graph, partitions_of
 
 
@@ -25,15 +24,9 @@ class Project:
         """The asset behind each dataset on this IO manager, upstream ones first."""
         found: dict[str, dg.AssetKey] = {}
         for key in self.graph.materializable():
-            dataset = self.graph.dataset(key)
-            if (
-                self.graph.io_manager_key(key) == self.io_manager_key
-                and found.setdefault(dataset, key) != key
-            ):
-                both = f"{found[dataset].to_user_string()} and {key.to_user_string()}"
-                raise UsageError(
-                    f"The assets {both} are both the dataset {dataset}. Change one's dataset_id."
-                )
+            if self.graph.io_manager_key(key) == self.io_manager_key:
+                self.graph.refuse_shared_dataset(key)
+                found[self.graph.dataset(key)] = key
         return found
 
     def dataset(self, name: str) -> str:
@@ -47,8 +40,7 @@ class Project:
         return names[name]
 
     def definition(self, dataset: str) -> Definition:
-        key = self.keys[self.dataset(dataset)]
-        return definition_of(self.graph.assets(key), self.graph.spec(key))
+        return self.graph.definition(self.keys[self.dataset(dataset)])
 
     def partitions(self, dataset: str, instance: dg.DagsterInstance) -> Sequence[str]:
         """The dataset's partition keys in order, or `[""]` if it has none."""

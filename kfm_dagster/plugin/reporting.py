@@ -16,8 +16,8 @@ _MOST_NAMED = 5
 
 
 def check_results(
-    key: dg.AssetKey, judged: Iterable[tuple[Slot, str | None, Check]]
-) -> Iterator[dg.AssetCheckResult]:
+    judged: Iterable[tuple[Slot, str | None, Check]],
+) -> Iterator[tuple[str, dg.AssetCheckResult]]:
     """One result for each gate, from (slot, its head's checksum, check). A range shows its worst slot."""
     by_gate = defaultdict(list)
     for each in judged:
@@ -29,7 +29,6 @@ def check_results(
         verdict = check.verdict
         description = f"{slot}: {verdict.message or 'passed'}"
         if check.checksum != head:
-            # Dagster attaches the result to the last materialization, which these bytes are not.
             description += " (This is about a candidate that was not published.)"
         shown = {
             CHECKSUM: check.checksum,
@@ -40,13 +39,16 @@ def check_results(
             if len(found) > 1
             else None,
         }
-        yield dg.AssetCheckResult(
-            passed=verdict.passed,
-            asset_key=key,
-            check_name=gate,
-            description=description,
-            severity=dg.AssetCheckSeverity.WARN if verdict.action == "warn" else dg.AssetCheckSeverity.ERROR,
-            metadata={name: value for name, value in shown.items() if value is not None},
+        yield (
+            gate,
+            dg.AssetCheckResult(
+                passed=verdict.passed,
+                description=description,
+                severity=dg.AssetCheckSeverity.WARN
+                if verdict.action == "warn"
+                else dg.AssetCheckSeverity.ERROR,
+                metadata={name: value for name, value in shown.items() if value is not None},
+            ),
         )
 
 

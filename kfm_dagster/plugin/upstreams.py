@@ -1,20 +1,23 @@
 """What one asset depends on, slot by slot, and which labels reach it from there."""
 
 import uuid
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import dagster as dg
+from blake3 import blake3
 
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.work import Upstream
 from kfm_dagster.ledger import history
 from kfm_dagster.model.labels import Protection, combined
-from kfm_dagster.model.records import Slot
+from kfm_dagster.model.records import Publication, Slot
 from kfm_dagster.plugin import event_log
 from kfm_dagster.plugin.declaration import DATASET_ID, protection_in, text
 from kfm_dagster.plugin.graph import Edge, Graph
+
+_OF_NONE = f"blake3:{blake3(b'null').hexdigest()}"
 
 
 @dataclass(kw_only=True)
@@ -61,11 +64,19 @@ class Upstreams:
         dataset = next(filter(None, named), edge.dataset)
         slots = [Slot(dataset, partition) for partition in partitions]
         with self.engine.session() as session:
-            published = history.latest(session, slots) if promised is None and same_manager else {}
+            published = history.latest(session, slots) if same_manager else {}
+        for slot, head in list(published.items()):
+            # A plain asset that gives None does its work elsewhere, so its checksum says nothing about that.
+            if head.artifact and head.artifact.checksum == _OF_NONE:
+                del published[slot]
+                if last := logged.get(slot.partition):
+                    logged[slot.partition] = replace(last, metadata={**last.metadata, event_log.CHECKSUM: ""})
         return [
             self._ours(edge, slot)
-            if slot in published and (slot.partition not in logged or logged[slot.partition].checksum)
-            else self._foreign(edge, slot, logged.get(slot.partition))
+            if promised is None
+            and slot in published
+            and (slot.partition not in logged or logged[slot.partition].checksum)
+            else self._foreign(edge, slot, logged.get(slot.partition), published.get(slot))
             for slot in slots
         ]
 
@@ -74,13 +85,19 @@ class Upstreams:
             argument=edge.argument, slot=slot, protection=self._protection(edge.key, foreign=False)
         )
 
-    def _foreign(self, edge: Edge, slot: Slot, logged: event_log.Logged | None) -> Upstream:
+    def _foreign(
+        self, edge: Edge, slot: Slot, logged: event_log.Logged | None, head: Publication | None
+    ) -> Upstream:
         version = logged.version if logged else None
+        if head and head.artifact and (logged is None or logged.checksum):
+            # Ours, but loaded by other code. Dagster may not have heard of the head.
+            version = head.artifact.checksum
+        news = [(logged.run_id, logged.at)] if logged else []
+        news += [(head.run_id or "", head.at.timestamp())] if head else []
         if (
-            logged
-            and edge.argument
-            and self.run_id not in (None, logged.run_id)
-            and logged.at > self._started
+            edge.argument
+            and self.run_id
+            and any(run != self.run_id and at > self.started for run, at in news)
         ):
             # The value that Dagster loaded may be older than this version, so no later key may match.
             version = f"uncertain:{uuid.uuid4()}"
@@ -91,39 +108,26 @@ class Upstreams:
         )
 
     @cached_property
-    def _started(self) -> float:
+    def started(self) -> float:
         record = self.instance.get_run_record_by_id(self.run_id or "")
         return (record.start_time or record.create_timestamp.timestamp()) if record else 0.0
 
     def _protection(self, key: dg.AssetKey, *, foreign: bool) -> Protection:
-        """What is declared on the asset or, if it has no label, on those behind it.
-
-        Through an asset that is stored elsewhere, we cannot tell which version of ours was read. So all the
-        versions of the nearest datasets of ours count.
-        """
         if (key, foreign) not in self._protections:
-            found, waiting, seen = [], [(key, foreign)], {(key, foreign)}
-            while waiting:
-                protection, parents, through_foreign = self._visit(*waiting.pop())
-                found.append(protection)
-                new = {(parent, through_foreign) for parent in parents} - seen
-                seen |= new
-                waiting += new
-            self._protections[key, foreign] = combined(found)
+            stored = self._stored_behind(key) if foreign else []
+            self._protections[key, foreign] = combined([self.graph.declared([key]), *stored])
         return self._protections[key, foreign]
 
-    def _visit(self, key: dg.AssetKey, foreign: bool) -> tuple[Protection, set[dg.AssetKey], bool]:
-        declared = protection_in(self.graph.spec(key).metadata)
-        decorated = self.graph.is_decorated(key)
-        # Only a gated asset can be looser than its inputs.
-        parents = set() if decorated and declared.label else self.graph.parents(key)
-        if not foreign:
-            return declared, parents, False
-        logged = event_log.materializations(self.instance, key, [""]).get("")
-        metadata = logged.metadata if logged else {}
-        with self.engine.session() as session:
-            stored = history.protection_ever(session, text(metadata, DATASET_ID) or self.graph.dataset(key))
-        protection = combined([declared, stored, protection_in(metadata)])
-        if decorated or (logged and logged.checksum):
-            return protection, parents, False
-        return protection, parents | (logged.inputs if logged else set()), True
+    def _stored_behind(self, start: dg.AssetKey) -> Iterator[Protection]:
+        """We cannot tell which of our versions an asset that is stored elsewhere has read, so all count."""
+        seen = set(waiting := [start])
+        while waiting:
+            key = waiting.pop()
+            logged = event_log.materializations(self.instance, key, [""]).get("")
+            metadata = logged.metadata if logged else {}
+            with self.engine.session() as session:
+                yield history.protection_ever(session, text(metadata, DATASET_ID) or self.graph.dataset(key))
+            yield protection_in(metadata)
+            if not (self.graph.is_decorated(key) or (logged and logged.checksum)):
+                waiting += (new := (self.graph.readable(key) | (logged.inputs if logged else set())) - seen)
+                seen |= new

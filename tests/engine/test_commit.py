@@ -160,17 +160,17 @@ def test_a_dependency_that_moves_under_the_body_is_read_again(lab):
     assert operation.recipe.inputs[0].sequence == 2
 
 
-def test_a_plain_result_from_older_inputs_is_superseded(lab):
+@pytest.mark.parametrize("how", [{"ins": {"up": dg.AssetIn()}}, {"deps": ["up"]}])
+def test_a_plain_result_from_older_inputs_is_superseded(lab, how):
     def up(n):
         return dg.asset(name="up")(lambda: n)
 
-    @dg.asset
-    def down(up):
-        if up == 1:
-            lab.run(newer, down)
-        return up
+    @dg.asset(**how)
+    def down(**inputs):
+        if (read := lab.io.load("up")) == 1:
+            lab.run(up(2), down)
+        return read
 
-    newer = up(2)
     assert lab.run(up(1), down).outcomes["down"] == "superseded"
     assert lab.io.load("down") == 2
 

@@ -7,7 +7,7 @@ import kfm_dagster as kfm
 from kfm_dagster.engine import decisions
 from kfm_dagster.model.errors import Refused
 from kfm_dagster.model.records import Slot
-from kfm_dagster.plugin.declaration import definition_of
+from kfm_dagster.plugin.graph import Graph
 
 ASKED = decisions.Asked("the steward", "looked at it")
 
@@ -35,8 +35,8 @@ def double(n):
     return 2 * n
 
 
-def decide(action, lab, asset, checksum=None):
-    definition = definition_of(asset, asset.get_asset_spec())
+def decide(action, lab, asset, checksum=None, upstream=()):
+    definition = Graph.of_assets([*upstream, asset]).definition(asset.key)
     return action(lab.engine, definition, Slot(definition.dataset), checksum, ASKED)
 
 
@@ -178,3 +178,27 @@ def test_a_bodys_own_blocking_check_is_a_gate_too(lab):
     assert lab.run(checked(True)).checks["own"].passed
     assert lab.run(checked(False), ok=False).outcomes == {"a": "rejected"}
     assert lab.io.load("a") is True
+
+
+@pytest.mark.parametrize("results", [[], [dg.AssetCheckResult(passed=False, check_name="onw")]])
+def test_a_blocking_check_of_the_bodys_cannot_be_left_out_or_misspelt(lab, results):
+    @kfm.asset(check_specs=[dg.AssetCheckSpec("own", asset="a", blocking=True)])
+    def a():
+        return dg.MaterializeResult(value=1, check_results=results)
+
+    lab.run(a, ok=False)
+    assert lab.state("a").head is None
+
+
+def test_a_bodys_check_that_is_made_blocking_is_run_again(lab):
+    def checked(blocking):
+        specs = [dg.AssetCheckSpec("own", asset="a", blocking=blocking)]
+
+        @kfm.asset(check_specs=specs, gates=[below(2)], volatile=False)
+        def a():
+            return dg.Output(1), dg.AssetCheckResult(passed=False)
+
+        return a
+
+    lab.run(checked(False))
+    assert lab.run(checked(True), ok=False).outcomes == {"a": "rejected"}

@@ -186,7 +186,7 @@ def test_a_new_protected_area_withdraws_the_copies_inside_it(lab):
 
 def test_an_approval_covers_only_the_label_that_it_was_shown(lab):
     lab.run(sites("sensitive"), shown("public"), ok=False)
-    decide(decisions.approve, lab, shown("public"))
+    decide(decisions.approve, lab, shown("public"), upstream=[sites("sensitive")])
     assert lab.run(sites("sensitive"), shown("public")).outcomes["shown"] == "duplicate"
     assert len(lab.public()) == 1
     assert lab.run(sites("restricted"), shown("public"), ok=False).outcomes["shown"] == "held"
@@ -200,7 +200,7 @@ def test_sovereign_data_needs_both_a_mask_and_an_approval(lab):
     )
     assert "sovereignty of A nation" in lab.run(root, middle(dg.asset), masked, ok=False).error
     assert lab.public() == []
-    decide(decisions.approve, lab, masked)
+    decide(decisions.approve, lab, masked, upstream=[root, middle(dg.asset)])
     assert len(lab.public()) == 1
     assert lab.state("shown").head.protection.sovereignty == ("A nation",)
 
@@ -224,3 +224,35 @@ def test_a_stricter_label_reaches_the_catalogues_and_the_wal_before_the_body_run
     lab.run(sites("public"))
     lab.run(slow)
     assert seen == [([], True)]
+
+
+def test_an_approval_heeds_what_is_declared_upstream_today(lab):
+    def review(_):
+        return kfm.Verdict(False, "have a look", "hold")
+
+    held = kfm.asset(name="held", description="Held.", governance=governed("public"), gates=[review])(
+        lambda sites: 1
+    )
+    lab.run(sites("public"), held, ok=False)
+    with pytest.raises(kfm.KfmError, match="built from restricted data"):
+        decide(decisions.approve, lab, held, upstream=[sites("restricted")])
+
+
+def test_a_label_from_upstream_tightens_every_partition(lab):
+    years = dg.StaticPartitionsDefinition(["1", "2"])
+    options = {"description": "Copy.", "governance": governed("public"), "partitions_def": years}
+    copy = kfm.asset(name="copy", **options)(lambda sites: sites)
+    lab.run(sites("public", partitions_def=years), copy, span=("1", "2"))
+    lab.run(sites("restricted", partitions_def=years), copy, partition="1", ok=False)
+    assert lab.public() == []
+
+
+def test_every_output_of_a_multi_asset_stored_elsewhere_takes_the_label(lab):
+    outs = {name: dg.AssetOut(io_manager_key="other") for name in "xy"}
+
+    @dg.multi_asset(outs=outs, internal_asset_deps={"x": {dg.AssetKey("sites")}, "y": set()})
+    def both(sites):
+        return sites, sites
+
+    run = lab.run(sites("restricted"), both, shown("public", "y"), resources=elsewhere(lab), ok=False)
+    assert run.outcomes["shown"] == "held"

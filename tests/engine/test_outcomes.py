@@ -2,11 +2,13 @@
 
 import os
 import shutil
+from functools import partial
 from pathlib import Path
 
 import dagster as dg
 import pandas as pd
 import pytest
+from pydantic import Field
 
 import kfm_dagster as kfm
 from kfm_dagster.engine import decisions, derive
@@ -248,3 +250,44 @@ def test_a_failed_body_leaves_the_head_and_no_trace_of_its_message(lab):
 def test_loading_what_was_never_published_says_so(lab):
     with pytest.raises(kfm.KfmError, match=r"storms\[1950\] has no published version"):
         lab.io.load("storms", "1950")
+
+
+@pytest.mark.parametrize("kind", ["plain", "volatile", "sourced"])
+def test_an_upstream_that_returns_nothing_counts_by_its_work(lab, kind):
+    def write():
+        lab.write("table", Path("in").read_text())
+
+    decorators = {
+        "plain": dg.asset,
+        "volatile": kfm.asset,
+        "sourced": partial(kfm.asset, source=kfm.Source("in")),
+    }
+    table = decorators[kind](name="table")(write)
+    report = kfm.asset(name="report", deps=[table], volatile=False)(lambda: Path("table").read_text())
+    for text in "12":
+        lab.write("in", text)
+        lab.run(table, report)
+    assert lab.io.load("report") == "2"
+    assert lab.run(table, report, selection=[report]).outcomes == {"report": "duplicate"}
+
+
+def test_config_from_a_default_factory_counts_and_is_replayed(lab, monkeypatch):
+    class Day(dg.Config):
+        day: str = Field(default_factory=lambda: os.environ["DAY"])
+        tokenizer: str = "words"
+
+    @kfm.asset(volatile=False)
+    def a(context, config: Day):
+        return [config.day, config.tokenizer, context.op_execution_context.op_config["tokenizer"]]
+
+    for day in "12":
+        monkeypatch.setenv("DAY", day)
+        lab.run(a, config={"a": {"tokenizer": "letters"}})
+    assert lab.io.load("a") == ["2", "letters", "letters"]
+    monkeypatch.setenv("DAY", "3")
+    assert lab.run(a, tags={"kfm/replay": "true"}).outcomes == {"a": "replayed"}
+
+
+def test_two_assets_cannot_be_one_dataset(lab):
+    both = [kfm.asset(name=name, dataset_id="x")(lambda: 1) for name in "ab"]
+    assert "both the dataset x" in lab.run(*both, ok=False).error

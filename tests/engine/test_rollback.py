@@ -7,8 +7,8 @@ from kfm_dagster.engine.rollback import rollback
 from kfm_dagster.model import clock
 from kfm_dagster.model.errors import Refused
 from kfm_dagster.model.records import Slot
-from kfm_dagster.plugin.declaration import definition_of
-from tests.engine.test_gating import ASKED, below, double, number
+from kfm_dagster.plugin.graph import Graph
+from tests.engine.test_gating import ASKED, below, decide, double, number
 
 
 @kfm.asset
@@ -31,10 +31,13 @@ def publish(lab, *values, assets=ASSETS):
     return run
 
 
-def back(lab, *, to=None, run=None, downstream=False, assets=ASSETS, **options):
-    declared = {each.key.to_user_string(): definition_of(each, each.get_asset_spec()) for each in assets}
+def back(lab, dataset="n", *, to=None, run=None, downstream=False, assets=ASSETS, **options):
+    graph = Graph.of_assets(list(assets))
+    declared = {each.key.to_user_string(): graph.definition(each.key) for each in assets}
     with lab.engine.session() as session:
-        plan = rollback_plan.of_run(session, run) if run else rollback_plan.of_slot(session, Slot("n"), to)
+        plan = (
+            rollback_plan.of_run(session, run) if run else rollback_plan.of_slot(session, Slot(dataset), to)
+        )
         plan = rollback_plan.with_downstream(session, plan) if downstream else plan
     rollback(lab.engine, plan, declared.get, ASKED, **options)
     return plan
@@ -139,3 +142,54 @@ def test_earlier_versions_load_by_number_and_by_time(each_lab):
     for which in ({"sequence": 3}, {"as_of": then.replace(year=2000)}, {"as_of": then.replace(tzinfo=None)}):
         with pytest.raises(kfm.KfmError):
             each_lab.io.load("n", **which)
+
+
+def test_good_input_may_give_again_the_bytes_that_went_with_bad_input(lab):
+    publish(lab, -1, 2)
+    back(lab, downstream=True)
+    assert publish(lab, 3).outcomes["sign"] == "published"
+    assert lab.io.load("sign") is True
+
+
+def test_after_a_rollback_the_head_is_still_audited_and_missed(lab):
+    publish(lab, 9, 2)
+    back(lab)
+    assert not lab.run(number(below(5)), ok=False).checks["small"].passed
+    assert lab.run(number()).outcomes == {"n": "revoked"}
+    lab.engine.store.erase(lab.state("n").artifact.checksum)
+    assert "missing or damaged" in lab.run(number(), ok=False).error
+
+
+def test_a_held_result_from_input_that_was_rolled_back_cannot_be_approved(lab):
+    held = kfm.asset(name="held", gates=[below(2, action="hold")])(lambda n: n)
+    publish(lab, 1, assets=[number(), held])
+    lab.write("n.txt", "2")
+    lab.run(number(), held, ok=False)
+    back(lab)
+    with pytest.raises(Refused, match="has been rolled back"):
+        decide(decisions.approve, lab, held, upstream=[number()])
+
+
+def labelled(label):
+    return {
+        "governance": kfm.Governance(care_label=label, license="MIT", steward="Data office"),
+        "description": "N.",
+    }
+
+
+def test_bytes_that_were_restricted_do_not_come_back_in_public_unasked(lab):
+    public = number(**labelled("public"))
+    publish(lab, 1, assets=[number(**labelled("restricted"))])
+    publish(lab, 2, assets=[public])
+    back(lab, assets=[public])
+    assert lab.run(public, ok=False).outcomes == {"n": "held"}
+    assert (lab.io.load("n"), lab.public()) == (1, [])
+    decide(decisions.approve, lab, public)
+    assert (lab.run(public).outcomes, len(lab.public())) == ({"n": "revoked"}, 1)
+
+
+def test_a_rollback_heeds_what_is_declared_upstream_today(lab):
+    shown = kfm.asset(name="shown", **labelled("public"))(lambda n: n)
+    publish(lab, 1, 2, assets=[number(), shown])
+    back(lab, "shown", assets=[number(**labelled("restricted")), shown])
+    assert (lab.io.load("shown"), lab.public()) == (1, [])

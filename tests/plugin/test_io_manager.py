@@ -185,3 +185,17 @@ def test_values_of_the_replaced_io_manager_are_read_until_they_are_published_her
     lab.run(up, partition="y")
     lab.run(up, down, selection=[down])
     assert lab.io.load("down") == {"x": "old", "y": "new"}
+
+
+def test_an_input_manager_gets_values_and_its_reader_follows_the_head(lab):
+    class Tenfold(kfm.IdempotentIOManager):
+        def load_input(self, context):
+            return 10 * super().load_input(context)
+
+    down = kfm.asset(name="down", ins={"a": dg.AssetIn(input_manager_key="tenfold")})(lambda a: a)
+    resources = {"tenfold": Tenfold(home=lab.engine.home)}
+    lab.run(constant(1), down, resources=resources)
+    # Another instance, so that this one does not hear of the new head.
+    Lab(lab.folder).run(constant(2))
+    lab.run(constant(2), down, selection=[down], resources=resources)
+    assert lab.io.load("down") == 20

@@ -17,7 +17,8 @@ class Model:
     head: int | None = None
     head_key: tuple | None = None
     label: str | None = None
-    # (key, value) of every head there has been, oldest first.
+    rolled_back: bool = False
+    # (key, value, label) of every head there has been, oldest first.
     versions: list = field(default_factory=list)
     keys: set = field(default_factory=set)
     revoked: set = field(default_factory=set)
@@ -30,8 +31,7 @@ class Model:
     def run(self):
         relabelled = self.head is not None and self.declared == "restricted" != self.label
         if relabelled:
-            self.label, self.public = "restricted", set()
-            self.versions.append((self.head_key, self.head))
+            self._move(self.head_key, self.head, "restricted", keep_held=True)
         revision = max(self.files)
         key = (revision, self.files[revision], self.code, self.config, self.invalidations)
         value, known = self.files[revision] + self.code + self.config, key in self.keys
@@ -41,46 +41,63 @@ class Model:
             self.bodies += 1
         if value in self.revoked:
             self.keys.add(key)
-            self.held = None
-            return "revoked"
+            if self.head is None:
+                self.held = None
+                return "revoked"
+            looser = self.rolled_back and self.declared == "public" != self.label
+            return self._offer(self.head_key, self.head, looser=looser) or "revoked"
+        if (key, self.declared) == (self.head_key, self.label):
+            outcome = "relabelled" if relabelled else "duplicate"
+        elif key == self.head_key:
+            outcome = "relabelled"
+        else:
+            outcome = "unchanged" if value == self.head else "reused" if known else "published"
+        return self._offer(key, value) or outcome
+
+    def _offer(self, key, value, looser=False):
+        """Make this the head under the declared label, or say why not."""
         if value == 4:
             self.held = None
             return "rejected"
-        if self._needs_approval(value):
+        if looser or self._needs_approval(value):
             self.held = (key, value, self.declared)
             return "held"
         if (key, self.declared) == (self.head_key, self.label):
             self.held = None
-            return "relabelled" if relabelled else "duplicate"
-        if self.frozen:
+        elif self.frozen:
             return "frozen"
-        outcome = "unchanged" if value == self.head else "reused" if known else "published"
-        outcome = "relabelled" if key == self.head_key else outcome
-        self._move(key, value, self.declared)
-        return outcome
+        else:
+            self._move(key, value, self.declared)
+        return None
 
     def approve(self):
         key, value, label = self.held
         self.approved.add((value, label))
-        self._move(key, value, label)
+        if (key, label) != (self.head_key, self.label):
+            self._move(key, value, label)
+        self.held = None
 
     def rollback(self):
         self.revoked.add(self.head)
         self.public.discard(self.head)
-        key, value = next(
-            (each for each in reversed(self.versions) if each[1] not in self.revoked), (None, None)
-        )
-        unapproved = self.declared == "public" and self._needs_approval(value)
-        self._move(key, value, "sensitive" if unapproved else self.declared)
+        good = (each for each in reversed(self.versions) if each[1] not in self.revoked)
+        key, value, label = next(good, (None, None, "restricted"))
+        if self.declared == "restricted":
+            label = "restricted"
+        elif label == "public" and self._needs_approval(value):
+            label = "sensitive"
+        self._move(key, value, label)
+        self.rolled_back = True
 
     def _needs_approval(self, value):
         return value == 5 and (value, self.declared) not in self.approved
 
-    def _move(self, key, value, label):
+    def _move(self, key, value, label, keep_held=False):
         if value != self.head:
             self.announced.append(value)
-        self.head, self.head_key, self.label, self.held = value, key, label, None
-        self.public = self.public | {value} if label == "public" and value is not None else set()
+        self.head, self.head_key, self.label, self.rolled_back = value, key, label, False
+        self.held = self.held if keep_held else None
+        self.public = self.public | {value} if label == "public" else set()
         if key:
             self.keys.add(key)
-            self.versions.append((key, value))
+            self.versions.append((key, value, label))
