@@ -52,8 +52,9 @@ def rows(bench: Bench) -> Iterator[Row]:
             return timed(lambda _: backfill(0, outcomes))(number)
 
         first = timed(lambda number: backfill(number, {"published": len(keys)}))
-        ours, theirs = in_turn(bench.size(3), first, run_each, warm_up=0)
-        yield Row(f"Backfill of {len(keys):,} partitions", ours, "stock, one run each", theirs, 0.1)
+        ours, each = in_turn(bench.size(3), first, run_each, warm_up=0)
+        yield Row(f"Backfill of {len(keys):,} partitions", ours, "stock, one run each", each, 0.1)
         nothing = timed(lambda _: materialize([empty], stock, keys=keys))
         ours, theirs = in_turn(bench.size(3), again, nothing, warm_up=0)
         yield Row("The same range, 1% changed", ours, "an empty single-run backfill", theirs, 1.25)
+        yield Row("That empty backfill: Dagster's own share", theirs, "stock, one run each", each, None)

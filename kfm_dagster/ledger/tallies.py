@@ -128,11 +128,13 @@ def last_id(session: Session) -> int:
     return session.execute(sa.select(sa.func.max(_A.id))).scalar() or 0
 
 
+# Asked several times for each slot, and building it takes longer than running it.
+_ADDED_AFTER = sa.select(_count(_among(GOOD)), _count(_among(BAD))).where(_A.id > sa.bindparam("last"))
+
+
 def added_after(session: Session, last: int) -> tuple[int, int]:
     """How many good and how many bad attempts have a greater id."""
-    good, bad = session.execute(
-        sa.select(_count(_among(GOOD)), _count(_among(BAD))).where(_A.id > last)
-    ).one()
+    good, bad = session.execute(_ADDED_AFTER, {"last": last}).one()
     return good, bad
 
 

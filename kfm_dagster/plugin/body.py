@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import inspect
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -33,6 +33,8 @@ class Body:
     context: dg.AssetExecutionContext
     values: Mapping[str, Any]
     edges: Mapping[str, Edge]
+    # The upstream partitions of an input, for the whole step.
+    loaded: Callable[[str], Sequence[str]]
     partition: str | None
     # What the last call gave beside its value, as it gave it.
     metadata: dict[str, Any] = field(default_factory=dict)
@@ -77,7 +79,7 @@ class Body:
         elif self.partition is not None and edge.partitions is not None and not edge.fans_in:
             # Another IO manager has loaded the whole range at once.
             wanted = [each.slot.partition for each in reads]
-            if len(self.context.asset_partition_keys_for_input(name)) == 1:
+            if len(self.loaded(name)) == 1:
                 return value if wanted else None
             if not isinstance(value, Mapping):
                 raise UsageError(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import dagster as dg
@@ -79,6 +79,7 @@ class _Step:
     def materialize(self, declared: Declaration, values: Mapping[str, Any]) -> Iterator[Any]:
         context, partitions = self.context, self.partitions()
         values = {name: self._own_or_loaded(value) for name, value in values.items()}
+        loaded = cache(context.asset_partition_keys_for_input)
         upstreams = Upstreams(
             engine=self.engine,
             graph=self.graph,
@@ -86,9 +87,10 @@ class _Step:
             key=self.key,
             promised={name: isinstance(values[name], PromisedInput) for name in declared.input_types},
             run_id=context.run.run_id,
+            loaded=loaded if len(partitions) > 1 else None,
         )
         edges = {edge.argument: edge for edge in upstreams.edges}
-        body = partial(Body, declared=declared, context=context, values=values, edges=edges)
+        body = partial(Body, declared=declared, context=context, values=values, edges=edges, loaded=loaded)
         bodies = [body(partition=key if len(partitions) > 1 else None) for key in partitions]
         work = partial(
             Work,

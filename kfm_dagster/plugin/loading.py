@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, get_origin
 
 import dagster as dg
@@ -65,15 +66,18 @@ class PromisedInput:
         except FileNotFoundError:
             raise missing from None
 
+    @cached_property
+    def _keys(self) -> dict[str, str]:
+        # Multi-dimensional keys are a subclass of text, which IO managers tell apart.
+        return {str(key): key for key in self.context.asset_partition_keys}
+
     def _narrowed(self, partition: str) -> dg.InputContext:
         context = self.context
-        if not partition or len(context.asset_partition_keys) == 1:
+        if not partition or len(self._keys) == 1:
             return context
-        # Multi-dimensional keys are a subclass of text, which IO managers tell apart.
-        key = next(key for key in context.asset_partition_keys if key == partition)
         return dg.build_input_context(
             asset_key=context.asset_key,
-            partition_key=key,
+            partition_key=self._keys[partition],
             asset_partitions_def=context.asset_partitions_def,
             upstream_output=context.upstream_output,
             instance=context.instance,

@@ -60,12 +60,13 @@ def publish(engine: Engine, context: dg.OutputContext, value: Any, reads: Reads)
             promised=dict.fromkeys(reads, True),
             run_id=run.run_id,
         )
+        read = {slot: each for loaded in reads.values() for slot, each in loaded.items()}
         works = [
             Work(
                 definition=definition,
                 partition=partition,
                 body=partial(_give, item),
-                upstreams=partial(_as_read, upstreams, partition, reads),
+                upstreams=partial(_as_read, upstreams, partition, read),
                 run=Run(run.run_id, run.job_name, run.tags.get("dagster/backfill")),
                 replay=tags.is_set(run, tags.REPLAY),
                 retried_outside=step.op_retry_policy is not None,
@@ -111,10 +112,10 @@ def _give(value: Any, *_: object) -> Produced:
     return Produced(value=value)
 
 
-def _as_read(upstreams: Upstreams, partition: str, reads: Reads) -> Sequence[Upstream]:
+def _as_read(upstreams: Upstreams, partition: str, read: Mapping[Slot, Input]) -> Sequence[Upstream]:
     """The upstreams, each with the version that the body had."""
     found = upstreams.of(partition)
-    known = {slot: read for loaded in reads.values() for slot, read in loaded.items()}
+    known = {each.slot: read[each.slot] for each in found if each.slot in read}
     if unseen := [each.slot for each in found if each.in_ledger and each.slot not in known]:
         known |= _at_the_start(upstreams, unseen)
     return [

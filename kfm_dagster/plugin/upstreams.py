@@ -1,7 +1,7 @@
 """What one asset depends on, slot by slot, and which labels reach it from there."""
 
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -25,7 +25,8 @@ class Upstreams:
     """Make one for each step or sensor tick.
 
     In a step, `promised` tells for each argument whether this ledger will supply it. If not, Dagster has
-    loaded it already, at some time since `run_id` started.
+    loaded it already, at some time since `run_id` started. In a range, `loaded` names all the partitions
+    that it loaded for an argument.
     """
 
     engine: Engine
@@ -34,6 +35,8 @@ class Upstreams:
     key: dg.AssetKey
     promised: Mapping[str, bool] = field(default_factory=dict)
     run_id: str | None = None
+    loaded: Callable[[str], Sequence[str]] | None = None
+    _logs: dict[str, dict[str, event_log.Logged]] = field(default_factory=dict)
     _arguments: dict[tuple[str, tuple[str, ...]], list[Upstream]] = field(default_factory=dict)
     _protections: dict[tuple[dg.AssetKey, bool], Protection] = field(default_factory=dict)
 
@@ -58,7 +61,7 @@ class Upstreams:
         same_manager = self.graph.io_manager_key(edge.key) == self.graph.io_manager_key(self.key)
         if promised or (promised is None and same_manager and self.graph.is_decorated(edge.key)):
             return [self._ours(edge, Slot(edge.dataset, partition)) for partition in partitions]
-        logged = event_log.versions(self.instance, edge.key, partitions)
+        logged = self._logged(edge, partitions)
         # An asset from another code location has no spec here that could name its dataset.
         named = (text(each.metadata, DATASET_ID) for each in logged.values())
         dataset = next(filter(None, named), edge.dataset)
@@ -79,6 +82,16 @@ class Upstreams:
             else self._foreign(edge, slot, logged.get(slot.partition), published.get(slot))
             for slot in slots
         ]
+
+    def _logged(self, edge: Edge, partitions: tuple[str, ...]) -> dict[str, event_log.Logged]:
+        """What was loaded for a range is looked up at once. A body reads its `deps` later, so not those."""
+        if not (self.loaded and edge.argument and edge.partitions):
+            return event_log.versions(self.instance, edge.key, partitions)
+        if edge.argument not in self._logs:
+            keys = [str(key) for key in self.loaded(edge.argument)]
+            self._logs[edge.argument] = event_log.versions(self.instance, edge.key, keys)
+        log = self._logs[edge.argument]
+        return {partition: log[partition] for partition in partitions if partition in log}
 
     def _ours(self, edge: Edge, slot: Slot) -> Upstream:
         return Upstream(

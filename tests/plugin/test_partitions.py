@@ -215,3 +215,15 @@ def test_a_range_looks_its_duplicates_up_at_once(each_lab):
         sa.event.remove(sa.Engine, "before_cursor_execute", note)
     assert list(outcomes.values()) == ["duplicate"] * 3
     assert sum("kfm_operations" in each for each in statements) == 1
+
+
+def test_a_range_follows_each_partition_of_another_io_manager(lab):
+    other = {"other": dg.FilesystemIOManager(base_dir=str(lab.folder / "other"))}
+    up = keyed(LETTERS, decorator=dg.asset, io_manager_key="other")
+    down = kfm.asset(name="down", partitions_def=LETTERS)(lambda up: up * 2)
+    for key in "ab":
+        lab.run(up, partition=key, resources=other)
+        lab.run(up, down, selection=[down], partition=key, resources=other)
+    lab.run(up, partition="b", resources=other)
+    outcomes = lab.run(up, down, selection=[down], span=("a", "b"), resources=other).outcomes
+    assert outcomes == {"down[a]": "duplicate", "down[b]": "unchanged"}
