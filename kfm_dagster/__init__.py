@@ -1,11 +1,46 @@
-"""Dagster assets that are safe to run twice. The names in `__all__` are public, and nothing else is."""
+"""Dagster assets that are safe to run twice.
+
+The names in `__all__` and those in `kfm_dagster.testing` are public, and nothing else is.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    # To a type checker, an untyped decorator would make every asset untyped.
+    from kfm_dagster.engine.step import Step as Step
+    from kfm_dagster.gates.bias import Bias as Bias
+    from kfm_dagster.gates.bounds import Within as Within
+    from kfm_dagster.gates.continuity import Continuity as Continuity
+    from kfm_dagster.gates.drift import Drift as Drift
+    from kfm_dagster.gates.expectations import Expectations as Expectations
+    from kfm_dagster.gates.json_schema import JsonSchema as JsonSchema
+    from kfm_dagster.gates.shacl import Shacl as Shacl
+    from kfm_dagster.governance.mask import H3Mask as H3Mask
+    from kfm_dagster.governance.policy import Governance as Governance
+    from kfm_dagster.model.delivery import OutboxEntry as OutboxEntry
+    from kfm_dagster.model.errors import KfmError as KfmError
+    from kfm_dagster.model.errors import TransientError as TransientError
+    from kfm_dagster.model.gate import Candidate as Candidate
+    from kfm_dagster.model.gate import Gate as Gate
+    from kfm_dagster.model.keys import event_key as event_key
+    from kfm_dagster.model.records import Verdict as Verdict
+    from kfm_dagster.model.retries import Retry as Retry
+    from kfm_dagster.outbox.inbox import Inbox as Inbox
+    from kfm_dagster.outbox.receivers import Sink as Sink
+    from kfm_dagster.outbox.sinks.export import ExportSink as ExportSink
+    from kfm_dagster.outbox.sinks.json_lines import JsonLinesSink as JsonLinesSink
+    from kfm_dagster.outbox.sinks.lakefs import LakeFSSink as LakeFSSink
+    from kfm_dagster.outbox.sinks.sns import SnsSink as SnsSink
+    from kfm_dagster.outbox.sinks.sqs import SqsSink as SqsSink
+    from kfm_dagster.outbox.sinks.webhook import WebhookSink as WebhookSink
+    from kfm_dagster.plugin.component import KfmComponent as KfmComponent
     from kfm_dagster.plugin.decorator import asset as asset
+    from kfm_dagster.plugin.io_manager import IdempotentIOManager as IdempotentIOManager
+    from kfm_dagster.plugin.jobs import jobs as jobs
+    from kfm_dagster.plugin.sensors import sensors as sensors
+    from kfm_dagster.sources.events import EventSource as EventSource
+    from kfm_dagster.sources.source import Source as Source
+    from kfm_dagster.telemetry.objectives import Objectives as Objectives
 
 # Each name's module is imported on first use, so that a step pays only for what it needs.
 _HOMES = {
@@ -15,34 +50,34 @@ _HOMES = {
     "Drift": "gates.drift",
     "EventSource": "sources.events",
     "Expectations": "gates.expectations",
+    "ExportSink": "outbox.sinks.export",
     "Gate": "model.gate",
     "Governance": "governance.policy",
     "H3Mask": "governance.mask",
     "IdempotentIOManager": "plugin.io_manager",
+    "Inbox": "outbox.inbox",
+    "JsonLinesSink": "outbox.sinks.json_lines",
     "JsonSchema": "gates.json_schema",
     "KfmComponent": "plugin.component",
     "KfmError": "model.errors",
-    "Retry": "model.retries",
-    "Shacl": "gates.shacl",
-    "Source": "sources.source",
-    "Step": "engine.step",
-    "TransientError": "model.errors",
-    "Verdict": "model.records",
-    "Within": "gates.bounds",
-    "ExportSink": "outbox.sinks.export",
-    "Inbox": "outbox.inbox",
-    "JsonLinesSink": "outbox.sinks.json_lines",
     "LakeFSSink": "outbox.sinks.lakefs",
     "Objectives": "telemetry.objectives",
     "OutboxEntry": "model.delivery",
+    "Retry": "model.retries",
+    "Shacl": "gates.shacl",
     "Sink": "outbox.receivers",
     "SnsSink": "outbox.sinks.sns",
+    "Source": "sources.source",
     "SqsSink": "outbox.sinks.sqs",
+    "Step": "engine.step",
+    "TransientError": "model.errors",
+    "Verdict": "model.records",
     "WebhookSink": "outbox.sinks.webhook",
-    "jobs": "plugin.jobs",
-    "sensors": "plugin.sensors",
+    "Within": "gates.bounds",
     "asset": "plugin.decorator",
     "event_key": "model.keys",
+    "jobs": "plugin.jobs",
+    "sensors": "plugin.sensors",
 }
 
 __all__ = sorted(_HOMES)

@@ -24,5 +24,5 @@ def build(*, home: str | Path, source: str | Path | None = None) -> dg.Definitio
         assets=assets,
         sensors=kfm.sensors(assets),
         jobs=kfm.jobs(),
-        resources={"io_manager": kfm.IdempotentIOManager(home=home)},
+        resources={"io_manager": kfm.IdempotentIOManager(home=home, publisher=storms.OPEN_DATA.steward)},
     )

@@ -2,6 +2,7 @@
 
 import zlib
 from pathlib import Path
+from typing import Any
 
 import dagster as dg
 import pandas as pd
@@ -26,7 +27,7 @@ OPEN_DATA = kfm.Governance(care_label="public", license="CC0-1.0", steward="Exam
 
 
 def assets(folder: Path, years: dg.PartitionsDefinition[str]) -> list[dg.AssetsDefinition]:
-    yearly = {"partitions_def": years, "backfill_policy": dg.BackfillPolicy.single_run()}
+    yearly: dict[str, Any] = {"partitions_def": years, "backfill_policy": dg.BackfillPolicy.single_run()}
 
     @kfm.asset(source=kfm.Source(folder / FILES), gates=[in_noaa_format], group_name="storms", **yearly)
     def storms(step: kfm.Step) -> pd.DataFrame:

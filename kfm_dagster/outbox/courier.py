@@ -14,10 +14,10 @@ from kfm_dagster.model.errors import describe
 from kfm_dagster.model.journal import Sealed
 from kfm_dagster.model.records import Slot
 from kfm_dagster.model.retries import Retry, http_status, unreachable
+from kfm_dagster.outbox.mirror import MIRROR
 from kfm_dagster.outbox.receivers import PUBLIC_COPIES, Follower, Sink
 from kfm_dagster.store.store import Store
 
-MIRROR = "mirror"
 IN_THE_STORE = (PUBLIC_COPIES, MIRROR, "catalogues")
 NEVER_GIVEN_UP = (*IN_THE_STORE, "openlineage")
 

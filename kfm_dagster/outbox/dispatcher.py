@@ -24,7 +24,8 @@ from kfm_dagster.model.errors import LockBusy, LockLost
 from kfm_dagster.model.journal import Sealed
 from kfm_dagster.model.records import Slot
 from kfm_dagster.model.retries import Retry
-from kfm_dagster.outbox.courier import BACKOFF, IN_THE_STORE, MIRROR, TRIPS_AT, Courier
+from kfm_dagster.outbox.courier import BACKOFF, IN_THE_STORE, TRIPS_AT, Courier
+from kfm_dagster.outbox.mirror import MIRROR
 from kfm_dagster.outbox.receivers import PUBLIC_COPIES, Follower, Sink
 from kfm_dagster.store.store import Store
 

@@ -194,5 +194,5 @@ def _check_specs(
     taken = [*names, *(spec.name for spec in own), REPLAY]
     if repeated := next((name for name in taken if taken.count(name) > 1), None):
         raise UsageError(f"Two checks of {key.to_user_string()} are named {repeated}. Give one a name=.")
-    about = "A gate: it judges each result before that is published."
+    about = "A gate: it runs before the commit, and a result that it refuses is not published."
     return [*own, *(dg.AssetCheckSpec(name, asset=key, description=about) for name in names)]
