@@ -17,7 +17,6 @@ from kfm_dagster.engine.work import Produced, Work
 from kfm_dagster.model import clock, faults, keys
 from kfm_dagster.model.errors import ArtifactDamaged, MaskRefused, NotStorable
 from kfm_dagster.model.records import Check, Operation, Recipe
-from kfm_dagster.store.compare import same_value
 from kfm_dagster.store.staged import Staged
 from kfm_dagster.telemetry import tracing
 
@@ -81,6 +80,8 @@ def only_tools_differ(turn: Turn, derived: Derived, earlier: Operation) -> bool:
         return False
     tools = derived.operation.tools
     if any(tools.get(name, release) != release for name, release in earlier.tools.items()):
+        from kfm_dagster.store.compare import same_value
+
         with suppress(ArtifactDamaged):
             return same_value(turn.engine.load(old), derived.staged.load())
     return False

@@ -16,7 +16,6 @@ from kfm_dagster.model.errors import ArtifactDamaged, NotPublished
 from kfm_dagster.model.journal import Replay
 from kfm_dagster.model.labels import combined
 from kfm_dagster.model.records import Check, Operation, Outcome, Verdict
-from kfm_dagster.store.compare import differences
 
 REPLAY = "replay"
 _TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:?\d\d)?")
@@ -72,6 +71,8 @@ def _compare(turn: Turn, derived: Derived, original: Operation) -> tuple[tuple[s
         found: tuple[str, ...] = ()
         with suppress(ArtifactDamaged):
             assert derived.staged
+            from kfm_dagster.store.compare import differences
+
             found = differences(turn.engine.load(original.artifact), derived.staged.load())
         divergences += [each.rstrip(".") for each in found] or ["the checksums differ"]
     then, now = timeless(original.metadata), timeless(new.metadata)
