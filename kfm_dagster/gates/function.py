@@ -1,8 +1,9 @@
-"""A user's own function as a gate."""
+"""What users list as gates, made into gates: a function is one, and each has a name of its own."""
 
 import re
 import sys
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,3 +54,25 @@ def as_gate(gate: Gate | Callable[[Any], Any]) -> Gate:
         )
     name = getattr(getattr(gate, "func", gate), "__name__", type(gate).__name__)
     return FunctionGate(re.sub(r"[^A-Za-z0-9_]+", "_", name).strip("_") or "gate", gate)
+
+
+@dataclass(frozen=True)
+class _Numbered:
+    name: str
+    gate: Gate
+
+    def fingerprint(self) -> str:
+        return self.gate.fingerprint()
+
+    def check(self, candidate: Candidate) -> Verdict:
+        return self.gate.check(candidate)
+
+
+def named_apart(gates: Iterable[Gate]) -> tuple[Gate, ...]:
+    """The second gate of one name becomes `<name>_2`, and so on."""
+    seen: Counter[str] = Counter()
+    found = []
+    for gate in gates:
+        seen[gate.name] += 1
+        found.append(gate if seen[gate.name] == 1 else _Numbered(f"{gate.name}_{seen[gate.name]}", gate))
+    return tuple(found)

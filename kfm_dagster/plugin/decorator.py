@@ -1,6 +1,7 @@
 """`@kfm.asset`: a function becomes a Dagster asset whose step goes through the lifecycle."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,7 +12,7 @@ import dagster as dg
 from kfm_dagster.engine.judge import APPROVAL
 from kfm_dagster.engine.replay import REPLAY
 from kfm_dagster.engine.work import DEFAULT_VERSION, Definition
-from kfm_dagster.gates.function import as_gate
+from kfm_dagster.gates.function import as_gate, named_apart
 from kfm_dagster.governance.policy import Governance
 from kfm_dagster.model.code_version import code_version
 from kfm_dagster.model.errors import UsageError
@@ -27,7 +28,7 @@ from kfm_dagster.sources.base import SourceKind
 # The arguments of `dg.asset` that describe the asset, and those that describe the op behind it.
 _OF_THE_ASSET = {
     *("group_name", "code_version", "automation_condition", "freshness_policy", "owners", "tags", "kinds"),
-    *("auto_materialize_policy", "legacy_freshness_policy"),
+    *("auto_materialize_policy", "legacy_freshness_policy", "is_virtual"),
 }
 _OF_THE_OP = {
     *("deps", "config_schema", "required_resource_keys", "hooks", "partitions_def", "op_tags", "pool"),
@@ -111,7 +112,7 @@ def asset(
         dataset=dataset_id or "",
         dataset_version=dataset_version,
         source=source,
-        gates=tuple(map(as_gate, gates)),
+        gates=named_apart(map(as_gate, gates)),
         governance=governance,
         volatile=volatile,
         locks=(locks,) if isinstance(locks, str) else tuple(locks),
@@ -176,7 +177,8 @@ def _build(function: Callable[..., Any], definition: Definition, arguments: Mapp
         **({"resource_defs": stock.resource_defs} if stock.resource_defs else {}),
         **{name: value for name, value in arguments.items() if name in _OF_THE_OP},
     )(step)
-    return _Asset(**built.get_attributes_dict())
+    with warnings.catch_warnings(action="ignore", category=dg.BetaWarning):
+        return _Asset(**built.get_attributes_dict())
 
 
 def _marks(definition: Definition) -> dict[str, str]:
@@ -193,6 +195,6 @@ def _check_specs(
     names = [gate.name for gate in definition.all_gates] + ([APPROVAL] if definition.governance else [])
     taken = [*names, *(spec.name for spec in own), REPLAY]
     if repeated := next((name for name in taken if taken.count(name) > 1), None):
-        raise UsageError(f"Two checks of {key.to_user_string()} are named {repeated}. Give one a name=.")
+        raise UsageError(f"Two checks of {key.to_user_string()} are named {repeated}. Rename one.")
     about = "A gate: it runs before the commit, and a result that it refuses is not published."
     return [*own, *(dg.AssetCheckSpec(name, asset=key, description=about) for name in names)]

@@ -153,10 +153,10 @@ class _Step:
             shown = metadata.of_step(self.engine, results)
             self.context.log.info(f"{shown['kfm/outcome']}: {shown['kfm/reason']}")
             ours = {name: value for name, value in shown.items() if name.startswith("kfm/")}
+            self.context.set_data_version(self.key, dg.DataVersion(shown[CHECKSUM]))
             yield dg.Output(
                 AlreadyPublished(self.definition.dataset),
                 metadata={**shown, **(only.metadata if only else {}), **ours},
-                data_version=dg.DataVersion(shown[CHECKSUM]),
                 tags=only.tags if only else None,
             )
         else:

@@ -202,3 +202,9 @@ def test_a_bodys_check_that_is_made_blocking_is_run_again(lab):
 
     lab.run(checked(False))
     assert lab.run(checked(True), ok=False).outcomes == {"a": "rejected"}
+
+
+def test_two_gates_of_one_name_are_numbered(lab):
+    lab.write("n.txt", "5")
+    checks = lab.run(number(below(9), below(3)), ok=False).checks
+    assert (checks["small"].passed, checks["small_2"].passed) == (True, False)

@@ -174,7 +174,7 @@ def test_the_manager_may_be_under_any_key_or_on_the_asset(lab):
         {"dataset_id": "a|b"},
         {"dataset_id": " a"},
         {"gates": len},
-        {"gates": [lambda _: True, lambda _: True]},
+        {"gates": [kfm.Drift(name="replay")]},
     ],
 )
 def test_a_wrong_declaration_is_refused_at_once(options):
