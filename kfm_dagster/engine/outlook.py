@@ -51,7 +51,7 @@ class Outlook:
         wanted = stamped(trigger(self._definition, state, chosen, inputs), seen.stamp if seen else None)
         if last and covers(last.trigger, wanted) and not self._unfinished(last, state, chosen):
             return None
-        label = chosen.envelope.care_label if chosen and chosen.envelope else None
+        label = chosen.care_label if chosen else None
         if tightening(self._definition, state, inherited(inputs), label):
             return Need(wanted, urgent=True)
         return None if self.frozen or (self._definition.source and not seen) else Need(wanted)
@@ -74,11 +74,11 @@ class Outlook:
 
     def _lost(self, last: Attempt, state: SlotState) -> bool:
         """Whether the last result has gone from the head or the store, though nobody has ruled it out."""
-        if last.checksum is None or last.outcome is Outcome.REVOKED or last.checksum in state.revoked:
+        if last.checksum is None or last.outcome is Outcome.REVOKED:
             return False
-        if self._controls.decisions("purge", last.checksum):
+        barred = last.checksum in state.revoked and last.checksum not in state.revoked_with_input
+        if barred or self._controls.decisions("purge", last.checksum):
             return False
-        if state.artifact is None:
+        if state.artifact is None or state.artifact.checksum != last.checksum:
             return True
-        checked = last.slot.partition in self._checked and state.artifact.checksum == last.checksum
-        return checked and not self._engine.store.intact(state.artifact)
+        return last.slot.partition in self._checked and not self._engine.store.intact(state.artifact)

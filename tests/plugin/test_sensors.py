@@ -9,12 +9,15 @@ import pytest
 import sqlalchemy as sa
 
 import kfm_dagster as kfm
-from kfm_dagster.engine import decisions
+from kfm_dagster.engine import decisions, purge, rollback_plan
 from kfm_dagster.engine.decisions import Asked
+from kfm_dagster.engine.rollback import rollback
 from kfm_dagster.ledger.database import open_database
 from kfm_dagster.model import clock
 from kfm_dagster.model.records import Slot
 from kfm_dagster.plugin import watching
+from kfm_dagster.plugin.graph import Graph
+from kfm_dagster.plugin.project import Project
 from kfm_dagster.sources import local
 from tests.plugin.ticks import Watch, named
 
@@ -188,6 +191,42 @@ def test_invalidation_damage_and_a_vanished_file_each_cause_one_run(lab, later):
         assert watch.settle() == ["raw"]
         later(hours=2)
         assert (watch.settle(), lab.io.load("raw")) == ([], "a")
+
+
+@pytest.fixture
+def revised(lab):
+    watch = Watch(lab, [reader("in/{revision}.txt"), follower()])
+    for name in ("v1", "v2"):
+        drop(lab, name)
+        watch.settle()
+    return watch
+
+
+def roll_back(watch, *, to=None, downstream=False):
+    engine = watch.lab.engine
+    with engine.session() as session:
+        plan = rollback_plan.of_slot(session, Slot("raw"), to)
+        plan = rollback_plan.with_downstream(session, plan) if downstream else plan
+    project = Project(engine, Graph(watch.repository.asset_graph), "io_manager")
+    rollback(engine, plan, project.definition, ASKED)
+
+
+def test_what_went_back_with_its_input_returns_when_that_rollback_is_undone(lab, revised, later):
+    roll_back(revised, downstream=True)
+    roll_back(revised, to=2)
+    later(hours=2)
+    assert (revised.settle(), lab.io.load("upper")) == (["upper"], "V2")
+    later(hours=2)
+    assert revised.settle() == []
+
+
+def test_a_lifted_purge_is_built_again_though_an_earlier_version_stands_in(lab, revised, later):
+    purge.purge(lab.engine, Slot("raw"), [lab.state("raw").artifact.checksum], {}, ASKED)
+    roll_back(revised, to=1)
+    assert revised.settle() == ["upper"]
+    purge.lift(lab.engine, Slot("raw"), None, ASKED)
+    later(hours=2)
+    assert (revised.settle(), lab.io.load("upper")) == (["raw+upper"], "V2")
 
 
 def test_a_frozen_dataset_waits_but_its_label_is_tightened(lab):
