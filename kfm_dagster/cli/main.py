@@ -1,5 +1,6 @@
 """The `kfm` command. Exit codes: 0 for fine, 1 if the thing checked is wrong, 2 for bad usage."""
 
+import os
 import warnings
 from importlib import import_module
 from pathlib import Path
@@ -54,6 +55,16 @@ class _Commands(click.Group):
             import_module(f"kfm_dagster.cli.{_MODULES[cmd_name]}"), f"{cmd_name}_command"
         )
         return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        from kfm_dagster.model.text import is_unicode
+
+        for each in args:
+            if not is_unicode(each):
+                raise UsageError(f"The argument {os.fsencode(each)!r} is not UTF-8.")
+        return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

@@ -29,3 +29,8 @@ def to_data(record: object) -> Any:
 def from_text(kind: type[Record], text: str | bytes) -> Record:
     record: Record = _adapter(kind).validate_json(text)  # type: ignore[arg-type]
     return record
+
+
+def is_unicode(text: str) -> bool:
+    """False for a file name or an argument whose bytes were not UTF-8."""
+    return text.encode(errors="replace").decode() == text

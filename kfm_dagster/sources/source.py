@@ -11,6 +11,7 @@ from urllib.parse import quote
 from kfm_dagster.model.errors import SourceError, SourceGone, UsageError
 from kfm_dagster.model.keys import normal_uri
 from kfm_dagster.model.records import Revision, Slot
+from kfm_dagster.model.text import is_unicode
 from kfm_dagster.sources import local, s3, web
 from kfm_dagster.sources.base import S3Client, Stage, Staged, trusted_stamp
 from kfm_dagster.sources.order import natural
@@ -93,6 +94,8 @@ class Source:
         found = []
         for path in sorted(local.names(pattern)):
             if (revisions := wanted(path)) and (by_name or Path(path).is_file()):
+                if not is_unicode(path):
+                    raise SourceError(f"The name of the file {os.fsencode(path)!r} is not UTF-8. Rename it.")
                 with suppress(SourceGone):
                     found += [replace(each, stamp=local.probe(path)) for each in revisions]
         return found

@@ -128,3 +128,7 @@ def test_a_run_is_taken_back_with_all_that_was_built_from_it(revised):
     assert "either" in run("rollback --reason bad", code=2)
     run(f"rollback --run {second} --downstream --reason bad")
     assert revised.io.load("total") == 3
+
+
+def test_an_argument_that_is_not_utf_8_is_bad_usage():
+    assert "b'caf\\xe9' is not UTF-8" in run("freeze --reason caf\udce9", code=2)

@@ -162,3 +162,11 @@ def test_http_errors_are_classified_and_hold_no_credential(site, stage, page, tr
     assert isinstance(raised.value, SourceGone) is (page[0] == 404)
     assert raised.value.__context__ is None
     assert "hunter2" not in f"{traceback.format_exception(raised.value)}{source!r}"
+
+
+def test_a_file_whose_name_is_not_utf_8_is_named():
+    put("in/a.txt", os.fsdecode(b"in/caf\xe9.txt"))
+    source = Source("in/{partition}.txt")
+    with pytest.raises(SourceError, match=r"in/caf\\xe9.txt' is not UTF-8. Rename it"):
+        source.scan("raw", None, None)
+    assert [each.uri for each in source.scan("raw", ["a"], None)] == ["in/a.txt"]
