@@ -8,8 +8,10 @@ import pytest
 import requests
 
 import kfm_dagster as kfm
-from kfm_dagster.ledger import journal
+from kfm_dagster.ledger import journal, upkeep
+from kfm_dagster.model.errors import UsageError
 from kfm_dagster.outbox.lineage import Lineage
+from tests.cli.shell import PIPELINE, define, deliver, run
 
 
 @kfm.asset
@@ -73,3 +75,45 @@ def test_a_server_s_error_is_raised_after_one_try(lab, kind):
     for sent, filed in zip(received[1:], written(lab), strict=True):
         assert sent["run"]["facets"]["kfm_run"] == filed["run"]["facets"]["kfm_run"]
         assert sent["outputs"][0]["facets"] == filed["outputs"][0]["facets"]
+
+
+def owed(lab):
+    with lab.engine.session() as session:
+        return len(list(upkeep.pending(session, Lineage.name)))
+
+
+def test_when_disabled_no_event_is_written_or_owed(lab, monkeypatch):
+    monkeypatch.setenv("OPENLINEAGE_DISABLED", "True")
+    lab.run(number)
+    assert ((lab.engine.home / "openlineage.jsonl").exists(), owed(lab)) == (False, 0)
+
+
+def test_the_namespace_names_jobs_and_datasets(lab, monkeypatch):
+    monkeypatch.setenv("OPENLINEAGE_NAMESPACE", "prairie")
+    lab.run(number)
+    named = [(each["job"]["namespace"], each["outputs"][0]["namespace"]) for each in written(lab)]
+    assert named == [("prairie", "prairie")] * 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [({"transport": {"type": "kafka"}}, "kafka transport does not report"), ({}, "names no transport")],
+)
+def test_a_refused_transport_fails_no_run_and_its_events_wait(lab, settings, cause):
+    lab.write("openlineage.yml", json.dumps(settings))
+    lab.run(number)
+    assert owed(lab) == 2
+    with pytest.raises(UsageError, match=cause):
+        follow_again(lab)
+    assert not (lab.engine.home / "openlineage.jsonl").exists()
+
+
+def test_the_command_writes_to_a_file_what_it_would_print(lab):
+    define(PIPELINE)
+    deliver("1_1", 2)
+    run("materialize raw")
+    assert run("lineage raw --format mermaid --output new/raw.mmd") == ""
+    assert (lab.folder / "new/raw.mmd").read_text() == run("lineage raw --format mermaid")
+    assert run("lineage raw --format turtle --output raw.ttl --json") == run("lineage raw --json")
+    assert "in/1_1.csv" in (lab.folder / "raw.ttl").read_text()
+    assert "raw.ttl" in run("lineage raw --output raw.ttl/inside", code=1)
