@@ -2,11 +2,10 @@
 
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import dagster as dg
-from blake3 import blake3
 
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.work import Upstream
@@ -16,8 +15,6 @@ from kfm_dagster.model.records import Publication, Slot
 from kfm_dagster.plugin import event_log
 from kfm_dagster.plugin.declaration import DATASET_ID, protection_in, text
 from kfm_dagster.plugin.graph import Edge, Graph
-
-_OF_NONE = f"blake3:{blake3(b'null').hexdigest()}"
 
 
 @dataclass(kw_only=True)
@@ -68,12 +65,6 @@ class Upstreams:
         slots = [Slot(dataset, partition) for partition in partitions]
         with self.engine.session() as session:
             published = history.latest(session, slots) if same_manager else {}
-        for slot, head in list(published.items()):
-            # A plain asset that gives None does its work elsewhere, so its checksum says nothing about that.
-            if head.artifact and head.artifact.checksum == _OF_NONE:
-                del published[slot]
-                if last := logged.get(slot.partition):
-                    logged[slot.partition] = replace(last, metadata={**last.metadata, event_log.CHECKSUM: ""})
         return [
             self._ours(edge, slot)
             if promised is None
