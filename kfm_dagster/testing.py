@@ -88,8 +88,7 @@ class _Trial:
         unused = set(partitions)
         for key in self.graph.materializable():
             if key not in done:
-                assets = self.graph.assets(key)
-                keys = [key] if assets.can_subset else sorted(assets.keys)
+                keys = self.graph.inseparable(key)
                 done.update(keys)
                 own = self._partitions(key, partitions)
                 unused -= set(own)

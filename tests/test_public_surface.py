@@ -32,6 +32,10 @@ def surface():
         thing = getattr(kfm, name)
         if hasattr(thing, "model_fields"):
             yield from (f"{name}({field}={each.default!r})" for field, each in thing.model_fields.items())
+        elif name == "Candidate":
+            yield from (
+                f"{name}.{each}" for each in sorted({*dir(thing), *thing.__annotations__}) if each[0] != "_"
+            )
         elif getattr(thing, "_is_protocol", False) or name == "KfmError":
             yield name
         else:

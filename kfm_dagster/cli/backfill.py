@@ -13,7 +13,7 @@ from kfm_dagster.ledger import revisions
 from kfm_dagster.model.errors import KfmError, NotPublished, UsageError
 from kfm_dagster.model.records import Slot
 from kfm_dagster.plugin.dynamic import add_partitions, dynamic_name
-from kfm_dagster.plugin.graph import Edge, partitions_of
+from kfm_dagster.plugin.graph import Edge
 from kfm_dagster.sources.source import Source
 
 # A longer range would leave the progress bar standing still.
@@ -47,7 +47,7 @@ class Backfill:
         for key in keys:
             if key in done:
                 continue
-            done.update(self.launcher.keys(key))
+            done.update(self._workspace.project.graph.inseparable(key))
             if span and project.graph.spec(key).partitions_def:
                 self._run(key, asked[key])
             elif buildable := self._buildable(key, sources[key], named=key in named):
@@ -68,9 +68,7 @@ class Backfill:
         return list(self._endings.values())
 
     def _partitions(self, key: dg.AssetKey) -> list[str]:
-        partitions = self._workspace.project.graph.spec(key).partitions_def
-        with partitions_of(self._workspace.instance):
-            return [str(each) for each in partitions.get_partition_keys()] if partitions else [""]
+        return self._workspace.project.graph.partition_keys(key, self._workspace.instance)
 
     def _published(self, dataset: str) -> set[str]:
         if dataset not in self._heads:
@@ -177,7 +175,7 @@ class Backfill:
         reads = (slot for edge in edges for slot in self._reads(key, partition, edge))
         if (cause := next(filter(self._has_failed, reads), None)) is None:
             return False
-        for each in self.launcher.keys(key):
+        for each in self._workspace.project.graph.inseparable(key):
             slot = Slot(self._workspace.project.graph.dataset(each), partition)
             self._endings[slot] = failed(slot, f"It depends on {cause}, which did not succeed.", SKIPPED)
         return True

@@ -9,7 +9,7 @@ from kfm_dagster.engine import decisions
 from kfm_dagster.ledger import slots
 from kfm_dagster.model.errors import NotPublished, Refused
 from kfm_dagster.model.journal import Waiting
-from kfm_dagster.model.records import Outcome, Slot
+from kfm_dagster.model.records import Slot
 from kfm_dagster.plugin.heads import report_heads
 
 
@@ -83,14 +83,8 @@ def reject_command(
 
 
 def _held(workspace: Workspace, slot: Slot) -> Waiting:
-    """The result that is held, or that an operator rejected and may yet approve."""
     with workspace.engine.session() as session:
-        state = slots.state(session, slot)
-    if (waiting := state.waiting) and (
-        waiting.outcome is Outcome.HELD or state.decisions("reject", waiting.operation.artifact.checksum)
-    ):
-        return waiting
-    raise Refused(f"{slot} has no result that waits for approval. See: {slot.command('why')}")
+        return decisions.held_result(slot, slots.state(session, slot))
 
 
 def _describe(slot: Slot, waiting: Waiting) -> str:

@@ -64,15 +64,14 @@ class Launcher:
         if project.io_manager_key in self.run_config.get("resources", ()):
             raise UsageError(f"Configure {project.io_manager_key} in the definitions, not in the run config.")
 
-    def keys(self, key: dg.AssetKey) -> list[dg.AssetKey]:
-        """The assets that cannot run without this one."""
-        assets = self.workspace.project.graph.assets(key)
-        return [key] if assets.can_subset else sorted(assets.keys)
-
     def launch(self, key: dg.AssetKey, partitions: Sequence[str]) -> list[Ending]:
         """`partitions` are consecutive."""
         graph = self.workspace.project.graph
-        wanted = [Slot(graph.dataset(each), name) for each in self.keys(key) for name in partitions]
+        wanted = [
+            Slot(graph.dataset(each), name)
+            for each in self.workspace.project.graph.inseparable(key)
+            for name in partitions
+        ]
         given = self.run_config.get("ops", {}).get(graph.assets(key).node_def.name)
         try:
             try:
@@ -103,7 +102,7 @@ class Launcher:
                 run_config=run_config,
                 instance=self.workspace.instance,
                 partition_key=None if span else partitions[0] or None,
-                asset_selection=self.keys(key),
+                asset_selection=self.workspace.project.graph.inseparable(key),
                 tags={**self.tags, **span},
                 raise_on_error=False,
             )

@@ -12,9 +12,9 @@ from kfm_dagster.cli.output import print_json, say
 from kfm_dagster.cli.workspace import Workspace
 from kfm_dagster.ledger import history, slots
 from kfm_dagster.model.errors import NotPublished, UsageError
+from kfm_dagster.model.names import counted
 from kfm_dagster.model.records import Artifact, Publication, Slot
 from kfm_dagster.store.compare import TableDiff, diff, differences
-from kfm_dagster.store.table_changes import counted
 
 _KEYS_SHOWN = 10
 

@@ -20,12 +20,12 @@ def audit(engine: Engine, definition: Definition, slot: Slot, run: Run) -> Judgm
         if operation is None:
             raise NotPublished(f"{slot} has no published version to check. Materialize it first.")
         recipe = operation.recipe
-        flows = inherited_today(turn.session, definition, recipe, {})
+        flows = inherited_today(turn.session, definition, recipe)
         label = envelope_label(turn.session, recipe)
         tighten(turn, flows, label)
         judgment = judge(engine, definition, turn.state, operation, flows, label)
         if judgment.checks != turn.state.checks:
-            turn.follow(recipe)
+            turn.set_recipe(recipe)
             turn.protection = judgment.ruling.protection
             reason = (
                 explain(slot, judgment, audit=True) if judgment.refusal else "The head passes today's gates."

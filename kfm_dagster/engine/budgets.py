@@ -11,7 +11,7 @@ from kfm_dagster.engine.deadlines import met_deadlines
 from kfm_dagster.ledger import tallies
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import clock
-from kfm_dagster.telemetry.budget import PERIODS, Budget, Standing, Tally
+from kfm_dagster.telemetry.budget import PERIODS, Band, Budget, Standing, Tally
 from kfm_dagster.telemetry.objectives import Objectives, by_pipeline
 
 _FRESH = timedelta(seconds=10)
@@ -79,3 +79,15 @@ def measure(session: Session, objectives: Objectives) -> Standing:
         budgets.append(budget("latency", 0.95, ((each.age, each.timed, each.slow) for each in good)))
         p95 = tallies.p95(session, window, budgets[-1].events)
     return Standing(objectives, tuple(budgets), p95)
+
+
+def binding_budget(engine: Engine, session: Session, pipeline: str) -> Budget | None:
+    """The lowest budget that is enforced, if the pipeline has one."""
+    if engine.objectives and (objectives := objectives_of(engine, pipeline)).enforce_after:
+        return recent_standing(engine, session, objectives).binding
+    return None
+
+
+def is_low(engine: Engine, session: Session, pipeline: str) -> bool:
+    budget = binding_budget(engine, session, pipeline)
+    return budget is not None and budget.band is not Band.GREEN

@@ -136,7 +136,12 @@ class Engine:
     def deliver(self, slots: Collection[Slot] | None = None, seconds: float | None = QUICKLY) -> None:
         """Deliver what is due, for these slots or for all. A receiver's failure is recorded, not raised."""
         with self.session() as session:
-            dispatch(session, self.store, self.receivers, slots=slots, seconds=seconds, retry=self.retry)
+            self.dispatch(session, slots, seconds)
+
+    def dispatch(
+        self, session: Session, slots: Collection[Slot] | None, seconds: float | None = QUICKLY
+    ) -> int:
+        return dispatch(session, self.store, self.receivers, slots=slots, seconds=seconds, retry=self.retry)
 
     def artifact(self, slot: Slot, sequence: int | None = None, as_of: datetime | None = None) -> Artifact:
         """The slot's head, or an earlier one."""

@@ -17,6 +17,7 @@ from kfm_dagster.model.errors import Refused, UsageError
 from kfm_dagster.model.journal import CONTROLS, Decided, Decision, Run, Waiting
 from kfm_dagster.model.labels import combined
 from kfm_dagster.model.records import Outcome, Slot
+from kfm_dagster.model.state import SlotState
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +79,7 @@ def approve(engine: Engine, definition: Definition, slot: Slot, checksum: str | 
     try:
         with new_turn(engine, definition, slot, asked.run) as turn:
             turn.lock()
-            return _approve(turn, _held(turn, checksum), asked)
+            return _approve(turn, held_result(slot, turn.state, checksum), asked)
     finally:
         engine.deliver([slot])
 
@@ -94,11 +95,11 @@ def _approve(turn: Turn, waiting: Waiting, asked: Asked) -> Result:
                 f"The held result of {turn.slot} was built from a version of {read.slot} "
                 f"that has been rolled back. Run it again first."
             )
-    turn.follow(recipe)
+    turn.set_recipe(recipe)
     turn.changes = (f"{asked.who} approved it",)
     # Labels that the held step saw only in declarations still count.
     flows = combined(
-        [inherited_today(turn.session, definition, recipe, {}), *(each.protection for each in recipe.inputs)]
+        [inherited_today(turn.session, definition, recipe), *(each.protection for each in recipe.inputs)]
     )
     label = envelope_label(turn.session, recipe)
     # An operator may change their mind about a result that they rejected.
@@ -135,19 +136,18 @@ def reject(engine: Engine, definition: Definition, slot: Slot, checksum: str | N
     """Turn the held result down. The same bytes are not held again."""
     with new_turn(engine, definition, slot, asked.run) as turn:
         turn.lock()
-        waiting = _held(turn, checksum)
+        waiting = held_result(slot, turn.state, checksum)
         with turn.transaction():
             turn.append(asked.to("reject", waiting.operation.artifact.checksum))
     engine.deliver([slot])
 
 
-def _held(turn: Turn, checksum: str | None) -> Waiting:
-    waiting = turn.state.waiting
-    overruled = waiting and turn.state.decisions("reject", waiting.operation.artifact.checksum)
+def held_result(slot: Slot, state: SlotState, checksum: str | None = None) -> Waiting:
+    """The result that is held, or that an operator rejected and may yet approve."""
+    waiting = state.waiting
+    overruled = waiting and state.decisions("reject", waiting.operation.artifact.checksum)
     if waiting is None or not (waiting.outcome is Outcome.HELD or overruled):
-        raise Refused(f"{turn.slot} has no result that waits for approval. See: {turn.slot.command('why')}")
+        raise Refused(f"{slot} has no result that waits for approval. See: {slot.command('why')}")
     if checksum not in (None, waiting.operation.artifact.checksum):
-        raise Refused(
-            f"A newer result of {turn.slot} has replaced {checksum}. Look at that one, and ask again."
-        )
+        raise Refused(f"A newer result of {slot} has replaced {checksum}. Look at that one, and ask again.")
     return waiting

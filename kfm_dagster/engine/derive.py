@@ -47,7 +47,7 @@ def derive(
         try:
             if mask := work.definition.mask:
                 value, metadata["kfm/mask"] = mask.apply(value)
-            staged = turn.held.enter_context(turn.engine.store.stage(value))
+            staged = turn.cleanup.enter_context(turn.engine.store.stage(value))
         except (MaskRefused, NotStorable) as error:
             raise type(error)(f"{turn.slot} was not published. {error}") from None
     checksum = staged.artifact.checksum

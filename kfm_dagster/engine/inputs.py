@@ -50,10 +50,15 @@ def inherited(inputs: Sequence[Input]) -> Protection:
 
 
 def inherited_today(
-    session: Session, definition: Definition, recipe: Recipe, planned: Mapping[Slot, Publication]
+    session: Session,
+    definition: Definition,
+    recipe: Recipe,
+    planned: Mapping[Slot, Publication] | None = None,
 ) -> Protection:
     """What flows from an earlier operation's inputs. Bytes that are no longer a head keep their label."""
-    latest = history.latest(session, (each.slot for each in recipe.inputs if each.artifact)) | dict(planned)
+    latest = history.latest(session, (each.slot for each in recipe.inputs if each.artifact)) | dict(
+        planned or {}
+    )
     found = [definition.declared_upstream]
     for each in recipe.inputs:
         now = latest.get(each.slot) if each.artifact else None

@@ -35,6 +35,10 @@ class Judgment:
         return Outcome.HELD if any(check.fails("hold") for check in self.checks) else None
 
     @property
+    def validated(self) -> bool | None:
+        return self.refusal is not Outcome.REJECTED if self.ran else None
+
+    @property
     def faults(self) -> str:
         action: Action = "reject" if self.refusal is Outcome.REJECTED else "hold"
         failing = (check for check in self.checks if check.fails(action))
@@ -70,7 +74,8 @@ def judge(
                 _load=load or (lambda: engine.load(artifact)),
                 _load_baseline=lambda: _load_baseline(engine, baseline),
                 checksum=artifact.checksum,
-                protection=ruling.protection,
+                guarded=ruling.protection.guarded,
+                sovereignty=ruling.protection.sovereignty,
                 public=ruling.public,
             )
             check, ran = _ask(gate, candidate, fingerprint), True

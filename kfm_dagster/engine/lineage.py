@@ -86,7 +86,7 @@ def _file(source: Revision, reader: Node) -> Node:
         name=uri,
         version=checksum,
         revision=source.revision,
-        care_label=source.envelope.care_label if source.envelope else None,
+        care_label=source.care_label,
         sovereign=reader.sovereign,
         sovereignty=reader.sovereignty,
     )

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from kfm_dagster.engine.admission import freeze, spent_budget
+from kfm_dagster.engine.admission import spent_budget, why_frozen
 from kfm_dagster.engine.audit import audit
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.judge import explain
@@ -32,10 +32,10 @@ def causes(engine: Engine, definitions: Sequence[Definition], only: str | None) 
         states = [(each, slots.states(session, each.dataset)) for each in definitions]
         pipelines = sorted({each.pipeline for each in definitions})
         spent = [spent_budget(engine, session, controls, each) for each in pipelines]
-    everything = freeze(controls, "")
+    everything = why_frozen(controls, "")
     found = [Cause("freeze", f"Everything is frozen: {everything}")] if everything else []
     for dataset in (each.dataset for each in definitions):
-        if not everything and (why := freeze(controls, dataset)):
+        if not everything and (why := why_frozen(controls, dataset)):
             found.append(Cause("freeze", f"{dataset} is frozen: {why}", dataset))
     found += [Cause("budget", why[0].upper() + why[1:]) for why in spent if why]
     # A job that looks at the wrong ledger must not pass.

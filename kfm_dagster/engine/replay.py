@@ -6,10 +6,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from kfm_dagster.engine.admission import retry_policy
 from kfm_dagster.engine.derive import Derived, derive, only_tools_differ
 from kfm_dagster.engine.inputs import envelope_label, inherited_today
 from kfm_dagster.engine.judge import explain, judge
+from kfm_dagster.engine.retrying import retry_policy
 from kfm_dagster.engine.turn import Turn
 from kfm_dagster.engine.work import Result, Work
 from kfm_dagster.model.errors import ArtifactDamaged, NotPublished
@@ -26,18 +26,18 @@ def replay(turn: Turn, work: Work) -> Result:
     if head is None or original is None:
         raise NotPublished(f"{turn.slot} has no published version to replay. Materialize it first.")
     recipe = original.recipe
-    turn.follow(recipe)
+    turn.set_recipe(recipe)
     turn.protection = combined([turn.protection, head.protection])
-    turn.retry = retry_policy(turn, retried_outside=work.retried_outside)
+    turn.retry = retry_policy(turn, work)
     with turn.transaction():
         turn.begin(replay=True)
     turn.began = True
 
     derived = derive(turn, work, recipe, original.config)
     label = envelope_label(turn.session, recipe)
-    flows = inherited_today(turn.session, work.definition, recipe, {})
+    flows = inherited_today(turn.session, work.definition, recipe)
     judgment = judge(turn.engine, work.definition, turn.state, original, flows, label)
-    turn.validated = judgment.refusal is not Outcome.REJECTED if judgment.ran else None
+    turn.validated = judgment.validated
     divergences, notes = _compare(turn, derived, original)
     record = Replay(
         original_checksum=original.artifact.checksum,

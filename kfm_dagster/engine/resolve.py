@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from kfm_dagster.engine import snapshots
-from kfm_dagster.engine.admission import retry_policy
 from kfm_dagster.engine.inputs import inherited, read_inputs
+from kfm_dagster.engine.retrying import retry_policy
 from kfm_dagster.engine.tighten import tighten
 from kfm_dagster.engine.triggers import trigger
 from kfm_dagster.engine.turn import Turn
@@ -32,10 +32,10 @@ def resolve(turn: Turn, work: Work, inputs: tuple[Input, ...], scan_error: Excep
     if scan_error:
         raise scan_error
     chosen = snapshots.choose(turn, source) if source else None
-    if chosen and chosen.envelope and chosen.envelope.care_label:
-        tighten(turn, inherited(inputs), chosen.envelope.care_label)
-        turn.protection = combined([turn.protection, Protection(chosen.envelope.care_label)])
-    turn.retry = retry_policy(turn, retried_outside=work.retried_outside)
+    if chosen and chosen.care_label:
+        tighten(turn, inherited(inputs), chosen.care_label)
+        turn.protection = combined([turn.protection, Protection(chosen.care_label)])
+    turn.retry = retry_policy(turn, work)
     if work.force and work.force not in turn.state.forced:
         reason = "The run is tagged kfm/force."
         with turn.transaction():

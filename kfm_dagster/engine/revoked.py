@@ -33,7 +33,7 @@ def revoked(turn: Turn, operation: Operation) -> Result:
         )
     # Bytes that came back under a stricter label than is declared keep it until someone approves.
     kept = [head.protection] if head.outcome is Outcome.ROLLED_BACK else []
-    flows = combined([inherited_today(turn.session, turn.definition, standing.recipe, {}), *kept])
+    flows = combined([inherited_today(turn.session, turn.definition, standing.recipe), *kept])
     label = strictest(*(envelope_label(turn.session, each.recipe) for each in (standing, operation)))
     judgment = judge(turn.engine, turn.definition, turn.state, standing, flows, label)
     if judgment.refusal:

@@ -7,10 +7,11 @@ from dataclasses import replace
 import sqlalchemy as sa
 
 from kfm_dagster.engine import snapshots
-from kfm_dagster.engine.admission import wait_for_canary
 from kfm_dagster.engine.budgets import objectives_of, recent_standing
+from kfm_dagster.engine.canary import wait_for_canary
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.lifecycle import operate
+from kfm_dagster.engine.retrying import declared_policy
 from kfm_dagster.engine.turn import new_turn
 from kfm_dagster.engine.work import Result, Work
 from kfm_dagster.ledger import history
@@ -67,12 +68,7 @@ def _observe(engine: Engine, works: Sequence[Work], known: Collection[str]) -> E
     if not works or works[0].replay:
         return None
     definition = works[0].definition
-    guarded = definition.protection.guarded or works[0].retried_outside
-    retry = (
-        Retry(1)
-        if works[0].retried_outside
-        else definition.retry or engine.retry or Retry(1 if guarded else 3)
-    )
+    retry = declared_policy(engine, works[0], definition.protection)
     try:
         retry.call(lambda: snapshots.observe(engine, definition, [work.partition for work in works], known))
     except Exception as error:

@@ -23,6 +23,7 @@ def observe(
         return []
     seen = definition.source.scan(definition.dataset, partitions, engine.s3_client, known=known)
     with engine.session() as session:
+        # A transaction waits for the disk, which pays only if it saves many commits.
         if len(seen) > 8:
             with session.transaction():
                 revisions.see(session, seen)

@@ -12,7 +12,7 @@ from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import clock
 from kfm_dagster.model.errors import LockBusy
 from kfm_dagster.outbox.courier import BACKOFF
-from kfm_dagster.outbox.dispatcher import dispatch, due_at
+from kfm_dagster.outbox.dispatcher import due_at
 
 _SHORT_BACKOFF = 10.0
 
@@ -36,7 +36,7 @@ def drain(engine: Engine, seconds: float | None = None) -> Drained:
         while True:
             began = clock.now().timestamp()
             left = None if seconds is None else max(0.0, deadline - time.monotonic())
-            done = dispatch(session, engine.store, engine.receivers, seconds=left, retry=engine.retry)
+            done = engine.dispatch(session, None, left)
             delivered += done
             idle_rounds = 0 if done else idle_rounds + 1
             queues = outbox.queues(session)

@@ -2,7 +2,6 @@
 
 import uuid
 
-from kfm_dagster.engine.core import QUICKLY
 from kfm_dagster.engine.heads import publication_event
 from kfm_dagster.engine.judge import approved
 from kfm_dagster.engine.turn import Turn
@@ -15,7 +14,6 @@ from kfm_dagster.model.journal import Settled
 from kfm_dagster.model.labels import Label, Protection, combined
 from kfm_dagster.model.records import Outcome, Slot
 from kfm_dagster.model.state import SlotState
-from kfm_dagster.outbox.dispatcher import dispatch
 from kfm_dagster.outbox.public import reconcile
 
 
@@ -34,7 +32,7 @@ def tighten(turn: Turn, inherited: Protection, envelope: Label | None) -> None:
     if changed:
         faults.reached("tightened")
         # The catalogues and the WAL must not wait for a body that may take hours.
-        dispatch(turn.session, engine.store, engine.receivers, slots=changed, seconds=QUICKLY)
+        engine.dispatch(turn.session, changed)
         for slot in changed:
             # The dispatcher only records a failure, and a copy that cannot be removed must fail the step.
             reconcile(turn.session, engine.store, slot)

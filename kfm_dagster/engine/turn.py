@@ -40,7 +40,7 @@ class Turn:
     slot: Slot
     run: Run
     # Closed when the turn ends: the locks, and staged bytes.
-    held: ExitStack
+    cleanup: ExitStack
     id: str = field(default_factory=lambda: str(uuid.uuid4()))
     fence: int | None = None
     state: SlotState = field(default_factory=SlotState)
@@ -62,7 +62,7 @@ class Turn:
     def lock(self) -> None:
         names = [str(self.slot), *(f"locks={name}" for name in self.definition.locks)]
         with tracing.span("kfm.lock"):
-            self.held.enter_context(self.session.locked(names, self.engine.lock_timeout))
+            self.cleanup.enter_context(self.session.locked(names, self.engine.lock_timeout))
         self.fence, self.state = slots.raise_fence(self.session, self.slot)
         faults.reached("locked")
         if self.state.running:
@@ -71,11 +71,11 @@ class Turn:
 
     def lock_dataset(self) -> None:
         """Always the last lock taken, so that it cannot deadlock with the others."""
-        self.held.enter_context(
+        self.cleanup.enter_context(
             self.session.locked([f"all of {self.slot.dataset}"], self.engine.lock_timeout)
         )
 
-    def follow(self, recipe: Recipe) -> str:
+    def set_recipe(self, recipe: Recipe) -> str:
         self.recipe, self.key = recipe, operation_key(recipe)
         return self.key
 
@@ -202,8 +202,8 @@ class Turn:
 @contextmanager
 def new_turn(engine: Engine, definition: Definition, slot: Slot, run: Run) -> Iterator[Turn]:
     """A turn on a connection of its own, not yet locked."""
-    with engine.session() as session, ExitStack() as held:
-        yield Turn(engine=engine, session=session, definition=definition, slot=slot, run=run, held=held)
+    with engine.session() as session, ExitStack() as cleanup:
+        yield Turn(engine=engine, session=session, definition=definition, slot=slot, run=run, cleanup=cleanup)
 
 
 def close_interrupted(engine: Engine, session: Session, slot: Slot, state: SlotState) -> SlotState:

@@ -22,7 +22,7 @@ class Locations:
     def check(self, candidate: Candidate) -> Verdict:
         if not candidate.public:
             return Verdict(True, "the data is not public")
-        sovereign = bool(candidate.protection.sovereignty)
+        sovereign = bool(candidate.sovereignty)
         if not (self.mask or sovereign or self.protected_areas is not None):
             return Verdict(True, "no location is protected")
         from kfm_dagster.governance.exposure import exposure

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol, runtime_checkable
 
-from kfm_dagster.model.labels import Protection
 from kfm_dagster.model.records import Slot, Verdict
 
 
@@ -17,8 +16,9 @@ class Candidate:
     _load: Callable[[], Any]
     _load_baseline: Callable[[], Any] | None = None
     checksum: str
-    # The label and sovereignty that it would be published under.
-    protection: Protection
+    # Whether it is sensitive, restricted or sovereign, and the authorities that it stands under.
+    guarded: bool
+    sovereignty: tuple[str, ...]
     # Whether it would be copied to `public/`.
     public: bool
 

@@ -1,4 +1,4 @@
-"""Names of datasets and partitions, made safe for paths and object keys."""
+"""Naming things: slots in paths and object keys, and counts in messages."""
 
 import hashlib
 import re
@@ -19,3 +19,7 @@ def path_segment(name: str) -> str:
 def slot_path(slot: Slot) -> str:
     """`<dataset>/<partition>`, with `_` for no partition."""
     return f"{path_segment(slot.dataset)}/{path_segment(slot.partition) if slot.partition else '_'}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

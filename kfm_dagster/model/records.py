@@ -103,6 +103,10 @@ class Revision:
     stamp: str | None = None
     snapshot: Artifact | None = None
 
+    @property
+    def care_label(self) -> Label | None:
+        return self.envelope.care_label if self.envelope else None
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Input:
@@ -163,6 +167,10 @@ class Recipe:
     @property
     def envelope(self) -> Envelope | None:
         return self.source.envelope if self.source else None
+
+    @property
+    def care_label(self) -> Label | None:
+        return self.source.care_label if self.source else None
 
     @property
     def version(self) -> str:

@@ -1,9 +1,11 @@
 """Which faults pass by themselves, and how long to wait. Libraries are recognised without importing them."""
 
 import errno
+import logging
 import math
 import random
 import socket
+import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from email.utils import mktime_tz, parsedate_tz
@@ -50,10 +52,7 @@ _HTTP_LIBRARIES = {"requests", "urllib3", "urllib", "httpx", "httpcore", "aiohtt
 
 # Bodies seed the shared generator, which would give every worker the same jitter.
 _jitter = random.SystemRandom()
-
-
-class _Again(Exception):
-    """Stands in for the real error, whose text stamina would log."""
+_log = logging.getLogger("kfm_dagster")
 
 
 @dataclass(frozen=True)
@@ -88,34 +87,19 @@ class Retry:
 
     def call(self, function: Callable[[], T], on_retry: Callable[[BaseException], None] | None = None) -> T:
         """Call `function` until it returns. The error that ends the tries is raised as it is."""
-        try:
-            return function()
-        except Exception as error:
-            if self.attempts == 1 or not self.transient(error):
-                raise
-            failures = [error]
-
-        import stamina
-
-        def wait(raised: BaseException) -> bool | float:
-            return isinstance(raised, _Again) and self.delay(len(failures), failures[-1])
-
-        try:
-            for attempt in stamina.retry_context(on=wait, attempts=self.attempts, timeout=None):
-                with attempt:
-                    if attempt.num > 1:
-                        try:
-                            return function()
-                        except Exception as error:
-                            failures.append(error)
-                    if attempt.num == self.attempts or not self.transient(failures[-1]):
-                        break
-                    if on_retry:
-                        on_retry(failures[-1])
-                    raise _Again(type(failures[-1]).__name__)
-        except _Again:
-            pass  # stamina's test mode allows fewer attempts than we do.
-        raise failures[-1]
+        for attempt in range(1, self.attempts):
+            try:
+                return function()
+            except Exception as error:
+                if not self.transient(error):
+                    raise
+                if on_retry:
+                    on_retry(error)
+                wait = self.delay(attempt, error)
+                # Its text may hold data or credentials.
+                _log.warning("Trying again in %.1f s after %s.", wait, type(error).__name__)
+            time.sleep(wait)
+        return function()
 
     def _asked_wait(self, error: BaseException) -> float | None:
         """The least wait that the error asks for, or None if it should not be retried."""

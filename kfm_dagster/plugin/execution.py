@@ -14,14 +14,13 @@ from kfm_dagster.engine.judge import explain
 from kfm_dagster.engine.replay import REPLAY
 from kfm_dagster.engine.work import Definition, Result, Work
 from kfm_dagster.model.errors import NoResult, NotPublished, UsageError
-from kfm_dagster.model.journal import Run
 from kfm_dagster.model.records import Check, Outcome, Slot
 from kfm_dagster.plugin import config, metadata, reporting, tags
 from kfm_dagster.plugin.body import Body
 from kfm_dagster.plugin.declaration import Declaration
 from kfm_dagster.plugin.event_log import CHECKSUM
 from kfm_dagster.plugin.graph import Graph, partitions_of
-from kfm_dagster.plugin.io_manager import IdempotentIOManager, engine_of
+from kfm_dagster.plugin.io_manager import engine_in
 from kfm_dagster.plugin.loading import PromisedInput
 from kfm_dagster.plugin.placement import warn_if_misplaced
 from kfm_dagster.plugin.plain import AlreadyPublished
@@ -34,16 +33,11 @@ def execute(
     declared: Declaration, context: dg.AssetExecutionContext, values: Mapping[str, Any]
 ) -> Iterator[Any]:
     key = context.assets_def.node_keys_by_output_name["result"]
-    manager = getattr(context.resources, declared.io_manager_key, None)
-    if not isinstance(manager, IdempotentIOManager):
-        raise UsageError(
-            f"{key.to_user_string()} is a @kfm.asset, so its IO manager must be ours. "
-            f'Add resources={{"{declared.io_manager_key}": kfm.IdempotentIOManager()}}.'
-        )
+    engine = engine_in(context.resources, declared.io_manager_key, f"The @kfm.asset {key.to_user_string()}")
     graph = Graph.of_job(context.job_def)
     graph.refuse_shared_dataset(key)
     definition = graph.definition(key)
-    step = _Step(engine_of(manager), graph, context, key, definition)
+    step = _Step(engine, graph, context, key, definition)
     warn_if_misplaced(step.engine, context.job_def, context.instance, context.log)
     if key in context.selected_asset_keys:
         yield from step.materialize(declared, values)
@@ -58,11 +52,6 @@ class _Step:
     context: dg.AssetExecutionContext
     key: dg.AssetKey
     definition: Definition
-
-    @property
-    def run(self) -> Run:
-        run = self.context.run
-        return Run(run.run_id, self.context.job_name, run.tags.get("dagster/backfill"))
 
     def partitions(self) -> Sequence[str]:
         context = self.context
@@ -97,7 +86,7 @@ class _Step:
             definition=self.definition,
             config={**config.keyed(context, values.get("config")), **self._declared_settings(declared)},
             recorded_config=config.recorded(context, values.get("config")),
-            run=self.run,
+            run=tags.run_of(context.run),
             force=tags.forced_by(context.run),
             replay=tags.is_set(context.run, tags.REPLAY),
             retried_outside=context.get_step_execution_context().op_retry_policy is not None,
@@ -201,7 +190,9 @@ class _Step:
             slots = [each.slot for each in self.engine.heads(dataset)]
         if not slots:
             raise NotPublished(f"{dataset} has no published version to check. Materialize it first.")
-        judgments = {slot: audit(self.engine, self.definition, slot, self.run) for slot in slots}
+        judgments = {
+            slot: audit(self.engine, self.definition, slot, tags.run_of(context.run)) for slot in slots
+        }
         judged = [(slot, check.checksum, check) for slot, each in judgments.items() for check in each.checks]
         yield from self._checks(judged, {}, failing=any(each.refusal for each in judgments.values()))
         for slot, judgment in judgments.items():

@@ -72,6 +72,17 @@ class Graph:
         assets: dg.AssetsDefinition = self._node(key).assets_def
         return assets
 
+    def inseparable(self, key: dg.AssetKey) -> list[dg.AssetKey]:
+        """The asset, with those that cannot run without it."""
+        assets = self.assets(key)
+        return [key] if assets.can_subset else sorted(assets.keys)
+
+    def partition_keys(self, key: dg.AssetKey, instance: dg.DagsterInstance) -> list[str]:
+        """In order, or `[""]` if the asset has no partitions."""
+        partitions = self.spec(key).partitions_def
+        with partitions_of(instance):
+            return [str(each) for each in partitions.get_partition_keys()] if partitions else [""]
+
     def dataset(self, key: dg.AssetKey) -> str:
         return dataset_id(key, self.spec(key).metadata)
 

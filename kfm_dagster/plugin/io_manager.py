@@ -108,6 +108,16 @@ def _step_of(context: dg.InputContext | dg.OutputContext) -> tuple[str, str]:
         return "", ""
 
 
+def engine_in(resources: object, key: str, user: str) -> Engine:
+    """The engine behind a context's resource. `user` says who needs it."""
+    manager = getattr(resources, key, None)
+    if not isinstance(manager, IdempotentIOManager):
+        raise UsageError(
+            f'{user} needs our IO manager. Add resources={{"{key}": kfm.IdempotentIOManager()}}.'
+        )
+    return engine_of(manager)
+
+
 def engine_of(manager: IdempotentIOManager) -> Engine:
     if manager._engine is None:
         manager._engine = Engine(

@@ -14,7 +14,7 @@ from kfm_dagster.model.journal import Run
 from kfm_dagster.model.records import Slot
 from kfm_dagster.plugin.graph import Graph
 from kfm_dagster.plugin.heads import report_heads
-from kfm_dagster.plugin.io_manager import IdempotentIOManager, engine_of
+from kfm_dagster.plugin.io_manager import engine_in
 from kfm_dagster.plugin.project import Project
 from kfm_dagster.plugin.rollbacks import roll_back
 
@@ -91,14 +91,11 @@ def _job(
 
 
 def _project(context: dg.OpExecutionContext, key: str, assets: list[dg.AssetsDefinition]) -> Project:
-    manager = getattr(context.resources, key)
-    if not isinstance(manager, IdempotentIOManager):
-        raise UsageError(f"kfm.jobs needs a kfm.IdempotentIOManager as {key!r}.")
     try:
         graph = Graph(context.repository_def.asset_graph)
     except CheckError:
         graph = Graph.of_assets(assets)
-    return Project(engine_of(manager), graph, key)
+    return Project(engine_in(context.resources, key, "kfm.jobs"), graph, key)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,6 @@ from kfm_dagster.engine.inputs import as_input
 from kfm_dagster.engine.work import Definition, Produced, Upstream, Work
 from kfm_dagster.ledger import history
 from kfm_dagster.model.errors import UsageError
-from kfm_dagster.model.journal import Run
 from kfm_dagster.model.records import Input, Outcome, Publication, Slot
 from kfm_dagster.plugin import metadata, reporting, tags
 from kfm_dagster.plugin.declaration import dataset_id
@@ -67,7 +66,7 @@ def publish(engine: Engine, context: dg.OutputContext, value: Any, reads: Reads)
                 partition=partition,
                 body=partial(_give, item),
                 upstreams=partial(_as_read, upstreams, partition, read),
-                run=Run(run.run_id, run.job_name, run.tags.get("dagster/backfill")),
+                run=tags.run_of(run),
                 replay=tags.is_set(run, tags.REPLAY),
                 retried_outside=step.op_retry_policy is not None,
             )

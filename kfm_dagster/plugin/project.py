@@ -10,7 +10,7 @@ import dagster as dg
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.work import Definition
 from kfm_dagster.model.errors import UsageError
-from kfm_dagster.plugin.graph import Graph, partitions_of
+from kfm_dagster.plugin.graph import Graph
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,4 @@ class Project:
 
     def partitions(self, dataset: str, instance: dg.DagsterInstance) -> Sequence[str]:
         """The dataset's partition keys in order, or `[""]` if it has none."""
-        partitions = self.graph.spec(self.keys[self.dataset(dataset)]).partitions_def
-        with partitions_of(instance):
-            return [str(key) for key in partitions.get_partition_keys()] if partitions else [""]
+        return self.graph.partition_keys(self.keys[self.dataset(dataset)], instance)

@@ -51,11 +51,7 @@ class Batch:
 
 def selection(project: Project, datasets: Iterable[str]) -> set[dg.AssetKey]:
     """The datasets' assets, with those that cannot be left out of the same op."""
-    found: set[dg.AssetKey] = set()
-    for key in (project.keys[dataset] for dataset in datasets):
-        assets = project.graph.assets(key)
-        found |= {key} if assets.can_subset else assets.keys
-    return found
+    return {key for dataset in datasets for key in project.graph.inseparable(project.keys[dataset])}
 
 
 def batches(project: Project, instance: dg.DagsterInstance, slots: Iterable[Slot]) -> Iterator[Batch]:

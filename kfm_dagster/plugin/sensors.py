@@ -16,7 +16,7 @@ from kfm_dagster.plugin.active_runs import active_runs
 from kfm_dagster.plugin.backoff import Backoff
 from kfm_dagster.plugin.declaration import declaration_of
 from kfm_dagster.plugin.graph import Graph
-from kfm_dagster.plugin.io_manager import IdempotentIOManager, engine_of
+from kfm_dagster.plugin.io_manager import engine_in
 from kfm_dagster.plugin.project import Project
 from kfm_dagster.plugin.queue import consume
 from kfm_dagster.plugin.reception import Reception
@@ -158,12 +158,10 @@ class _Watched:
         return dg.SensorResult(skip_reason=f"Reported {count} heads.", cursor=" ".join(marks))
 
     def _project(self, context: dg.SensorEvaluationContext) -> Project:
-        manager = getattr(context.resources, self.io_manager_key)
-        if not isinstance(manager, IdempotentIOManager):
-            raise UsageError(f"kfm.sensors needs a kfm.IdempotentIOManager as {self.io_manager_key!r}.")
+        engine = engine_in(context.resources, self.io_manager_key, "kfm.sensors")
         if context.repository_def is None:
             raise UsageError("These sensors need the definitions: build_sensor_context(definitions=...).")
-        return Project(engine_of(manager), Graph(context.repository_def.asset_graph), self.io_manager_key)
+        return Project(engine, Graph(context.repository_def.asset_graph), self.io_manager_key)
 
     def _datasets(self, project: Project) -> list[str]:
         """An asset that has been given another key since is known by its op."""

@@ -3,6 +3,7 @@
 import dagster as dg
 
 from kfm_dagster.model.errors import UsageError
+from kfm_dagster.model.journal import Run
 
 REPLAY = "kfm/replay"
 FORCE = "kfm/force"
@@ -25,3 +26,7 @@ def forced_by(run: dg.DagsterRun) -> str | None:
     return (
         tags.get("dagster/root_backfill_id") or tags.get("dagster/backfill") or run.root_run_id or run.run_id
     )
+
+
+def run_of(run: dg.DagsterRun) -> Run:
+    return Run(run.run_id, run.job_name, run.tags.get("dagster/backfill"))

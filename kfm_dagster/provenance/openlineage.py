@@ -121,7 +121,7 @@ def _source(source: Revision, protection: Protection) -> Json:
     else:
         namespace, name = f"{scheme}://{host}", path
     # A file has no label of its own. What is public may come from a file that is not.
-    label = source.envelope.care_label if source.envelope else None
+    label = source.care_label
     facets = _facets(
         version={"datasetVersion": source.snapshot.checksum} if source.snapshot else None,
         kfm_dataset={

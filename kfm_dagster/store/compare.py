@@ -10,8 +10,9 @@ from typing import Any
 from blake3 import blake3
 
 from kfm_dagster.model.errors import NotStorable, UsageError
+from kfm_dagster.model.names import counted
 from kfm_dagster.store.codecs import choose, codec_named, table_library
-from kfm_dagster.store.table_changes import TableDiff, counted, table_diff, table_differences
+from kfm_dagster.store.table_changes import TableDiff, table_diff, table_differences
 from kfm_dagster.store.tables import as_pandas
 
 __all__ = ["TableDiff", "diff", "differences", "same_value"]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kfm_dagster.model.errors import NotStorable, UsageError
+from kfm_dagster.model.names import counted
 from kfm_dagster.store.codecs import table_library, tagged
 from kfm_dagster.store.tables import as_pandas
 
@@ -26,10 +27,6 @@ class TableDiff:
     changed: tuple[tuple[Any, ...], ...] = ()
     # The column, and the number of rows in which it changed.
     changed_columns: tuple[tuple[str, int], ...] = ()
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def table_diff(old: Any, new: Any, key: list[str]) -> TableDiff:

@@ -8,7 +8,7 @@ import pytest
 import sqlalchemy as sa
 
 import kfm_dagster as kfm
-from kfm_dagster.engine import admission, budgets, decisions, rollback_plan
+from kfm_dagster.engine import budgets, canary, decisions, rollback_plan
 from kfm_dagster.engine.outlook import Outlook
 from kfm_dagster.engine.rollback import rollback
 from kfm_dagster.engine.verify import verify
@@ -145,7 +145,7 @@ def test_behind_a_failed_canary_missing_sources_burn_nothing(lab, monkeypatch):
 )
 def test_in_yellow_the_runs_of_a_backfill_wait_for_one_canary(each_lab, monkeypatch, gives, outcomes):
     pipeline = yellow(Pipeline(each_lab, monkeypatch, **LAX))
-    arrived, wait_for_canary = threading.Barrier(4), admission.wait_for_canary
+    arrived, wait_for_canary = threading.Barrier(4), canary.wait_for_canary
     monkeypatch.setattr(
         "kfm_dagster.engine.runner.wait_for_canary", lambda turn: (arrived.wait(60), wait_for_canary(turn))[1]
     )

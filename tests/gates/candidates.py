@@ -1,5 +1,4 @@
 from kfm_dagster.model.gate import Candidate
-from kfm_dagster.model.labels import Protection
 from kfm_dagster.model.records import Slot
 
 
@@ -10,7 +9,8 @@ def judge(gate, value, *, baseline=None, public=False, sovereignty=()):
             _load=lambda: value,
             _load_baseline=lambda: baseline,
             checksum="blake3:00",
-            protection=Protection(None, sovereignty),
+            guarded=bool(sovereignty),
+            sovereignty=sovereignty,
             public=public,
         )
     )

@@ -156,14 +156,12 @@ def test_a_step_outlives_a_crash_of_postgres(tmp_path, own_postgres, monkeypatch
 
 @pytest.mark.parametrize("point", ["locked", "body_ran", "artifact_stored", "committed"])
 def test_an_unreachable_s3_loses_nothing(tmp_path, ledger_url, bucket, monkeypatch, point):
-    import stamina
-
     pipeline = Pipeline(tmp_path, ledger_url, f"s3://{bucket}/kfm").create()
     pipeline.deliver(1)
     pipeline.run()
     pipeline.deliver(2)
     closed = f"http://127.0.0.1:{servers.free_port()}"
-    with monkeypatch.context() as patch, stamina.set_testing(True, attempts=6, cap=True):
+    with monkeypatch.context() as patch:
         patch.setattr(
             faults, "observers", [lambda at: at == point and patch.setenv("AWS_ENDPOINT_URL", closed)]
         )

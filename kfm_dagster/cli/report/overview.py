@@ -9,7 +9,7 @@ import dagster as dg
 
 from kfm_dagster.cli.report import attention, heat
 from kfm_dagster.cli.report.heat import Condition, Strip
-from kfm_dagster.engine.admission import freeze, override_of
+from kfm_dagster.engine.admission import override_of, why_frozen
 from kfm_dagster.engine.budgets import measure, objectives_of, window_of
 from kfm_dagster.engine.promotion import undecided
 from kfm_dagster.ledger import attempts, decisions, outbox, slots, tallies
@@ -77,7 +77,7 @@ def overview(project: Project, instance: dg.DagsterInstance, names: Sequence[str
                 conditions[slot] = heat.condition(state, troubles.get(slot))
             label = strictest(*(state.head.protection.label for state in known if state.head))
             by_key = {slot.partition: conditions[slot] for slot in own}
-            strip = heat.strip(dataset, label, by_key, frozen=freeze(controls, dataset) is not None)
+            strip = heat.strip(dataset, label, by_key, frozen=why_frozen(controls, dataset) is not None)
             strips[project.definition(dataset).pipeline].append(strip)
         pipelines = []
         for name in names:
