@@ -45,7 +45,8 @@ def verify_command(workspace: Workspace, dataset: str | None, deep: bool, mend: 
 @options.workspace
 def restore_command(workspace: Workspace, as_json: bool) -> None:
     """Rebuild an empty ledger from the store's WAL."""
-    restored = restore(workspace.engine)
+    project = workspace.project
+    restored = restore(workspace.engine, [project.definition(name) for name in project.keys])
     if as_json:
         print_json(restored)
     else:

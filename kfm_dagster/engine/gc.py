@@ -59,7 +59,7 @@ def collect(
     store, now, found = engine.store, clock.now(), Collected()
     since = now - older_than
     with engine.session() as session:
-        _refuse_unsound_ledger(session, store)
+        whole = _ledger_is_whole(session, store)
         # Whatever is listed here was stored by a run that is seen below: under way, or in the journal.
         blobs = dict(store.artifacts())
         written_before = min([since, *_running_since(session)])
@@ -78,7 +78,9 @@ def collect(
         unneeded = [
             Garbage(kind, checksum, blob.size)
             for checksum, blob in blobs.items()
-            if (kind := _kind(needs, checksum)) and (kind == "purged" or blob.modified < written_before)
+            if (kind := _kind(needs, checksum))
+            and (kind == "purged" or blob.modified < written_before)
+            and (whole or kind != "orphan")
         ]
         faults.reached("gc.scanned")
         gone = list(_erase(session, store, needs, unneeded)) if remove else unneeded
@@ -89,14 +91,17 @@ def collect(
     return found
 
 
-def _refuse_unsound_ledger(session: Session, store: Store) -> None:
-    """To a stale or foreign ledger, published versions would look like orphans."""
-    for reading in readings(session, Wal(store)):
+def _ledger_is_whole(session: Session, store: Store) -> bool:
+    """False after a restore with a gap, and any other fault is refused: versions would look like orphans."""
+    wal, whole = Wal(store), True
+    for reading in readings(session, wal):
+        whole &= all(link.position <= reading.state.position for link in wal.links[reading.slot].values())
         for fault in reading.faults:
             raise Refused(
                 f"Nothing was collected, since the ledger has a fault in {fault.slot or 'its controls'}. "
                 f"{fault.problem} See: kfm verify"
             )
+    return whole
 
 
 def _running_since(session: Session) -> Iterator[datetime]:

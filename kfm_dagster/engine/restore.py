@@ -1,17 +1,19 @@
 """Rebuilding a ledger from the store's WAL. Nothing is announced, and no `on_publish` runs."""
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from kfm_dagster.engine.checks.artifacts import erase_purged
 from kfm_dagster.engine.checks.fault import REBUILD
 from kfm_dagster.engine.checks.ledger import readings
 from kfm_dagster.engine.checks.public import Copies
-from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.core import QUICKLY, Engine
 from kfm_dagster.engine.heads import publication_event
+from kfm_dagster.engine.tighten import tightening
 from kfm_dagster.engine.wal import Wal
-from kfm_dagster.ledger import history, journal, revisions, slots, upkeep
+from kfm_dagster.engine.work import Definition
+from kfm_dagster.ledger import history, journal, outbox, revisions, slots, upkeep
 from kfm_dagster.ledger.database import open_database, safe_url
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import clock, faults
@@ -20,9 +22,11 @@ from kfm_dagster.model.errors import LedgerError, Refused
 from kfm_dagster.model.journal import CONTROLS, Began, Decided, Entry, Event, Run, Sealed, Settled
 from kfm_dagster.model.records import Outcome, Recipe, Slot
 from kfm_dagster.model.state import SlotState
+from kfm_dagster.outbox.dispatcher import dispatch
 from kfm_dagster.outbox.mirror import MIRROR, WAL_PREFIX, read_wal, write_key
 from kfm_dagster.outbox.public import public_key
 from kfm_dagster.outbox.receivers import Follower
+from kfm_dagster.outbox.sinks.heads import HeadSink
 from kfm_dagster.store.store import Store
 
 
@@ -46,8 +50,8 @@ class Restored:
     damaged_files: list[str]
 
 
-def restore(engine: Engine) -> Restored:
-    """Add to the ledger what the WAL has beyond it, as one transaction."""
+def restore(engine: Engine, definitions: Iterable[Definition] = ()) -> Restored:
+    """Add what the WAL has beyond the ledger, as one transaction. `definitions` give today's labels."""
     store = engine.store
     wal = Wal(store)
     if not wal.files:
@@ -73,8 +77,8 @@ def restore(engine: Engine) -> Restored:
             if wanted:
                 raise LedgerError("The WAL changed while it was read. Nothing was restored; run this again.")
             gaps, superseded = _left_out(wal, states)
-            for gap in gaps:
-                _keep_out_of_public(session, store, gap.slot, states[gap.slot])
+            for slot in sorted({*(gap.slot for gap in gaps), *_looser_than_declared(states, definitions)}):
+                _keep_out_of_public(session, store, slot, states[slot])
             faults.reached("restore.before_commit")
         faults.reached("restore.committed")
         _match_store(engine, session, {gap.slot for gap in gaps})
@@ -151,8 +155,17 @@ def _left_out(wal: Wal, states: dict[Slot, SlotState]) -> tuple[list[Gap], int]:
     return gaps, superseded
 
 
+def _looser_than_declared(states: dict[Slot, SlotState], definitions: Iterable[Definition]) -> Iterator[Slot]:
+    """Entries lost from the end of the WAL leave no gap, and they may have been a withdrawal."""
+    declared = {each.dataset: each for each in definitions}
+    for slot, state in states.items():
+        definition = declared.get(slot.dataset)
+        if definition and tightening(definition, state, definition.declared_upstream, None):
+            yield slot
+
+
 def _keep_out_of_public(session: Session, store: Store, slot: Slot, state: SlotState) -> None:
-    """A head whose public copy has gone may have been withdrawn in the gap. Its next run decides anew."""
+    """A head whose public copy has gone may have been withdrawn since. Its next run decides anew."""
     head = state.head
     if not (head and head.artifact and head.public):
         return
@@ -162,7 +175,7 @@ def _keep_out_of_public(session: Session, store: Store, slot: Slot, state: SlotS
         attempt=str(uuid.uuid4()),
         run=Run(),
         outcome=Outcome.RELABELLED,
-        reason="A gap in the WAL may hide a withdrawal, so it has no public copy until it is run again.",
+        reason="The WAL may have lost a withdrawal, so it has no public copy until it is run again.",
     )
     entry = Entry(
         slot=slot,
@@ -189,3 +202,8 @@ def _match_store(engine: Engine, session: Session, with_gaps: set[Slot]) -> None
             # It reads each slot from the ledger, so any one entry will do to name the slot.
             named = (next(journal.entries(session, slot), None) for slot in slots.states(session))
             receiver.follow([sealed for sealed in named if sealed], session, store)
+    # A removal that these were owed went with the old ledger.
+    holders = [each for each in engine.receivers if isinstance(each, HeadSink)]
+    for holder in holders:
+        outbox.owe_every_slot(session, holder.name)
+    dispatch(session, store, holders, seconds=QUICKLY)

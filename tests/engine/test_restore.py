@@ -2,10 +2,14 @@ import shutil
 import sqlite3
 from contextlib import closing
 from dataclasses import replace
+from datetime import timedelta
+from unittest import mock
 
 import pytest
 
+import kfm_dagster as kfm
 from kfm_dagster.engine import decisions, rollback_plan
+from kfm_dagster.engine.gc import collect
 from kfm_dagster.engine.restore import Gap, restore
 from kfm_dagster.engine.rollback import rollback
 from kfm_dagster.engine.snapshots import observe
@@ -122,9 +126,7 @@ def test_a_gap_is_reported_and_a_second_restore_follows_what_took_its_place(thre
 
 
 def test_a_gap_that_may_hide_a_stricter_label_puts_nothing_back_in_public(three):
-    raw = three.definitions["raw"]
-    three.definitions["raw"] = replace(raw, governance=replace(raw.governance, care_label="restricted"))
-    three.run()
+    restrict(three)
     lost = three.wal_files("Storm*")[1]
     content = lost.read_bytes()
     lost.unlink()
@@ -167,3 +169,44 @@ def test_the_catalogues_are_written_again(three):
     three.new_ledger()
     restore(three.engine)
     assert catalogues() == before
+
+
+def restrict(lab):
+    raw = lab.definitions["raw"]
+    lab.definitions["raw"] = replace(raw, governance=replace(raw.governance, care_label="restricted"))
+    lab.run()
+
+
+def test_a_withdrawal_lost_from_the_end_of_the_wal_puts_nothing_back_in_public(three):
+    mirrored = three.wal_files()
+    restrict(three)
+    for path in {*three.wal_files()} - {*mirrored}:
+        path.unlink()
+    three.new_ledger()
+    assert restore(three.engine, three.definitions.values()).gaps == []
+    repair(three.engine)
+    assert (three.public(), three.faults()) == ([], [])
+
+
+def test_an_export_loses_what_the_old_ledger_had_yet_to_take_from_it(tmp_path):
+    lab = pipeline(tmp_path, sinks=[kfm.ExportSink(tmp_path / "out")])
+    lab.run("secret")
+    with mock.patch.object(kfm.ExportSink, "hold", side_effect=PermissionError):
+        restrict(lab)
+    [exported] = tmp_path.glob("out/raw/*/*")
+    lab.new_ledger()
+    restore(lab.engine)
+    assert not exported.exists()
+
+
+def test_gc_keeps_the_versions_beyond_a_gap_for_when_the_file_is_found(three):
+    before, lost = three.states(), three.wal_files("Storm*")[1]
+    content = lost.read_bytes()
+    lost.unlink()
+    three.new_ledger()
+    assert restore(three.engine).gaps
+    assert collect(three.engine, older_than=timedelta(0), remove=True).garbage == []
+    lost.write_bytes(content)
+    three.new_ledger()
+    restore(three.engine)
+    assert (three.states(), three.faults()) == (before, [])
