@@ -76,6 +76,15 @@ class _Commands(click.Group):
 
             click.echo(f"Error: {printable(str(error))}", err=True)
             ctx.exit(2 if isinstance(error, UsageError) else 1)
+        except Exception as error:
+            if not any(each.__module__ == "botocore.exceptions" for each in type(error).__mro__):
+                raise
+            # The library's own message can quote a URL with its credentials.
+            reply = getattr(error, "response", None)
+            code = reply.get("Error", {}).get("Code") if isinstance(reply, dict) else None
+            raise click.ClickException(
+                f"A request to AWS failed with {code or type(error).__name__}. Check with: kfm doctor"
+            ) from None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -1,5 +1,6 @@
 """Status, history, why, get, diff, the decisions and rollback."""
 
+import socket
 from pathlib import Path
 
 import dagster as dg
@@ -132,3 +133,15 @@ def test_a_run_is_taken_back_with_all_that_was_built_from_it(revised):
 
 def test_an_argument_that_is_not_utf_8_is_bad_usage():
     assert "b'caf\\xe9' is not UTF-8" in run("freeze --reason caf\udce9", code=2)
+
+
+def test_a_store_that_cannot_be_reached_is_an_error_that_points_to_the_doctor(lab, monkeypatch):
+    define(PIPELINE)
+    run("status")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy")
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "dummy")
+        monkeypatch.setenv("KFM_STORE_URL", "s3://bucket/store")
+        assert "EndpointConnectionError. Check with: kfm doctor" in run("verify", code=1)
