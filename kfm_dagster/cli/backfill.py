@@ -54,6 +54,9 @@ class Backfill:
                 self._run(key, buildable)
             else:
                 self._nothing_to_build(key, named=key in named)
+        # Partitions that are no longer defined get no run.
+        for dataset in (name for name, key in project.keys.items() if key in keys):
+            project.tighten(dataset)
         return list(self._endings.values())
 
     def replay(self, name: str, span: Span | None = None) -> list[Ending]:

@@ -73,7 +73,7 @@ def _of_slot(engine: Engine, definition: Definition, slot: Slot, state: SlotStat
     if judgment.refusal is Outcome.REJECTED:
         yield _at(slot, "gate", explain(slot, judgment, audit=True))
     elif judgment.refusal and not (waiting and waiting.outcome is Outcome.HELD):
-        yield _at(slot, "approval", f"{slot} needs an approval: {judgment.faults}. Run it to ask for one.")
+        yield _at(slot, "approval", f"{slot} is held by {judgment.faults}. Run it to ask for an approval.")
 
 
 def _at(slot: Slot, kind: Literal["gate", "approval", "lineage"], message: str) -> Cause:

@@ -2,15 +2,17 @@
 
 import uuid
 
+from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.heads import publication_event
 from kfm_dagster.engine.judge import approved
 from kfm_dagster.engine.turn import Turn
 from kfm_dagster.engine.work import Definition
 from kfm_dagster.governance.flow import rule
 from kfm_dagster.ledger import history, slots
+from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import faults
 from kfm_dagster.model.errors import KfmError
-from kfm_dagster.model.journal import Settled
+from kfm_dagster.model.journal import Run, Settled
 from kfm_dagster.model.labels import Label, Protection, combined
 from kfm_dagster.model.records import Outcome, Slot
 from kfm_dagster.model.state import SlotState
@@ -18,35 +20,40 @@ from kfm_dagster.outbox.public import reconcile
 
 
 def tighten(turn: Turn, inherited: Protection, envelope: Label | None) -> None:
-    definition, engine, changed = turn.definition, turn.engine, []
+    definition, session = turn.definition, turn.session
     if stricter := tightening(definition, turn.state, inherited, envelope):
         with turn.transaction():
-            turn.append(_relabel(turn, turn.slot, turn.state, stricter))
+            turn.append(_relabel(session, turn.slot, turn.state, stricter, turn.run))
         turn.tightened = True
-        changed.append(turn.slot)
+        _withdraw(turn.engine, session, [turn.slot])
     # A declaration holds for the whole dataset, so its other public slots do not wait for their own runs.
     if stricter or definition.protection.label in (Label.SENSITIVE, Label.RESTRICTED):
-        changed += [
-            slot for slot in slots.public(turn.session, definition.dataset) if _tighten_other(turn, slot)
-        ]
+        tighten_dataset(turn.engine, session, definition, turn.run)
+
+
+def tighten_dataset(engine: Engine, session: Session, definition: Definition, run: Run) -> None:
+    """Apply what is declared to every public slot, even one whose partition can no longer be run."""
+    if not slots.public(session, definition.dataset):
+        return
+    declared, changed = definition.declared_upstream, []
+    for slot, seen in slots.states(session, definition.dataset).items():
+        if seen.head and seen.head.public and tightening(definition, seen, declared, None):
+            with session.transaction():
+                _, state = slots.raise_fence(session, slot)
+                if stricter := tightening(definition, state, declared, None):
+                    engine.append(session, slot, state, _relabel(session, slot, state, stricter, run))
+            changed.append(slot)
     if changed:
-        faults.reached("tightened")
-        # The catalogues and the WAL must not wait for a body that may take hours.
-        engine.dispatch(turn.session, changed)
-        for slot in changed:
-            # The dispatcher only records a failure, and a copy that cannot be removed must fail the step.
-            reconcile(turn.session, engine.store, slot)
+        _withdraw(engine, session, changed)
 
 
-def _tighten_other(turn: Turn, slot: Slot) -> bool:
-    session, declared = turn.session, turn.definition.declared_upstream
-    if slot == turn.slot or not tightening(turn.definition, slots.state(session, slot), declared, None):
-        return False
-    with session.transaction():
-        _, state = slots.raise_fence(session, slot)
-        if stricter := tightening(turn.definition, state, declared, None):
-            turn.engine.append(session, slot, state, _relabel(turn, slot, state, stricter))
-    return True
+def _withdraw(engine: Engine, session: Session, changed: list[Slot]) -> None:
+    faults.reached("tightened")
+    # The catalogues and the WAL must not wait for a body that may take hours.
+    engine.dispatch(session, changed)
+    for slot in changed:
+        # The dispatcher only records a failure, and a copy that cannot be removed must fail the step.
+        reconcile(session, engine.store, slot)
 
 
 def tightening(
@@ -76,13 +83,13 @@ def _same_areas(definition: Definition, checked: str | None) -> bool:
         return False
 
 
-def _relabel(turn: Turn, slot: Slot, state: SlotState, protection: Protection) -> Settled:
+def _relabel(session: Session, slot: Slot, state: SlotState, protection: Protection, run: Run) -> Settled:
     assert state.head
     event = Settled(
         attempt=str(uuid.uuid4()),
-        run=turn.run,
+        run=run,
         outcome=Outcome.RELABELLED,
         reason=f"The published version is now {protection.label}, and has no public copy.",
     )
-    operation = history.operation(turn.session, state.head.key)
+    operation = history.operation(session, state.head.key)
     return publication_event(event, slot, state, operation, protection)

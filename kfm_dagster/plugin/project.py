@@ -8,8 +8,10 @@ from functools import cached_property
 import dagster as dg
 
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.tighten import tighten_dataset
 from kfm_dagster.engine.work import Definition
 from kfm_dagster.model.errors import UsageError
+from kfm_dagster.model.journal import Run
 from kfm_dagster.plugin.graph import Graph
 
 
@@ -41,6 +43,10 @@ class Project:
 
     def definition(self, dataset: str) -> Definition:
         return self.graph.definition(self.keys[self.dataset(dataset)])
+
+    def tighten(self, dataset: str) -> None:
+        with self.engine.session() as session:
+            tighten_dataset(self.engine, session, self.definition(dataset), Run())
 
     def partitions(self, dataset: str, instance: dg.DagsterInstance) -> Sequence[str]:
         """The dataset's partition keys in order, or `[""]` if it has none."""

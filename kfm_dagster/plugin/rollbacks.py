@@ -7,6 +7,7 @@ import dagster as dg
 from kfm_dagster.engine import rollback_plan
 from kfm_dagster.engine.decisions import Asked
 from kfm_dagster.engine.rollback import rollback
+from kfm_dagster.engine.work import Definition
 from kfm_dagster.model.errors import Refused, UsageError
 from kfm_dagster.model.records import Slot
 from kfm_dagster.plugin.heads import report_heads
@@ -68,7 +69,12 @@ def roll_back(
             raise Refused(f"All that run {run_id} published has been replaced since. Nothing was done.")
         whole = rollback_plan.with_downstream(session, plan)
     plan = whole if downstream else plan
-    rollback(project.engine, plan, project.definition, asked, dry_run=dry_run)
+
+    def definition(dataset: str) -> Definition:
+        """A dataset that has left the definitions goes back with no gate, and not into public."""
+        return project.definition(dataset) if dataset in project.keys else Definition(dataset=dataset)
+
+    rollback(project.engine, plan, definition, asked, dry_run=dry_run)
     if not dry_run:
         report_heads(project, instance, list(plan.moves))
     moved = [

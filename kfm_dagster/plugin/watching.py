@@ -84,9 +84,13 @@ class Tick:
         project, dataset = self.project, definition.dataset
         self._shapes[dataset] = Shape.of(project, project.keys[dataset])
         outlook = Outlook(project.engine, definition, self.backoff.partitions(dataset))
+        defined = project.partitions(dataset, self.instance)
+        if {slot.partition for slot in outlook.states} - set(defined):
+            # No run can be asked for there.
+            project.tighten(dataset)
         partitions = [
             key
-            for key in project.partitions(dataset, self.instance)
+            for key in defined
             if key not in self._busy[dataset]
             and (key in sightings or not definition.source or Slot(dataset, key) in outlook.states)
         ]

@@ -145,3 +145,14 @@ def test_a_store_that_cannot_be_reached_is_an_error_that_points_to_the_doctor(la
         monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "dummy")
         monkeypatch.setenv("KFM_STORE_URL", "s3://bucket/store")
         assert "EndpointConnectionError. Check with: kfm doctor" in run("verify", code=1)
+
+
+def test_a_dataset_that_has_left_the_definitions_is_rolled_back_with_its_input(lab):
+    define(PIPELINE)
+    for revision in (1, 2):
+        deliver(f"1950_{revision}", revision)
+        run("materialize")
+    define(PIPELINE.partition("@kfm.asset(ins=")[0])
+    assert "total: from version 2 to version 1" in run(
+        "rollback raw --partition 1950 --downstream --reason r"
+    )

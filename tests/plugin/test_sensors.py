@@ -390,3 +390,16 @@ def test_an_idle_tick_reads_no_file_writes_nothing_and_asks_as_much_for_many_slo
         assert {each.split()[0] for each in statements} == {"SELECT"}
         counts.append(len(statements))
     assert counts[0] == counts[1]
+
+
+def test_a_stricter_label_reaches_a_partition_that_is_no_longer_defined(lab):
+    def labelled(label, keys):
+        governance = kfm.Governance(care_label=label, license="MIT", steward="Data office")
+        return reader(
+            partitions_def=dg.StaticPartitionsDefinition(keys), governance=governance, description="Raw."
+        )
+
+    drop(lab, "a_1")
+    Watch(lab, [labelled("public", ["a"])]).settle()
+    assert lab.public()
+    assert (Watch(lab, [labelled("restricted", ["b"])]).settle(), lab.public()) == ([], [])
