@@ -37,7 +37,7 @@ class Row:
         verdict = ("", "")
         if self.limit is not None:
             verdict = (f"{self.limit:.3g}", "met" if ratio <= self.limit else "**missed**")
-        cells = (self.work, self._shown(self.ours), self.peer, self._shown(self.theirs), f"{ratio:.2f}")
+        cells = (self.work, self._shown(self.ours), self.peer, self._shown(self.theirs), f"{ratio:#.3g}")
         return f"| {' | '.join((*cells, *verdict))} |"
 
     def _shown(self, figures: Sequence[float]) -> str:

@@ -34,14 +34,15 @@ def rows(bench: Bench) -> Iterator[Row]:
     def empty() -> None:
         pass
 
-    with instance_in(bench.folder / "ours") as own, instance_in(bench.folder / "stock") as stock:
+    # Both sides share one instance, so that their event logs are equally long.
+    with instance_in(bench.folder / "dagster") as instance:
 
         def backfill(home: int, outcomes: dict[str, int]) -> None:
             manager = kfm.IdempotentIOManager(home=bench.folder / f"home-{home}")
-            expect(shown(materialize([ranged], own, manager, keys), "kfm/outcomes")[0], outcomes)
+            expect(shown(materialize([ranged], instance, manager, keys), "kfm/outcomes")[0], outcomes)
 
         def run_each(number: int) -> float:
-            run = timed(lambda index: materialize([one_each], stock, keys=[keys[index]]))
+            run = timed(lambda index: materialize([one_each], instance, keys=[keys[index]]))
             return mean(run(number * _SAMPLE + index) for index in range(_SAMPLE)) * len(keys)
 
         def again(number: int) -> float:
@@ -52,9 +53,9 @@ def rows(bench: Bench) -> Iterator[Row]:
             return timed(lambda _: backfill(0, outcomes))(number)
 
         first = timed(lambda number: backfill(number, {"published": len(keys)}))
-        ours, each = in_turn(bench.size(3), first, run_each, warm_up=0)
+        ours, each = in_turn(2, first, run_each, warm_up=0)
         yield Row(f"Backfill of {len(keys):,} partitions", ours, "stock, one run each", each, 0.1)
-        nothing = timed(lambda _: materialize([empty], stock, keys=keys))
-        ours, theirs = in_turn(bench.size(3), again, nothing, warm_up=0)
+        nothing = timed(lambda _: materialize([empty], instance, keys=keys))
+        ours, theirs = in_turn(2, again, nothing, warm_up=0)
         yield Row("The same range, 1% changed", ours, "an empty single-run backfill", theirs, 1.25)
         yield Row("That empty backfill: Dagster's own share", theirs, "stock, one run each", each, None)

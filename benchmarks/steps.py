@@ -36,7 +36,7 @@ def _many_assets(bench: Bench) -> Row:
             expect(shown(result, "kfm/outcome"), ["published"] * 20)
 
         ours, theirs = in_turn(
-            bench.size(9), timed(publish), timed(lambda number: materialize(_assets(dg.asset, number), stock))
+            bench.size(7), timed(publish), timed(lambda number: materialize(_assets(dg.asset, number), stock))
         )
     return Row("20 trivial assets in one run", ours, "stock assets", theirs, 1.25)
 
@@ -50,6 +50,6 @@ def _new_process(bench: Bench) -> Row:
 
     expect(step("ours"), "published")
     ours, theirs = in_turn(
-        bench.size(9), timed(lambda _: expect(step("ours"), "duplicate")), timed(lambda _: step("stock"))
+        bench.size(7), timed(lambda _: expect(step("ours"), "duplicate")), timed(lambda _: step("stock"))
     )
     return Row("Duplicate step in a new process", ours, "a trivial stock step", theirs, 1.15)
