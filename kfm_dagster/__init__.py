@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from kfm_dagster.plugin.decorator import asset as asset
     from kfm_dagster.plugin.io_manager import IdempotentIOManager as IdempotentIOManager
     from kfm_dagster.plugin.jobs import jobs as jobs
-    from kfm_dagster.plugin.sensors import sensors as sensors
+    from kfm_dagster.plugin.sensing.sensors import sensors as sensors
     from kfm_dagster.sources.events import EventSource as EventSource
     from kfm_dagster.sources.source import Source as Source
     from kfm_dagster.telemetry.objectives import Objectives as Objectives
@@ -77,7 +77,7 @@ _HOMES = {
     "asset": "plugin.decorator",
     "event_key": "model.keys",
     "jobs": "plugin.jobs",
-    "sensors": "plugin.sensors",
+    "sensors": "plugin.sensing.sensors",
 }
 
 __all__ = sorted(_HOMES)

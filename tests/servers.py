@@ -131,7 +131,8 @@ def pgbouncer(postgres, mode):
     port = free_port()
     settings = postgres.folder / f"pgbouncer-{port}.ini"
     settings.write_text(
-        f"[databases]\n* = host=127.0.0.1 port={postgres.port} user=kfm\n[pgbouncer]\nlisten_addr = 127.0.0.1\n"
+        f"[databases]\n* = host=127.0.0.1 port={postgres.port} user=kfm\n"
+        "[pgbouncer]\nlisten_addr = 127.0.0.1\n"
         f"listen_port = {port}\nunix_socket_dir =\nauth_type = any\npool_mode = {mode}\n"
     )
     server = subprocess.Popen([program("pgbouncer"), settings], user=postgres.user, stderr=subprocess.DEVNULL)

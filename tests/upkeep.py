@@ -8,9 +8,9 @@ from dataclasses import replace
 import sqlalchemy as sa
 
 import kfm_dagster as kfm
-from kfm_dagster.engine.decisions import Asked
+from kfm_dagster.engine.operators.decisions import Asked
 from kfm_dagster.engine.runner import run
-from kfm_dagster.engine.verify import verify
+from kfm_dagster.engine.upkeep.verify import verify
 from kfm_dagster.engine.work import Definition, Produced, Upstream, Work
 from kfm_dagster.ledger import history, slots
 from kfm_dagster.ledger.database import open_database

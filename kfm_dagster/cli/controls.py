@@ -8,7 +8,8 @@ from kfm_dagster.cli import options
 from kfm_dagster.cli.output import print_json, say
 from kfm_dagster.cli.reliability import pipelines
 from kfm_dagster.cli.workspace import Workspace, asked
-from kfm_dagster.engine import admission, decisions
+from kfm_dagster.engine.operators import decisions
+from kfm_dagster.engine.stages import admission
 from kfm_dagster.ledger import slots
 from kfm_dagster.model import clock
 from kfm_dagster.model.errors import UsageError

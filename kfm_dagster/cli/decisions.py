@@ -5,12 +5,12 @@ import click
 from kfm_dagster.cli import options
 from kfm_dagster.cli.output import print_json, printable, say
 from kfm_dagster.cli.workspace import Workspace, asked
-from kfm_dagster.engine import decisions
+from kfm_dagster.engine.operators import decisions
 from kfm_dagster.ledger import slots
 from kfm_dagster.model.errors import NotPublished, Refused
 from kfm_dagster.model.journal import Waiting
 from kfm_dagster.model.records import Slot
-from kfm_dagster.plugin.heads import report_heads
+from kfm_dagster.plugin.sensing.unreported import report_heads
 
 
 @click.command("invalidate")

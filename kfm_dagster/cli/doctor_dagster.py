@@ -12,7 +12,7 @@ from dagster._core.instance.config import dagster_instance_config
 from dagster._core.instance.ref import InstanceRef
 
 from kfm_dagster.cli.workspace import Workspace
-from kfm_dagster.engine.doctor.finding import Finding
+from kfm_dagster.engine.upkeep.doctor.finding import Finding
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.plugin.placement import misplaced
 

@@ -8,12 +8,12 @@ import click
 from kfm_dagster.cli import options
 from kfm_dagster.cli.output import print_json, print_table, say
 from kfm_dagster.cli.workspace import Workspace, asked
-from kfm_dagster.engine import intake
+from kfm_dagster.engine.operators import intake
 from kfm_dagster.ledger import revisions, set_aside
 from kfm_dagster.ledger.revisions import OnRecord
 from kfm_dagster.model.envelopes import MAX_FILE_BYTES, read_envelopes
 from kfm_dagster.model.errors import BadEnvelope
-from kfm_dagster.plugin.reception import Reception
+from kfm_dagster.plugin.sensing.reception import Reception
 from kfm_dagster.sources.order import natural
 
 _COLUMNS = ("id", "dataset_id", "partition", "version", "status", "duplicates", "event_id", "source_uri")

@@ -9,7 +9,7 @@ from kfm_dagster.cli import options
 from kfm_dagster.cli.output import print_json, print_table, say
 from kfm_dagster.cli.workspace import Workspace
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.sweep import drain
+from kfm_dagster.engine.upkeep.sweep import drain
 from kfm_dagster.ledger import outbox
 from kfm_dagster.model import clock
 from kfm_dagster.model.errors import UsageError

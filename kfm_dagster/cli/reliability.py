@@ -9,8 +9,8 @@ from kfm_dagster.cli import options
 from kfm_dagster.cli.output import print_json, print_table, say
 from kfm_dagster.cli.report.wording import budget_left, percent
 from kfm_dagster.cli.workspace import Workspace
-from kfm_dagster.engine.admission import override_of, spent_budget
 from kfm_dagster.engine.budgets import measure, objectives_of
+from kfm_dagster.engine.stages.admission import override_of, spent_budget
 from kfm_dagster.ledger import slots
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.journal import Decided
@@ -107,7 +107,7 @@ def _as_json(standing: Standing, override: Decided | None) -> dict[str, Any]:
 @options.workspace
 def gate_command(workspace: Workspace, dataset: str | None, require_telemetry: bool, as_json: bool) -> None:
     """For CI: exit 1, with the causes, unless promotion is safe."""
-    from kfm_dagster.engine.promotion import Cause, causes
+    from kfm_dagster.engine.operators.promotion import Cause, causes
 
     project = workspace.project
     # A policy under a misspelt name would enforce nothing.

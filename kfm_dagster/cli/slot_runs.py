@@ -15,7 +15,8 @@ from kfm_dagster.cli.workspace import Workspace
 from kfm_dagster.ledger import attempts, history, slots
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.records import Outcome, Slot
-from kfm_dagster.plugin import config, tags
+from kfm_dagster.plugin import tags
+from kfm_dagster.plugin.steps import config
 
 SKIPPED = "skipped"
 # The outcome of an asset on another IO manager.

@@ -9,10 +9,10 @@ import dagster as dg
 from kfm_dagster.cli import options
 from kfm_dagster.cli.output import print_json, print_table, say
 from kfm_dagster.cli.workspace import Workspace, asked
-from kfm_dagster.engine import purge
-from kfm_dagster.engine.gc import collect
-from kfm_dagster.engine.restore import restore
-from kfm_dagster.engine.verify import repair, verify
+from kfm_dagster.engine.operators import purge
+from kfm_dagster.engine.upkeep.gc import collect
+from kfm_dagster.engine.upkeep.restore import restore
+from kfm_dagster.engine.upkeep.verify import repair, verify
 from kfm_dagster.model.errors import UsageError
 
 _UNFINISHED = ("QUEUED", "NOT_STARTED", "STARTING", "STARTED", "CANCELING")

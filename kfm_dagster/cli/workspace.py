@@ -15,7 +15,7 @@ import click
 import dagster as dg
 
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.decisions import Asked
+from kfm_dagster.engine.operators.decisions import Asked
 from kfm_dagster.ledger import slots
 from kfm_dagster.model.errors import KfmError, UsageError
 from kfm_dagster.model.records import Slot

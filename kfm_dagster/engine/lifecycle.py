@@ -1,14 +1,14 @@
 """The lifecycle of an operation. `operate` is the whole of it."""
 
-from kfm_dagster.engine.body import rebuild, run_body
-from kfm_dagster.engine.commit import commit, refuse
-from kfm_dagster.engine.derive import Derived
-from kfm_dagster.engine.inputs import inherited, read_inputs, recheck, superseded
-from kfm_dagster.engine.judge import judge
-from kfm_dagster.engine.replay import replay
-from kfm_dagster.engine.resolve import is_volatile, read_and_tighten, resolve
-from kfm_dagster.engine.revoked import revoked
-from kfm_dagster.engine.turn import Turn
+from kfm_dagster.engine.stages.body import rebuild, run_body
+from kfm_dagster.engine.stages.commit import commit, refuse
+from kfm_dagster.engine.stages.derive import Derived
+from kfm_dagster.engine.stages.inputs import inherited, read_inputs, recheck, superseded
+from kfm_dagster.engine.stages.judge import judge
+from kfm_dagster.engine.stages.replay import replay
+from kfm_dagster.engine.stages.resolve import is_volatile, read_and_tighten, resolve
+from kfm_dagster.engine.stages.revoked import revoked
+from kfm_dagster.engine.stages.turn import Turn
 from kfm_dagster.engine.work import Result, Work
 from kfm_dagster.model import keys
 from kfm_dagster.model.records import Operation, Outcome, Recipe

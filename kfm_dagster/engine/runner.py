@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import sqlalchemy as sa
 
-from kfm_dagster.engine import snapshots
 from kfm_dagster.engine.budgets import objectives_of, recent_standing
-from kfm_dagster.engine.canary import wait_for_canary
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.lifecycle import operate
-from kfm_dagster.engine.retrying import declared_policy
-from kfm_dagster.engine.turn import new_turn
+from kfm_dagster.engine.stages import snapshots
+from kfm_dagster.engine.stages.canary import wait_for_canary
+from kfm_dagster.engine.stages.retrying import declared_policy
+from kfm_dagster.engine.stages.turn import new_turn
 from kfm_dagster.engine.work import Result, Work
 from kfm_dagster.ledger import history
 from kfm_dagster.ledger.database import LedgerUnreachable

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from kfm_dagster.plugin.io_manager import IdempotentIOManager
 from kfm_dagster.plugin.jobs import jobs
-from kfm_dagster.plugin.sensors import sensors_of_all
+from kfm_dagster.plugin.sensing.sensors import sensors_of_all
 
 # YAML has only text for these, so they come from template variables.
 _Object = Annotated[Any, dg.Resolver.default(model_field_type=str | None)]

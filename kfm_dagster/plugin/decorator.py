@@ -9,8 +9,8 @@ from typing import Any, overload
 
 import dagster as dg
 
-from kfm_dagster.engine.judge import APPROVAL
-from kfm_dagster.engine.replay import REPLAY
+from kfm_dagster.engine.stages.judge import APPROVAL
+from kfm_dagster.engine.stages.replay import REPLAY
 from kfm_dagster.engine.work import DEFAULT_VERSION, Definition
 from kfm_dagster.gates.function import as_gate, named_apart
 from kfm_dagster.governance.policy import Governance
@@ -20,9 +20,9 @@ from kfm_dagster.model.gate import Gate
 from kfm_dagster.model.keys import event_key
 from kfm_dagster.model.retries import Retry
 from kfm_dagster.plugin import declaration as marks
-from kfm_dagster.plugin.execution import execute
-from kfm_dagster.plugin.loading import lazy_input
 from kfm_dagster.plugin.signature import Signature
+from kfm_dagster.plugin.steps.execution import execute
+from kfm_dagster.plugin.steps.loading import lazy_input
 from kfm_dagster.sources.base import SourceKind
 
 # The arguments of `dg.asset` that describe the asset, and those that describe the op behind it.

@@ -13,10 +13,10 @@ from kfm_dagster.engine import op_outputs
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.records import Input, Slot
-from kfm_dagster.plugin import plain
 from kfm_dagster.plugin.declaration import LAZY
 from kfm_dagster.plugin.graph import Graph
-from kfm_dagster.plugin.loading import PromisedInput
+from kfm_dagster.plugin.steps import plain
+from kfm_dagster.plugin.steps.loading import PromisedInput
 from kfm_dagster.store.aws import default_client
 
 # Any object at all, which Dagster passes on without showing it as config.

@@ -8,15 +8,15 @@ import dagster as dg
 from dagster._check import CheckError
 from pydantic import Field
 
-from kfm_dagster.engine import decisions
+from kfm_dagster.engine.operators import decisions
 from kfm_dagster.model.errors import KfmError, UsageError
 from kfm_dagster.model.journal import Run
 from kfm_dagster.model.records import Slot
 from kfm_dagster.plugin.graph import Graph
-from kfm_dagster.plugin.heads import report_heads
 from kfm_dagster.plugin.io_manager import engine_in
 from kfm_dagster.plugin.project import Project
 from kfm_dagster.plugin.rollbacks import roll_back
+from kfm_dagster.plugin.sensing.unreported import report_heads
 
 # Retried, a rollback could go back two versions.
 _ONCE = {"dagster/max_retries": "0"}
@@ -153,7 +153,7 @@ def _reject(call: _Call, form: _Held) -> None:
 
 def _verify(call: _Call, form: _Verify) -> None:
     """Check the ledger and the store against each other. It changes nothing."""
-    from kfm_dagster.engine.verify import verify
+    from kfm_dagster.engine.upkeep.verify import verify
 
     faults = verify(call.project.engine, dataset=call.dataset(form.dataset), deep=form.deep)
     for each in faults:

@@ -8,7 +8,7 @@ from functools import cached_property
 import dagster as dg
 
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.tighten import tighten_dataset
+from kfm_dagster.engine.stages.tighten import tighten_dataset
 from kfm_dagster.engine.work import Definition
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.journal import Run

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import dagster as dg
 
-from kfm_dagster.engine import rollback_plan
-from kfm_dagster.engine.decisions import Asked
-from kfm_dagster.engine.rollback import rollback
+from kfm_dagster.engine.operators import rollback_plan
+from kfm_dagster.engine.operators.decisions import Asked
+from kfm_dagster.engine.operators.rollback import rollback
 from kfm_dagster.engine.work import Definition
 from kfm_dagster.model.errors import Refused, UsageError
 from kfm_dagster.model.records import Slot
-from kfm_dagster.plugin.heads import report_heads
 from kfm_dagster.plugin.project import Project
+from kfm_dagster.plugin.sensing.unreported import report_heads
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import kfm_dagster as kfm
 from kfm_dagster.engine import budgets, runner
-from kfm_dagster.engine.decisions import Asked
+from kfm_dagster.engine.operators.decisions import Asked
 from kfm_dagster.engine.work import Definition, Produced, Work
 from kfm_dagster.model import clock
 from kfm_dagster.model.journal import Run

@@ -8,10 +8,12 @@ import pytest
 import sqlalchemy as sa
 
 import kfm_dagster as kfm
-from kfm_dagster.engine import budgets, canary, decisions, rollback_plan
-from kfm_dagster.engine.outlook import Outlook
-from kfm_dagster.engine.rollback import rollback
-from kfm_dagster.engine.verify import verify
+from kfm_dagster.engine import budgets
+from kfm_dagster.engine.operators import decisions, rollback_plan
+from kfm_dagster.engine.operators.rollback import rollback
+from kfm_dagster.engine.stages import canary
+from kfm_dagster.engine.upkeep.verify import verify
+from kfm_dagster.engine.watch.outlook import Outlook
 from kfm_dagster.engine.work import Definition
 from kfm_dagster.model.records import Slot
 from tests.engine.pipelines import ASKED, Pipeline

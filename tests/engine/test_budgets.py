@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import kfm_dagster as kfm
-from kfm_dagster.engine import decisions
+from kfm_dagster.engine.operators import decisions
 from kfm_dagster.ledger import attempts
 from kfm_dagster.model.records import Attempt, Outcome, Slot
 from kfm_dagster.telemetry.budget import Budget, Tally

@@ -4,7 +4,7 @@ import dagster as dg
 import pytest
 
 import kfm_dagster as kfm
-from kfm_dagster.engine import decisions
+from kfm_dagster.engine.operators import decisions
 from kfm_dagster.model.errors import Refused
 from kfm_dagster.model.records import Slot
 from kfm_dagster.plugin.graph import Graph

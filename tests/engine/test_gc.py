@@ -6,10 +6,11 @@ from datetime import timedelta
 
 import pytest
 
-from kfm_dagster.engine import op_outputs, rollback_plan
-from kfm_dagster.engine.gc import collect
-from kfm_dagster.engine.restore import restore
-from kfm_dagster.engine.rollback import rollback
+from kfm_dagster.engine import op_outputs
+from kfm_dagster.engine.operators import rollback_plan
+from kfm_dagster.engine.operators.rollback import rollback
+from kfm_dagster.engine.upkeep.gc import collect
+from kfm_dagster.engine.upkeep.restore import restore
 from kfm_dagster.gates.function import as_gate
 from kfm_dagster.model.errors import NotPublished, Refused
 from kfm_dagster.model.records import Verdict

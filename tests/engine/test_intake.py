@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import kfm_dagster as kfm
-from kfm_dagster.engine import intake
-from kfm_dagster.engine.decisions import Asked
+from kfm_dagster.engine.operators import intake
+from kfm_dagster.engine.operators.decisions import Asked
 from kfm_dagster.engine.work import Definition
 from kfm_dagster.ledger import revisions, set_aside
 from kfm_dagster.model.envelopes import parse_envelope

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import kfm_dagster as kfm
-from kfm_dagster.engine import decisions, rollback, rollback_plan
+from kfm_dagster.engine.operators import decisions, rollback, rollback_plan
 from kfm_dagster.model import faults
 from kfm_dagster.model.records import Slot
 from kfm_dagster.plugin.declaration import definition_of

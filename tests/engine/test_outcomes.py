@@ -11,7 +11,8 @@ import pytest
 from pydantic import Field
 
 import kfm_dagster as kfm
-from kfm_dagster.engine import decisions, derive
+from kfm_dagster.engine.operators import decisions
+from kfm_dagster.engine.stages import derive
 from kfm_dagster.model.records import Slot
 from tests.lab import Lab
 

@@ -2,8 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from kfm_dagster.engine import op_outputs, purge
-from kfm_dagster.engine.restore import restore
+from kfm_dagster.engine import op_outputs
+from kfm_dagster.engine.operators import purge
+from kfm_dagster.engine.upkeep.restore import restore
 from kfm_dagster.engine.work import Produced
 from kfm_dagster.gates.function import as_gate
 from kfm_dagster.model.errors import Refused, UsageError

@@ -8,12 +8,12 @@ from unittest import mock
 import pytest
 
 import kfm_dagster as kfm
-from kfm_dagster.engine import decisions, rollback_plan
-from kfm_dagster.engine.gc import collect
-from kfm_dagster.engine.restore import Gap, restore
-from kfm_dagster.engine.rollback import rollback
-from kfm_dagster.engine.snapshots import observe
-from kfm_dagster.engine.verify import repair, verify
+from kfm_dagster.engine.operators import decisions, rollback_plan
+from kfm_dagster.engine.operators.rollback import rollback
+from kfm_dagster.engine.stages.snapshots import observe
+from kfm_dagster.engine.upkeep.gc import collect
+from kfm_dagster.engine.upkeep.restore import Gap, restore
+from kfm_dagster.engine.upkeep.verify import repair, verify
 from kfm_dagster.ledger import journal, revisions, slots
 from kfm_dagster.model.errors import LedgerError, Refused
 from kfm_dagster.outbox.mirror import write_wal

@@ -2,8 +2,8 @@ import dagster as dg
 import pytest
 
 import kfm_dagster as kfm
-from kfm_dagster.engine import decisions, rollback_plan
-from kfm_dagster.engine.rollback import rollback
+from kfm_dagster.engine.operators import decisions, rollback_plan
+from kfm_dagster.engine.operators.rollback import rollback
 from kfm_dagster.model import clock
 from kfm_dagster.model.errors import Refused
 from kfm_dagster.model.records import Slot

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from kfm_dagster.engine.decisions import invalidate
-from kfm_dagster.engine.purge import purge
-from kfm_dagster.engine.restore import restore
-from kfm_dagster.engine.verify import repair, verify
+from kfm_dagster.engine.operators.decisions import invalidate
+from kfm_dagster.engine.operators.purge import purge
+from kfm_dagster.engine.upkeep.restore import restore
+from kfm_dagster.engine.upkeep.verify import repair, verify
 from kfm_dagster.model.errors import Refused
 from kfm_dagster.model.keys import sha256
 from kfm_dagster.outbox.mirror import key_file, read_wal

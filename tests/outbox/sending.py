@@ -7,9 +7,10 @@ from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import kfm_dagster as kfm
-from kfm_dagster.engine import rollback, rollback_plan, runner
+from kfm_dagster.engine import runner
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.decisions import Asked
+from kfm_dagster.engine.operators import rollback, rollback_plan
+from kfm_dagster.engine.operators.decisions import Asked
 from kfm_dagster.engine.work import Definition, Produced, Work
 from kfm_dagster.ledger import outbox
 from kfm_dagster.model.delivery import OutboxEntry

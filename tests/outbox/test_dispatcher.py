@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 import kfm_dagster as kfm
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.sweep import drain
+from kfm_dagster.engine.upkeep.sweep import drain
 from kfm_dagster.ledger import outbox
 from kfm_dagster.model import clock, faults
 from kfm_dagster.model.records import Slot

@@ -9,15 +9,15 @@ import pytest
 import sqlalchemy as sa
 
 import kfm_dagster as kfm
-from kfm_dagster.engine import decisions, purge, rollback_plan
-from kfm_dagster.engine.decisions import Asked
-from kfm_dagster.engine.rollback import rollback
+from kfm_dagster.engine.operators import decisions, purge, rollback_plan
+from kfm_dagster.engine.operators.decisions import Asked
+from kfm_dagster.engine.operators.rollback import rollback
 from kfm_dagster.ledger.database import open_database
 from kfm_dagster.model import clock
 from kfm_dagster.model.records import Slot
-from kfm_dagster.plugin import watching
 from kfm_dagster.plugin.graph import Graph
 from kfm_dagster.plugin.project import Project
+from kfm_dagster.plugin.sensing import watching
 from kfm_dagster.sources import local
 from tests.plugin.ticks import Watch, named
 

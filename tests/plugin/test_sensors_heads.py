@@ -1,13 +1,13 @@
 import dagster as dg
 
 import kfm_dagster as kfm
-from kfm_dagster.engine import decisions, rollback_plan
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.rollback import rollback
+from kfm_dagster.engine.operators import decisions, rollback_plan
+from kfm_dagster.engine.operators.rollback import rollback
 from kfm_dagster.model.records import Slot
 from kfm_dagster.plugin.graph import Graph
-from kfm_dagster.plugin.heads import report_heads
 from kfm_dagster.plugin.project import Project
+from kfm_dagster.plugin.sensing.unreported import report_heads
 from tests.plugin.test_sensors import ASKED, RANGES, drop, follower, reader
 from tests.plugin.ticks import Watch
 

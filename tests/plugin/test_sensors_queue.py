@@ -11,7 +11,7 @@ from moto.server import ThreadedMotoServer
 import kfm_dagster as kfm
 from kfm_dagster.ledger import revisions, set_aside
 from kfm_dagster.model.errors import LedgerError
-from kfm_dagster.plugin import sensors
+from kfm_dagster.plugin.sensing import sensors
 from kfm_dagster.store.aws import default_client
 from tests.plugin.ticks import Watch
 

@@ -3,8 +3,8 @@
 import dagster as dg
 
 import kfm_dagster as kfm
-from kfm_dagster.plugin.active_runs import RANGE_END, RANGE_START
 from kfm_dagster.plugin.graph import partitions_of
+from kfm_dagster.plugin.sensing.active_runs import RANGE_END, RANGE_START
 from tests.lab import SILENT
 
 

@@ -17,8 +17,8 @@ import sqlalchemy as sa
 
 from kfm_dagster.engine import runner
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.sweep import drain
-from kfm_dagster.engine.verify import verify
+from kfm_dagster.engine.upkeep.sweep import drain
+from kfm_dagster.engine.upkeep.verify import verify
 from kfm_dagster.engine.work import Definition, Produced, Upstream, Work
 from kfm_dagster.governance.policy import Governance
 from kfm_dagster.ledger import history, slots

@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import pytest
 
-from kfm_dagster.engine import decisions, rollback_plan
-from kfm_dagster.engine.rollback import rollback
+from kfm_dagster.engine.operators import decisions, rollback_plan
+from kfm_dagster.engine.operators.rollback import rollback
 from kfm_dagster.model import faults
 from kfm_dagster.model.records import Slot
 from tests import servers

@@ -12,11 +12,13 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import kfm_dagster as kfm
-from kfm_dagster.engine import decisions, gc, rollback_plan, runner
+from kfm_dagster.engine import runner
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.restore import restore
-from kfm_dagster.engine.rollback import rollback
-from kfm_dagster.engine.verify import verify
+from kfm_dagster.engine.operators import decisions, rollback_plan
+from kfm_dagster.engine.operators.rollback import rollback
+from kfm_dagster.engine.upkeep import gc
+from kfm_dagster.engine.upkeep.restore import restore
+from kfm_dagster.engine.upkeep.verify import verify
 from kfm_dagster.engine.work import Definition, Produced, Work
 from kfm_dagster.gates.function import as_gate
 from kfm_dagster.model.records import Slot

@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 import kfm_dagster as kfm
-from kfm_dagster.engine import decisions
+from kfm_dagster.engine.operators import decisions
 from kfm_dagster.model.records import Slot
 from kfm_dagster.telemetry import tracing
 from tests.engine.pipelines import ASKED, Pipeline
@@ -20,7 +20,9 @@ from tests.telemetry.collector import collecting, labels
 STAGES = {"operation", "lock", "resolve", "body", "encode", "gate", "store", "commit"}
 ONE_SLOT = """
     from pathlib import Path
-    from kfm_dagster.engine import core, runner, work
+    from kfm_dagster.engine import core
+    from kfm_dagster.engine import runner
+    from kfm_dagster.engine import work
 
     def run():
         one = work.Work(definition=work.Definition(dataset="data"), body=lambda *_: work.Produced(value=1))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from kfm_dagster.cli.report.heat import Condition
 from kfm_dagster.cli.report.wording import budget_left
-from kfm_dagster.engine.admission import KILL_SWITCH, kill_switch_is_set
+from kfm_dagster.engine.stages.admission import KILL_SWITCH, kill_switch_is_set
 from kfm_dagster.model.journal import Decided
 from kfm_dagster.model.names import counted
 from kfm_dagster.model.records import Attempt, Slot

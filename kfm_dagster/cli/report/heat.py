@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
 
-from kfm_dagster.engine.promotion import undecided
+from kfm_dagster.engine.operators.promotion import undecided
 from kfm_dagster.model.records import Attempt, Outcome
 from kfm_dagster.model.state import SlotState
 

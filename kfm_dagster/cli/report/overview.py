@@ -9,9 +9,9 @@ import dagster as dg
 
 from kfm_dagster.cli.report import attention, heat
 from kfm_dagster.cli.report.heat import Condition, Strip
-from kfm_dagster.engine.admission import override_of, why_frozen
 from kfm_dagster.engine.budgets import measure, objectives_of, window_of
-from kfm_dagster.engine.promotion import undecided
+from kfm_dagster.engine.operators.promotion import undecided
+from kfm_dagster.engine.stages.admission import override_of, why_frozen
 from kfm_dagster.ledger import attempts, decisions, outbox, slots, tallies
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import clock

@@ -1,0 +1,185 @@
+"""Erasing bytes because an authority asks. The journal keeps who asked, and no run brings them back."""
+
+import uuid
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+
+from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.operators.decisions import Asked
+from kfm_dagster.engine.stages.publication import publication_event, run_hook
+from kfm_dagster.engine.upkeep.faults.artifacts import erase_purged
+from kfm_dagster.engine.work import Definition
+from kfm_dagster.ledger import journal, revisions, slots, upkeep
+from kfm_dagster.ledger.session import Session
+from kfm_dagster.model import faults
+from kfm_dagster.model.errors import NotPublished, Refused, UsageError
+from kfm_dagster.model.journal import CONTROLS, Began, Settled
+from kfm_dagster.model.records import Outcome, Recipe, Slot
+from kfm_dagster.model.state import SlotState
+from kfm_dagster.outbox.public import reconcile
+
+_SHORTEST = 8
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Erasure:
+    """`holders` have the bytes as a result or a snapshot, `heads` publish them, `derived` came from them."""
+
+    checksum: str
+    holders: list[Slot]
+    heads: list[Slot]
+    derived: list[Slot]
+
+
+def plan(session: Session, slot: Slot, checksum: str | None, *, source: bool = False) -> list[Erasure]:
+    """What a purge would erase. With `source`, that includes the snapshots which the bytes were made from."""
+    made, snapshots, _ = _bytes_of(session, slot)
+    if checksum is None:
+        head = slots.state(session, slot).artifact
+        if head is None:
+            raise NotPublished(
+                f"{slot} has no published version. Name the bytes with --checksum: {slot.command('history')}"
+            )
+        chosen = head.checksum
+    else:
+        chosen = _completed(checksum, {*made, *snapshots}, f"{slot} has never had")
+    sources = sorted(made.get(chosen, set()) - {chosen}) if source else []
+    return [_erasure(session, each) for each in (chosen, *sources)]
+
+
+def purge(
+    engine: Engine,
+    slot: Slot,
+    checksums: Collection[str],
+    definitions: Mapping[str, Definition],
+    asked: Asked,
+) -> list[Erasure]:
+    """Journal the purge and take back the heads, then erase. `definitions` give the `on_publish` hooks."""
+    with engine.session() as session:
+        with session.transaction():
+            # With the controls held, no slot can come to have the bytes between the search and the decision.
+            controls = slots.for_update(session, CONTROLS)
+            erasures = [_erasure(session, each) for each in checksums]
+            touched = sorted({holder for each in erasures for holder in each.holders})
+            states = {each: slots.raise_fence(session, each)[1] for each in touched}
+            for erasure in erasures:
+                decision = replace(asked.to("purge", erasure.checksum), target=slot)
+                if not controls.decisions("purge", erasure.checksum):
+                    controls = engine.append(session, CONTROLS, controls, decision)
+                for holder in erasure.holders:
+                    state = states[holder]
+                    if not state.decisions("purge", erasure.checksum):
+                        state = engine.append(session, holder, state, decision)
+                    definition = definitions.get(holder.dataset)
+                    states[holder] = _let_go(engine, session, holder, state, erasure, definition, asked)
+            faults.reached("purge.before_commit")
+        faults.reached("purge.committed")
+        # The outbox owes this too, but it records a failure where this must raise one.
+        erase_purged(session, engine.store)
+        for holder in touched:
+            reconcile(session, engine.store, holder)
+    engine.store.erase_staged(checksums)
+    engine.deliver([CONTROLS, *touched])
+    return erasures
+
+
+def lift(engine: Engine, slot: Slot, checksum: str | None, asked: Asked) -> list[str]:
+    """Allow purged bytes again: those with this checksum, or all that were purged from the slot."""
+    with engine.session() as session, session.transaction():
+        controls = slots.for_update(session, CONTROLS)
+        if checksum is None:
+            lifted = _purged(slots.state(session, slot))
+        else:
+            lifted = [_completed(checksum, _purged(controls), "No purge in force has")]
+        if not lifted:
+            raise Refused(f"{slot} has no purge to lift. See: {Slot(slot.dataset).command('audit')}")
+        touched = sorted({each for one in lifted for each in upkeep.mentioning(session, one)})
+        for each in touched:
+            state = slots.for_update(session, each)
+            for one in lifted:
+                if state.decisions("purge", one):
+                    state = engine.append(
+                        session, each, state, replace(asked.to("unpurge", one), target=slot)
+                    )
+    engine.deliver(touched)
+    return lifted
+
+
+def _let_go(
+    engine: Engine,
+    session: Session,
+    slot: Slot,
+    state: SlotState,
+    erasure: Erasure,
+    definition: Definition | None,
+    asked: Asked,
+) -> SlotState:
+    """Turn down the slot's held result, and take back its head, if they are the purged bytes."""
+    waiting, head = state.waiting, state.head
+    if (
+        waiting
+        and waiting.outcome is Outcome.HELD
+        and waiting.operation.artifact.checksum == erasure.checksum
+    ):
+        state = engine.append(session, slot, state, asked.to("reject", erasure.checksum))
+    if head and head.artifact and head.artifact.checksum == erasure.checksum:
+        event = Settled(
+            attempt=str(uuid.uuid4()),
+            run=asked.run,
+            outcome=Outcome.ROLLED_BACK,
+            reason=f"{asked.who} purged it, leaving no version: {asked.reason}",
+        )
+        event = publication_event(event, slot, state, None, head.protection)
+        state = engine.append(session, slot, state, event)
+        if definition:
+            run_hook(engine, session, definition, event)
+    return state
+
+
+def _erasure(session: Session, checksum: str) -> Erasure:
+    erasure = Erasure(checksum=checksum, holders=[], heads=[], derived=[])
+    for slot in sorted(upkeep.mentioning(session, checksum) - {CONTROLS}):
+        made, snapshots, inputs = _bytes_of(session, slot)
+        head = slots.state(session, slot).artifact
+        if checksum in made or checksum in snapshots:
+            erasure.holders.append(slot)
+        if head and head.checksum == checksum:
+            erasure.heads.append(slot)
+        if checksum in inputs or any(checksum in used for result, used in made.items() if result != checksum):
+            erasure.derived.append(slot)
+    return erasure
+
+
+def _bytes_of(session: Session, slot: Slot) -> tuple[dict[str, set[str]], set[str], set[str]]:
+    """The slot's results, each with the snapshots behind it; all its snapshots; and all its inputs."""
+    made: dict[str, set[str]] = {}
+    on_record = (each.revision.snapshot for each in revisions.of_slot(session, slot))
+    snapshots, inputs = {each.checksum for each in on_record if each}, set[str]()
+    for sealed in journal.entries(session, slot):
+        event = sealed.entry.event
+        if isinstance(event, Began):
+            snapshots |= _snapshot(event.recipe)
+        elif isinstance(event, Settled) and (
+            operation := event.waiting.operation if event.waiting else event.operation
+        ):
+            made.setdefault(operation.artifact.checksum, set()).update(_snapshot(operation.recipe))
+            inputs |= {each.artifact.checksum for each in operation.recipe.inputs if each.artifact}
+    return made, snapshots, inputs
+
+
+def _snapshot(recipe: Recipe) -> set[str]:
+    return {recipe.source.snapshot.checksum} if recipe.source and recipe.source.snapshot else set()
+
+
+def _purged(state: SlotState) -> list[str]:
+    return [each.subject for each in state.standing if each.action == "purge" and each.subject]
+
+
+def _completed(start: str, known: Collection[str], nobody: str) -> str:
+    digits = start.strip().lower().removeprefix("blake3:")
+    found = [each for each in known if each.startswith(f"blake3:{digits}")]
+    if len(digits) < _SHORTEST or len(found) > 1:
+        raise UsageError(f"{start!r} is too short to name one checksum. Give more of its digits.")
+    if not found:
+        raise Refused(f"{nobody} the checksum {start}. Nothing was done.")
+    return found[0]

@@ -1,0 +1,1 @@
+"""The stages that `lifecycle.operate` is made of."""

@@ -1,0 +1,1 @@
+"""Finding faults, restoring, and removing what nothing needs."""

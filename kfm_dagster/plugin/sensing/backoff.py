@@ -1,0 +1,55 @@
+"""What a sensor has asked for in vain. This is all that its cursor holds, so losing that costs one retry."""
+
+import random
+from collections.abc import Collection
+from contextlib import suppress
+from typing import NamedTuple
+
+from pydantic import TypeAdapter, ValidationError
+
+from kfm_dagster.engine.stages.triggers import covers
+from kfm_dagster.model import clock
+from kfm_dagster.model.records import Slot
+
+FIRST_WAIT, LONGEST_WAIT = 30, 3600
+
+
+class _Asked(NamedTuple):
+    trigger: str
+    wait: int
+    not_before: int
+
+
+_CURSOR = TypeAdapter(dict[str, dict[str, _Asked]])
+
+
+class Backoff:
+    def __init__(self, cursor: str | None) -> None:
+        self._asked: dict[str, dict[str, _Asked]] = {}
+        with suppress(ValidationError):
+            self._asked = _CURSOR.validate_json(cursor or "{}")
+
+    @property
+    def cursor(self) -> str:
+        return _CURSOR.dump_json({name: each for name, each in self._asked.items() if each}).decode()
+
+    def partitions(self, dataset: str) -> Collection[str]:
+        return self._asked.get(dataset, {}).keys()
+
+    def allows(self, slot: Slot, trigger: str) -> bool:
+        earlier = self._earlier(slot, trigger)
+        return earlier is None or earlier.not_before <= clock.now().timestamp()
+
+    def note(self, slot: Slot, trigger: str) -> None:
+        earlier = self._earlier(slot, trigger)
+        wait = min(earlier.wait * 2, LONGEST_WAIT) if earlier else FIRST_WAIT
+        not_before = int(clock.now().timestamp() + wait * random.uniform(0.8, 1))
+        self._asked.setdefault(slot.dataset, {})[slot.partition] = _Asked(trigger, wait, not_before)
+
+    def keep_only(self, dataset: str, partitions: Collection[str]) -> None:
+        asked = self._asked.get(dataset, {})
+        self._asked[dataset] = {key: each for key, each in asked.items() if key in partitions}
+
+    def _earlier(self, slot: Slot, trigger: str) -> _Asked | None:
+        found = self._asked.get(slot.dataset, {}).get(slot.partition)
+        return found if found and covers(found.trigger, trigger) else None

@@ -1,0 +1,60 @@
+"""Finding the slots that an envelope or a notification is about."""
+
+from functools import cache
+
+import dagster as dg
+
+from kfm_dagster.engine.operators import intake
+from kfm_dagster.model.errors import BadEnvelope
+from kfm_dagster.model.records import Envelope, Revision
+from kfm_dagster.plugin.dynamic import dynamic_name
+from kfm_dagster.plugin.project import Project
+from kfm_dagster.sources.events import EventSource
+from kfm_dagster.sources.source import Source
+
+
+class Reception:
+    """Make one for each command or tick, since it remembers the partitions."""
+
+    def __init__(self, project: Project, instance: dg.DagsterInstance) -> None:
+        self._definitions = {dataset: project.definition(dataset) for dataset in project.keys}
+        # None where any key will do.
+        self._partitions = cache(
+            lambda dataset: (
+                None if dynamic_name(project, dataset) else {*project.partitions(dataset, instance)}
+            )
+        )
+
+    def admit(self, envelope: Envelope) -> intake.Admitted:
+        """Raises BadEnvelope with the field and the cause."""
+        dataset, partition = envelope.dataset_id, envelope.partition
+        if dataset not in self._definitions:
+            takers = [
+                name for name, each in self._definitions.items() if isinstance(each.source, EventSource)
+            ]
+            raise BadEnvelope(
+                f"dataset_id is refused: there is no dataset {dataset!r}. "
+                f"These take envelopes: {', '.join(takers[:10]) or 'none'}."
+            )
+        admitted = intake.admit(self._definitions[dataset], envelope)
+        if self._has(dataset, partition):
+            return admitted
+        if self._has(dataset, ""):
+            raise BadEnvelope(f"partition is refused: {dataset} has no partitions. Leave it out.")
+        problem = f"has no partition {partition!r}" if partition else "is partitioned, and none is named"
+        known = self._partitions(dataset)
+        example = f" One of its partitions is {max(known)!r}." if known else ""
+        raise BadEnvelope(f"partition is refused: {dataset} {problem}.{example}")
+
+    def revisions(self, uri: str) -> list[Revision]:
+        """What a new object is to each dataset whose pattern it fits."""
+        found = (
+            each.source.match(dataset, uri, known=self._partitions(dataset))
+            for dataset, each in self._definitions.items()
+            if isinstance(each.source, Source)
+        )
+        return [each for each in found if each and self._has(each.slot.dataset, each.slot.partition)]
+
+    def _has(self, dataset: str, partition: str) -> bool:
+        known = self._partitions(dataset)
+        return bool(partition) if known is None else partition in known

@@ -1,0 +1,176 @@
+"""`kfm.sensors`: all that keeps a set of assets up to date without anyone asking."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import dagster as dg
+
+from kfm_dagster.engine.upkeep.sweep import drain
+from kfm_dagster.ledger import history
+from kfm_dagster.model.errors import UsageError
+from kfm_dagster.model.keys import sha256
+from kfm_dagster.plugin.declaration import declaration_of
+from kfm_dagster.plugin.graph import Graph
+from kfm_dagster.plugin.io_manager import engine_in
+from kfm_dagster.plugin.project import Project
+from kfm_dagster.plugin.sensing import unreported
+from kfm_dagster.plugin.sensing.active_runs import active_runs
+from kfm_dagster.plugin.sensing.backoff import Backoff
+from kfm_dagster.plugin.sensing.queue import consume
+from kfm_dagster.plugin.sensing.reception import Reception
+from kfm_dagster.plugin.sensing.watching import Tick
+from kfm_dagster.store.aws import default_client
+
+# How long a tick goes on with work that the next one can finish.
+TICK_SECONDS = 20.0
+_INTERVAL_SECONDS = 30
+
+
+def sensors(
+    assets: Iterable[dg.AssetsDefinition],
+    *,
+    name: str = "kfm",
+    run_config: Mapping[str, Any] | dg.RunConfig | None = None,
+    queue_url: str | None = None,
+    minimum_interval_seconds: int = _INTERVAL_SECONDS,
+) -> list[dg.SensorDefinition]:
+    """The sensors that these assets need: to ask for runs, deliver the outbox and report heads to Dagster.
+
+    Args:
+        assets: The assets to keep up to date. Those on another IO manager are left alone.
+        name: What the sensors' names begin with. Each call in a code location needs its own.
+        run_config: The config of every run that is asked for.
+        queue_url: An SQS queue of envelopes and S3 notifications, which gets a sensor too.
+        minimum_interval_seconds: The pause between a sensor's ticks.
+    """
+    watched = _Watched.of(assets, dg.RunRequest(run_config=run_config).run_config, queue_url or "")
+    return _sensors(watched, name, minimum_interval_seconds)
+
+
+def sensors_of_all(io_manager_key: str, queue_url: str | None) -> list[dg.SensorDefinition]:
+    """The same for every asset on an IO manager, since a component cannot see the assets beside it."""
+    name = "kfm" if io_manager_key == "io_manager" else f"kfm_{io_manager_key}"
+    return _sensors(_Watched(None, io_manager_key, {}, queue_url or ""), name, _INTERVAL_SECONDS)
+
+
+def _sensors(watched: "_Watched", name: str, minimum_interval_seconds: int) -> list[dg.SensorDefinition]:
+    def sensor(job: str, tick: Callable[[dg.SensorEvaluationContext], Any], **more: Any) -> Any:
+        return dg.sensor(
+            name=f"{name}_{job}",
+            description=tick.__doc__,
+            minimum_interval_seconds=minimum_interval_seconds,
+            default_status=dg.DefaultSensorStatus.RUNNING,
+            required_resource_keys={watched.io_manager_key},
+            **more,
+        )(lambda context: tick(context))
+
+    return [
+        # The assets' keys may still be given a prefix, so they cannot be named here.
+        sensor("sources", watched.ask_for_runs, asset_selection=dg.AssetSelection.all()),
+        sensor("outbox", watched.deliver),
+        sensor("heads", watched.report_heads),
+        *([sensor("queue", watched.read_queue)] if watched.queue_url else []),
+    ]
+
+
+@dataclass(frozen=True)
+class _Watched:
+    assets: Sequence[dg.AssetsDefinition] | None
+    io_manager_key: str
+    run_config: Mapping[str, Any]
+    queue_url: str
+
+    @classmethod
+    def of(cls, given: Iterable[object], run_config: Mapping[str, Any], queue_url: str) -> "_Watched":
+        if not isinstance(given, Iterable):
+            raise UsageError("kfm.sensors takes a list of assets. Write kfm.sensors([...]).")
+        assets = [
+            each
+            for each in given
+            if isinstance(each, dg.AssetsDefinition) and each.keys and each.is_materializable
+        ]
+        if not assets:
+            raise UsageError("kfm.sensors was given no asset that can be materialized.")
+        telling = [each for each in assets if declaration_of(each)] or assets
+        keys = {each.get_io_manager_key_for_asset_key(key) for each in telling for key in each.keys}
+        if len(keys) > 1:
+            raise UsageError(
+                f"These assets use the IO managers {', '.join(sorted(keys))}. "
+                "Call kfm.sensors once for each, with a name= of its own."
+            )
+        return cls(assets, keys.pop(), run_config, queue_url)
+
+    def ask_for_runs(self, context: dg.SensorEvaluationContext) -> dg.SensorResult:
+        """Asks for a run wherever the ledger shows work to do."""
+        project = self._project(context)
+        assert context.repository_def
+        datasets = self._datasets(project)
+        if self.assets is None:
+            # A plain asset may send mail or drop a table, so it runs unasked only if someone listed it.
+            datasets = [each for each in datasets if project.graph.is_decorated(project.keys[each])]
+        tick = Tick(
+            project=project,
+            datasets=datasets,
+            instance=context.instance,
+            repository=context.repository_def,
+            run_config=self.run_config,
+            backoff=Backoff(context.cursor),
+        )
+        requests = tick.requests()
+        for problem in tick.problems:
+            context.log.error(problem)
+        idle = None if requests else " ".join(tick.problems) or "Nothing is due."
+        return dg.SensorResult(requests, skip_reason=idle, cursor=tick.backoff.cursor)
+
+    def read_queue(self, context: dg.SensorEvaluationContext) -> dg.SkipReason:
+        """Puts a queue's envelopes and S3 notifications on record."""
+        project = self._project(context)
+        reception = Reception(project, context.instance)
+        counts = consume(project.engine, reception, default_client("sqs"), self.queue_url, TICK_SECONDS)
+        if counts["set aside"]:
+            context.log.warning(f"{counts['set aside']} messages were set aside. See: kfm events list")
+        return dg.SkipReason(", ".join(f"{count} {what}" for what, count in counts.items()) or "Nothing new.")
+
+    def deliver(self, context: dg.SensorEvaluationContext) -> dg.SkipReason:
+        """Delivers what steps have left in the outbox."""
+        drain(self._project(context).engine, TICK_SECONDS)
+        return dg.SkipReason("Delivered what was due. For what is left, see: kfm outbox list")
+
+    def report_heads(self, context: dg.SensorEvaluationContext) -> dg.SensorResult:
+        """Reports each published version that Dagster has not heard of."""
+        project, instance = self._project(context), context.instance
+        deadline = time.monotonic() + TICK_SECONDS
+        running = {run.run_id for run in active_runs(instance)}
+        # The cursor has a mark for each dataset on which both sides agreed, to spare reading the event log.
+        agreed, marks, count = (context.cursor or "").split(), [], 0
+        for dataset in self._datasets(project):
+            with project.engine.session() as session:
+                latest = history.latest_of_dataset(session, dataset)
+            settled = [each for _, each in sorted(latest.items()) if each.run_id not in running]
+            newest = instance.fetch_materializations(project.keys[dataset], limit=1).cursor
+            marks.append(sha256(repr((dataset, newest, [each.at for each in settled])))[-16:])
+            for _ in () if marks[-1] in agreed else unreported.report(project, instance, dataset, settled):
+                count += 1
+                if time.monotonic() > deadline:
+                    return dg.SensorResult(skip_reason=f"Reported {count} heads. More follow.")
+        return dg.SensorResult(skip_reason=f"Reported {count} heads.", cursor=" ".join(marks))
+
+    def _project(self, context: dg.SensorEvaluationContext) -> Project:
+        engine = engine_in(context.resources, self.io_manager_key, "kfm.sensors")
+        if context.repository_def is None:
+            raise UsageError("These sensors need the definitions: build_sensor_context(definitions=...).")
+        return Project(engine, Graph(context.repository_def.asset_graph), self.io_manager_key)
+
+    def _datasets(self, project: Project) -> list[str]:
+        """An asset that has been given another key since is known by its op."""
+        if self.assets is None:
+            return list(project.keys)
+        keys = {key for each in self.assets for key in each.keys}
+        moved = {id(each.node_def) for each in self.assets if not each.keys & set(project.keys.values())}
+        return [
+            dataset
+            for dataset, key in project.keys.items()
+            if key in keys or id(project.graph.assets(key).node_def) in moved
+        ]

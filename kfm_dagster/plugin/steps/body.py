@@ -1,0 +1,183 @@
+"""Calling a user's function as Dagster would, and gathering what it gives."""
+
+import asyncio
+import hashlib
+import inspect
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import dagster as dg
+
+from kfm_dagster.engine.stages.replay import timeless
+from kfm_dagster.engine.step import Step
+from kfm_dagster.engine.work import Produced
+from kfm_dagster.model.errors import NoResult, UsageError
+from kfm_dagster.model.records import Input, Verdict
+from kfm_dagster.plugin.declaration import Declaration
+from kfm_dagster.plugin.graph import Edge
+from kfm_dagster.plugin.steps import config, metadata
+from kfm_dagster.plugin.steps.context import SlotContext
+from kfm_dagster.plugin.steps.loading import PromisedInput
+
+_EVENTS = (dg.Output, dg.MaterializeResult, dg.AssetCheckResult)
+
+
+@dataclass(kw_only=True)
+class Body:
+    """The body for one slot. `partition` is None unless the step has several."""
+
+    declared: Declaration
+    context: dg.AssetExecutionContext
+    values: Mapping[str, Any]
+    edges: Mapping[str, Edge]
+    # The upstream partitions of an input, for the whole step.
+    loaded: Callable[[str], Sequence[str]]
+    partition: str | None
+    # What the last call gave beside its value, as it gave it.
+    metadata: dict[str, Any] = field(default_factory=dict)
+    tags: dict[str, str] = field(default_factory=dict)
+    check_results: dict[str, dg.AssetCheckResult] = field(default_factory=dict)
+
+    def __call__(self, step: Step, inputs: Sequence[Input], recorded: Mapping[str, Any] | None) -> Produced:
+        declared, arguments = self.declared, dict(self.values)
+        for name in declared.input_types:
+            arguments[name] = self._input(name, [each for each in inputs if each.argument == name])
+        settings = self.context.op_execution_context.op_config
+        if recorded:
+            settings = config.restored(recorded, config.resolved(self.context, arguments.get("config")))
+            settings = settings.get("", settings)
+            if (given := arguments.get("config")) is not None:
+                arguments["config"] = type(given)(**settings) if isinstance(given, dg.Config) else settings
+        context = SlotContext(self.context, self.partition, settings)
+        if declared.context_argument:
+            arguments[declared.context_argument] = (
+                context.op_execution_context if declared.wants_op_context else context
+            )
+        if declared.step_argument:
+            arguments[declared.step_argument] = step
+        with context.current(), _log_digest(context.log) as logged:
+            events = _finish(declared.function(**arguments))
+        self.metadata = context.added_metadata
+        value = self._gather(events)
+        self._check_type("The result", declared.output_type, value)
+        return Produced(
+            value=value,
+            metadata=metadata.recorded(self.metadata),
+            verdicts=self._verdicts(),
+            log_digest=logged.hexdigest()[:32],
+            borrowed=arguments,
+        )
+
+    def _input(self, name: str, reads: Sequence[Input]) -> Any:
+        value, edge = self.values[name], self.edges[name]
+        if isinstance(value, PromisedInput):
+            value = value.load(reads, fans_in=edge.fans_in)
+            self._check_type(f"Input {name}", self.declared.input_types[name], value)
+        elif self.partition is not None and edge.partitions is not None and not edge.fans_in:
+            # Another IO manager has loaded the whole range at once.
+            wanted = [each.slot.partition for each in reads]
+            if len(self.loaded(name)) == 1:
+                return value if wanted else None
+            if not isinstance(value, Mapping):
+                raise UsageError(
+                    f"Input {name} came from another IO manager as one {type(value).__name__} for the whole "
+                    "range, which cannot be split by partition. Backfill this asset one partition a run."
+                )
+            chosen = {key: value[key] for key in wanted if key in value}
+            value = chosen if len(wanted) > 1 else next(iter(chosen.values()), None)
+        return value
+
+    def _gather(self, events: Sequence[Any]) -> Any:
+        outputs: list[Any] = []
+        checks: list[dg.AssetCheckResult] = []
+        for event in events:
+            if isinstance(event, dg.Output | dg.MaterializeResult):
+                self.metadata.update(event.metadata or {})
+                self.tags.update(event.tags or {})
+                checks += getattr(event, "check_results", ())
+                # MaterializeResult marks a missing value with a class.
+                outputs.append(
+                    None if getattr(event.value, "__name__", "") == "NoValueSentinel" else event.value
+                )
+            elif isinstance(event, dg.AssetCheckResult):
+                checks.append(event)
+            else:
+                self.context.log_event(event)
+        own = self.declared.own_checks
+        for result in checks:
+            name = result.check_name or (next(iter(own)) if len(own) == 1 else None)
+            if name not in own:
+                raise UsageError(
+                    f"The body gave a result for the check {name}, which is not in its check_specs."
+                )
+            self.check_results[str(name)] = result
+        if not outputs and not self.declared.output_required:
+            raise NoResult("The body gave no result, so the published version stays.")
+        if len(outputs) != 1:
+            raise UsageError(
+                f"A body must give one result, and {self.declared.function.__name__} gave {len(outputs)}."
+            )
+        return outputs[0]
+
+    def _verdicts(self) -> dict[str, Verdict]:
+        found = {}
+        for name, blocking in self.declared.own_checks.items():
+            if result := self.check_results.get(name):
+                blocks = blocking and result.severity is dg.AssetCheckSeverity.ERROR
+                message = result.description or ("" if result.passed else "the body's own check failed")
+                found[name] = Verdict(bool(result.passed), message, "reject" if blocks else "warn")
+            elif blocking:
+                found[name] = Verdict(False, "the body gave no result for this blocking check")
+        return found
+
+    def _check_type(self, what: str, kind: dg.DagsterType, value: Any) -> None:
+        if (
+            not kind.is_any
+            and not kind.type_check(self.context.get_step_execution_context().for_type(kind), value).success
+        ):
+            # Dagster's own description quotes the value.
+            raise UsageError(
+                f"{what} of {self.declared.function.__name__} is a {type(value).__name__}, "
+                f"which is not a valid {kind.display_name}."
+            )
+
+
+def _finish(returned: Any) -> list[Any]:
+    """Run a coroutine or generator to its end, and give the events that it amounts to."""
+    if inspect.isawaitable(returned) or inspect.isasyncgen(returned):
+
+        async def drain(pending: Any) -> Any:
+            return (
+                (each for each in [e async for e in pending])
+                if inspect.isasyncgen(pending)
+                else await pending
+            )
+
+        with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+            returned = runner.run(drain(returned))
+    if inspect.isgenerator(returned):
+        return list(returned)
+    if isinstance(returned, _EVENTS):
+        return [returned]
+    if type(returned) is tuple and any(isinstance(each, _EVENTS) for each in returned):
+        return [each if isinstance(each, _EVENTS) else dg.Output(each) for each in returned]
+    return [dg.Output(returned)]
+
+
+@contextmanager
+def _log_digest(logger: logging.Logger) -> Iterator[Any]:
+    """A running hash of what the body logs, for a replay to compare."""
+    digest = hashlib.sha256()
+
+    def note(record: logging.LogRecord) -> bool:
+        digest.update(timeless(record.getMessage()).encode(errors="replace") + b"\0")
+        return True
+
+    logger.addFilter(note)
+    try:
+        yield digest
+    finally:
+        logger.removeFilter(note)

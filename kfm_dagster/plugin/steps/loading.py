@@ -1,0 +1,106 @@
+"""Loading an asset's published value for whoever takes it as an input."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, get_origin
+
+import dagster as dg
+
+from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.stages.inputs import read_inputs
+from kfm_dagster.engine.work import Upstream
+from kfm_dagster.model.errors import NotPublished
+from kfm_dagster.model.records import Input, Slot
+from kfm_dagster.plugin.declaration import LAZY, dataset_id
+
+
+@dataclass(frozen=True)
+class PromisedInput:
+    """An asset input that has not been read yet."""
+
+    engine: Engine
+    context: dg.InputContext
+    fallback: dg.IOManager | None
+
+    def heads(self) -> tuple[Input, ...]:
+        """The input's slots as they are now."""
+        context = self.context
+        metadata = context.upstream_output.definition_metadata if context.upstream_output else None
+        dataset = dataset_id(context.asset_key, metadata)
+        partitions = context.asset_partition_keys if context.has_asset_partitions else [""]
+        with self.engine.session() as session:
+            return read_inputs(
+                session, [Upstream(argument="", slot=Slot(dataset, str(key))) for key in partitions]
+            )
+
+    def load(self, inputs: Sequence[Input], *, fans_in: bool) -> Any:
+        """One partition's value, or a dict by partition for several, as Dagster's own IO managers give."""
+        lenient = (self.context.definition_metadata or {}).get("allow_missing_partitions")
+        values = {
+            each.slot.partition: self._load(each)
+            for each in inputs
+            if each.artifact or self.fallback or not lenient
+        }
+        if len(inputs) > 1 or ((fans_in or not inputs) and self._wants_mapping()):
+            return values
+        return next(iter(values.values()), None)
+
+    def _wants_mapping(self) -> bool:
+        kind = self.context.dagster_type.typing_type
+        kind = get_origin(kind) or kind
+        return isinstance(kind, type) and issubclass(kind, Mapping)
+
+    def _load(self, read: Input) -> Any:
+        if read.artifact:
+            return self.engine.load(read.artifact)
+        missing = NotPublished(
+            f"{read.slot} has no published version to read. Materialize it first. "
+            f"If it has run, see: {read.slot.command('why')}"
+        )
+        # A head that was taken back must not let the value from before this IO manager show through.
+        if self.fallback is None or read.sequence:
+            raise missing
+        try:
+            return self.fallback.load_input(self._narrowed(read.slot.partition))
+        except FileNotFoundError:
+            raise missing from None
+
+    @cached_property
+    def _keys(self) -> dict[str, str]:
+        # Multi-dimensional keys are a subclass of text, which IO managers tell apart.
+        return {str(key): key for key in self.context.asset_partition_keys}
+
+    def _narrowed(self, partition: str) -> dg.InputContext:
+        context = self.context
+        if not partition or len(self._keys) == 1:
+            return context
+        return dg.build_input_context(
+            asset_key=context.asset_key,
+            partition_key=self._keys[partition],
+            asset_partitions_def=context.asset_partitions_def,
+            upstream_output=context.upstream_output,
+            instance=context.instance,
+        )
+
+
+def lazy_input(given: dg.AssetIn, key: dg.AssetKey, kind: dg.DagsterType) -> dg.AssetIn:
+    """The input, marked so that our IO manager promises its value. Other IO managers still see its type."""
+    if given.input_manager_key:
+        return given
+
+    def check(context: dg.TypeCheckContext, value: Any) -> Any:
+        return isinstance(value, PromisedInput) or kind.type_check(context, value)
+
+    lenient = dg.DagsterType(
+        check,
+        key=f"Lazy.{kind.key}",
+        typing_type=kind.typing_type,
+        required_resource_keys=set(kind.required_resource_keys),
+    )
+    return dg.AssetIn(
+        key=key,
+        metadata={**(given.metadata or {}), LAZY: True},
+        partition_mapping=given.partition_mapping,
+        dagster_type=kind if kind.is_any else lenient,
+    )

@@ -1,0 +1,138 @@
+"""Publishing the output of an asset whose body Dagster has already run."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import dagster as dg
+
+from kfm_dagster.engine import runner
+from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.stages.inputs import as_input
+from kfm_dagster.engine.work import Definition, Produced, Upstream, Work
+from kfm_dagster.ledger import history
+from kfm_dagster.model.errors import UsageError
+from kfm_dagster.model.records import Input, Outcome, Publication, Slot
+from kfm_dagster.plugin import tags
+from kfm_dagster.plugin.declaration import dataset_id
+from kfm_dagster.plugin.graph import Graph
+from kfm_dagster.plugin.placement import warn_if_misplaced
+from kfm_dagster.plugin.steps import metadata, reporting
+from kfm_dagster.plugin.upstreams import Upstreams
+
+# What a step has loaded from the ledger, by argument and slot.
+Reads = Mapping[str, Mapping[Slot, Input]]
+
+
+@dataclass(frozen=True)
+class AlreadyPublished:
+    """The output of a `@kfm.asset`'s step. Its value may never have been computed in this run."""
+
+    dataset: str
+
+    def __repr__(self) -> str:
+        return f"<published: read it with IdempotentIOManager.load({self.dataset!r})>"
+
+
+def publish(engine: Engine, context: dg.OutputContext, value: Any, reads: Reads) -> None:
+    values = _by_partition(context, value)
+    try:
+        step = context.step_context
+    except dg.DagsterInvariantViolationError:
+        # A context that a test has built belongs to no run.
+        definition = Definition(
+            dataset=dataset_id(context.asset_key, context.definition_metadata), plain=True
+        )
+        works = [
+            Work(definition=definition, partition=key, body=partial(_give, item))
+            for key, item in values.items()
+        ]
+    else:
+        warn_if_misplaced(engine, step.job_def, step.instance, context.log)
+        graph, key, run = Graph.of_job(step.job_def), context.asset_key, step.dagster_run
+        definition = graph.definition(key)
+        upstreams = Upstreams(
+            engine=engine,
+            graph=graph,
+            instance=step.instance,
+            key=key,
+            promised=dict.fromkeys(reads, True),
+            run_id=run.run_id,
+        )
+        read = {slot: each for loaded in reads.values() for slot, each in loaded.items()}
+        works = [
+            Work(
+                definition=definition,
+                partition=partition,
+                body=partial(_give, item),
+                upstreams=partial(_as_read, upstreams, partition, read),
+                run=tags.run_of(run),
+                replay=tags.is_set(run, tags.REPLAY),
+                retried_outside=step.op_retry_policy is not None,
+            )
+            for partition, item in values.items()
+        ]
+    results = runner.run(engine, works)
+    if failed := [each for each in results if not each.attempt.outcome.ok]:
+        raise reporting.failure(failed)
+    for result in results:
+        if result.attempt.outcome is Outcome.REVOKED:
+            context.log.warning(f"{result.attempt.slot}: {result.attempt.reason}")
+    shown, own = metadata.of_step(engine, results), context.output_metadata or {}
+    context.add_output_metadata(
+        {name: item for name, item in shown.items() if name.startswith("kfm/") or name not in own}
+    )
+
+
+def _by_partition(context: dg.OutputContext, value: Any) -> dict[str, Any]:
+    keys = [str(key) for key in context.asset_partition_keys] if context.has_asset_partitions else [""]
+    keyed = isinstance(value, Mapping) and set(value) == set(keys)
+    # A body that is written for ranges gives a mapping for a range of one too.
+    if keyed and (len(keys) > 1 or _walks_ranges(context)):
+        return {key: value[key] for key in keys}
+    if len(keys) > 1:
+        raise UsageError(
+            f"{context.asset_key.to_user_string()} ran for {len(keys)} partitions at once, so it must "
+            "return a dict with one value for each partition key. With @kfm.asset, a body is written for "
+            "one partition."
+        )
+    return {keys[0]: value}
+
+
+def _walks_ranges(context: dg.OutputContext) -> bool:
+    try:
+        policy = Graph.of_job(context.step_context.job_def).assets(context.asset_key).backfill_policy
+    except dg.DagsterInvariantViolationError:
+        return False
+    return policy is not None and policy.max_partitions_per_run != 1
+
+
+def _give(value: Any, *_: object) -> Produced:
+    return Produced(value=value)
+
+
+def _as_read(upstreams: Upstreams, partition: str, read: Mapping[Slot, Input]) -> Sequence[Upstream]:
+    """The upstreams, each with the version that the body had."""
+    found = upstreams.of(partition)
+    known = {each.slot: read[each.slot] for each in found if each.slot in read}
+    if unseen := [each.slot for each in found if each.in_ledger and each.slot not in known]:
+        known |= _at_the_start(upstreams, unseen)
+    return [
+        replace(each, read=replace(known[each.slot], argument=each.argument)) if each.slot in known else each
+        for each in found
+    ]
+
+
+def _at_the_start(upstreams: Upstreams, slots: Sequence[Slot]) -> dict[Slot, Input]:
+    """Where others have published since this run began, the body may have read the version before."""
+
+    def visible(publication: Publication) -> bool:
+        return publication.run_id == upstreams.run_id or publication.at.timestamp() <= upstreams.started
+
+    found = {}
+    with upstreams.engine.session() as session:
+        for slot, head in history.latest(session, slots).items():
+            if not visible(head) and (earlier := list(filter(visible, history.of_slot(session, slot)))):
+                found[slot] = as_input(Upstream(argument="", slot=slot), earlier[-1])
+    return found
