@@ -150,7 +150,7 @@ def test_a_head_made_from_a_lost_operation_is_a_lineage_fault_until_it_is_built_
 def test_a_key_that_does_not_follow_from_its_recipe_is_a_fault(tmp_path, monkeypatch):
     lab = pipeline(tmp_path)
     with monkeypatch.context() as patch:
-        for name in ("model.keys", "engine.turn"):
+        for name in ("model.keys", "engine.stages.turn"):
             patch.setattr(f"kfm_dagster.{name}.operation_key", lambda recipe: sha256(recipe.slot.dataset))
         lab.run("one")
     assert lab.faults() == [("key", "raw"), ("key", "total")]

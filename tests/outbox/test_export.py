@@ -32,8 +32,10 @@ def test_the_file_follows_the_head_through_rollbacks(engine):
 def test_what_is_not_public_is_not_exported_and_what_stops_being_so_goes(engine):
     publish(engine, {"n": 1}, dataset="unlabelled")
     publish(engine, {"n": 1}, "1950", "1951", label="public")
+    assert sorted(files(engine)) == ["storms/1950/storms_1950.json", "storms/1951/storms_1951.json"]
+    # A declaration is the whole dataset's, so one partition's run tightens the others too.
     publish(engine, {"n": 1}, "1950", label="restricted")
-    assert list(files(engine)) == ["storms/1951/storms_1951.json"]
+    assert files(engine) == {}
 
 
 def test_a_purged_head_goes(engine):
