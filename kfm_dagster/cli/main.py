@@ -17,7 +17,7 @@ _MODULES = {
     "demo": "demo",
     "status": "status",
     "history": "history",
-    "why": "history",
+    "why": "why",
     "get": "versions",
     "diff": "versions",
     "invalidate": "decisions",
@@ -38,7 +38,7 @@ _MODULES = {
     "override": "controls",
     "slo": "reliability",
     "gate": "reliability",
-    "report": "reliability",
+    "report": "report.command",
     "init": "init",
     "doctor": "doctor",
 }
@@ -74,7 +74,12 @@ class _Commands(click.Group):
                 raise
             from kfm_dagster.cli.output import printable
 
-            click.echo(f"Error: {printable(str(error))}", err=True)
+            message = (
+                f"{error.filename}: {error.strerror}."
+                if isinstance(error, OSError) and error.filename
+                else str(error)
+            )
+            click.echo(f"Error: {printable(message)}", err=True)
             ctx.exit(2 if isinstance(error, UsageError) else 1)
         except Exception as error:
             if not any(each.__module__ == "botocore.exceptions" for each in type(error).__mro__):

@@ -1,6 +1,5 @@
-"""`kfm slo`, `kfm gate` and `kfm report`."""
+"""`kfm slo` and `kfm gate`."""
 
-from pathlib import Path
 from typing import Any
 
 import click
@@ -126,26 +125,3 @@ def gate_command(workspace: Workspace, dataset: str | None, require_telemetry: b
         for cause in found:
             say(f"  {cause.kind}: {cause.message}")
     workspace.context.exit(1 if found else 0)
-
-
-@click.command("report")
-@click.option(
-    "--output",
-    type=click.Path(dir_okay=False, path_type=Path),
-    default="kfm-report.html",
-    show_default=True,
-    help="The file to write.",
-)
-@options.as_json
-@options.workspace
-def report_command(workspace: Workspace, output: Path, as_json: bool) -> None:
-    """Write the state of every pipeline as one HTML page."""
-    from kfm_dagster.cli.report.overview import overview
-    from kfm_dagster.cli.report.page import render
-
-    found = overview(workspace.project, workspace.instance, pipelines(workspace))
-    output.write_text(render(found), encoding="utf-8")
-    if as_json:
-        print_json({"output": output, "attention": [each.title for each in found.attention]})
-    else:
-        say(f"Wrote {output}")

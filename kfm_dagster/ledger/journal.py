@@ -1,6 +1,7 @@
 """Writing and reading the journal. Every other record changes only through `write`."""
 
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 
 import sqlalchemy as sa
 
@@ -98,6 +99,12 @@ def entries(session: Session, slot: Slot | None = None, *, kind: str | None = No
     while rows:
         yield from (Sealed.parse(row[0]) for row in rows)
         rows = session.execute(query.where(sa.tuple_(*place) > tuple(rows[-1][1:]))).all()
+
+
+def endings(session: Session, slot: Slot) -> Iterator[tuple[datetime, Settled]]:
+    for each in entries(session, slot):
+        if isinstance(each.entry.event, Settled):
+            yield each.entry.at, each.entry.event
 
 
 def is_empty(session: Session) -> bool:

@@ -8,8 +8,8 @@ import sqlalchemy as sa
 from kfm_dagster.ledger.schema import at_slot, revisions
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.ledger.slots import named
-from kfm_dagster.model.keys import digest
 from kfm_dagster.model.records import Envelope, Revision, Slot
+from kfm_dagster.model.revisions import of_envelope, revision_id
 from kfm_dagster.model.text import from_text, to_text
 
 _INSERT = (
@@ -30,17 +30,6 @@ class OnRecord:
     revision: Revision
     withdrawn: bool
     duplicates: int
-
-
-def revision_id(revision: Revision) -> str:
-    """Equal for two sightings of one file, and for two envelopes that ask for the same work."""
-    parameters = revision.envelope.parameters if revision.envelope else None
-    parts = [revision.slot.dataset, revision.slot.partition, revision.uri, revision.revision, parameters]
-    return digest(parts).removeprefix("sha256:")[:24]
-
-
-def of_envelope(slot: Slot, envelope: Envelope) -> Revision:
-    return Revision(slot=slot, uri=envelope.source_uri, revision=envelope.version, envelope=envelope)
 
 
 def see(session: Session, seen: Iterable[Revision]) -> None:

@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from kfm_dagster.ledger.revisions import of_envelope, revision_id
 from kfm_dagster.model.errors import BadEnvelope, SourceError, UsageError
 from kfm_dagster.model.keys import digest, normal_uri
 from kfm_dagster.model.labels import strictest
 from kfm_dagster.model.records import Envelope, Revision, Slot
+from kfm_dagster.model.revisions import of_envelope, revision_id
 from kfm_dagster.sources import local, s3, web
 from kfm_dagster.sources.base import S3Client, Stage, Staged, trusted_stamp
 from kfm_dagster.sources.order import natural

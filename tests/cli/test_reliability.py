@@ -138,7 +138,10 @@ def test_promotion_can_require_that_telemetry_arrives(kfm, monkeypatch):
 def test_the_report_of_an_empty_ledger_says_that_all_is_calm(kfm, lab):
     assert kfm("report", "--json") == {"output": "kfm-report.html", "attention": []}
     assert "Nothing is frozen" in (lab.folder / "kfm-report.html").read_text()
-    kfm("report", "--output", "no/such/folder.html", code=1)
+    kfm("report", "--output", "new/folder/page.html")
+    assert "Error: new/folder/page.html: File exists." in kfm(
+        "report", "--output", "new/folder/page.html/below.html", code=1
+    )
 
 
 def test_the_report_puts_trouble_first_stays_small_and_keeps_text_as_text(kfm, lab):

@@ -7,7 +7,7 @@ from kfm_dagster.engine.operators import purge
 from kfm_dagster.engine.upkeep.restore import restore
 from kfm_dagster.engine.work import Produced
 from kfm_dagster.gates.function import as_gate
-from kfm_dagster.model.errors import Refused, UsageError
+from kfm_dagster.model.errors import KfmError, Refused, UsageError
 from kfm_dagster.model.records import Slot, Verdict
 from tests.upkeep import ASKED, RAW, TOTAL, Killed, at, kill, pipeline
 
@@ -78,6 +78,24 @@ def test_a_purge_that_is_killed_after_its_commit_is_finished_by_the_outbox(tmp_p
     with pytest.raises(Killed), at("purge.committed", kill):
         erase(lab, source=True)
     assert copies(lab)
+    lab.engine.deliver(seconds=None)
+    assert (copies(lab), lab.faults()) == ([], [])
+
+
+def test_a_purge_that_the_store_refuses_says_that_it_stands_and_how_to_finish_it(tmp_path):
+    lab = pipeline(tmp_path)
+    lab.run(SECRET)
+    artifacts, aside = lab.engine.home / "store/private/artifacts", tmp_path / "aside"
+
+    def break_store(*_):
+        artifacts.rename(aside)
+        artifacts.symlink_to(artifacts.name)
+
+    with pytest.raises(KfmError, match=r"on record.*kfm outbox drain"), at("purge.committed", break_store):
+        erase(lab, source=True)
+    artifacts.unlink()
+    aside.rename(artifacts)
+    assert (lab.state().head, bool(copies(lab))) == (None, True)
     lab.engine.deliver(seconds=None)
     assert (copies(lab), lab.faults()) == ([], [])
 

@@ -14,8 +14,9 @@ from kfm_dagster.engine.stages.snapshots import observe
 from kfm_dagster.engine.upkeep.gc import collect
 from kfm_dagster.engine.upkeep.restore import Gap, restore
 from kfm_dagster.engine.upkeep.verify import repair, verify
-from kfm_dagster.ledger import journal, revisions, slots
+from kfm_dagster.ledger import journal, slots
 from kfm_dagster.model.errors import LedgerError, Refused
+from kfm_dagster.model.revisions import revision_id
 from kfm_dagster.outbox.mirror import write_wal
 from tests.upkeep import ASKED, RAW, Killed, at, kill, pipeline
 
@@ -148,7 +149,7 @@ def test_the_latest_snapshot_stands_in_and_a_file_that_was_withdrawn_unread_stay
     lab.deliver("never wanted", 2)
     unread = max(observe(lab.engine, lab.definitions["raw"], [""]), key=lambda each: each.revision)
     with lab.engine.session() as session, session.transaction():
-        decision = ASKED.to("withdraw", revisions.revision_id(unread))
+        decision = ASKED.to("withdraw", revision_id(unread))
         lab.engine.append(session, RAW, slots.for_update(session, RAW), decision)
     lab.engine.deliver()
     (tmp_path / "in" / "raw_1.txt").unlink()

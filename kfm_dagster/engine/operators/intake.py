@@ -14,6 +14,7 @@ from kfm_dagster.model.errors import BadEnvelope, Refused, UsageError
 from kfm_dagster.model.journal import Received
 from kfm_dagster.model.labels import strictest
 from kfm_dagster.model.records import Envelope, Slot
+from kfm_dagster.model.revisions import of_envelope, revision_id
 from kfm_dagster.sources.events import EventSource
 
 SHORTEST_PREFIX = 4
@@ -64,7 +65,7 @@ def record(engine: Engine, session: Session, admitted: Sequence[Admitted]) -> li
 
 def _record(engine: Engine, session: Session, admitted: Admitted) -> Receipt:
     slot, envelope = admitted.slot, admitted.envelope
-    identifier = revisions.revision_id(revisions.of_envelope(slot, envelope))
+    identifier = revision_id(of_envelope(slot, envelope))
     receipt = Receipt(identifier, slot, envelope.version, "received")
     known = revisions.find(session, slot, identifier)
     if known is None or (first := known.revision.envelope) is None:

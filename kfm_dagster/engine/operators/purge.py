@@ -12,7 +12,7 @@ from kfm_dagster.engine.work import Definition
 from kfm_dagster.ledger import journal, revisions, slots, upkeep
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import faults
-from kfm_dagster.model.errors import NotPublished, Refused, UsageError
+from kfm_dagster.model.errors import KfmError, NotPublished, Refused, UsageError, describe
 from kfm_dagster.model.journal import CONTROLS, Began, Settled
 from kfm_dagster.model.records import Outcome, Recipe, Slot
 from kfm_dagster.model.state import SlotState
@@ -75,9 +75,15 @@ def purge(
             faults.reached("purge.before_commit")
         faults.reached("purge.committed")
         # The outbox owes this too, but it records a failure where this must raise one.
-        erase_purged(session, engine.store)
-        for holder in touched:
-            reconcile(session, engine.store, holder)
+        try:
+            erase_purged(session, engine.store)
+            for holder in touched:
+                reconcile(session, engine.store, holder)
+        except Exception as error:
+            raise KfmError(
+                f"The purge is on record, but copies remain in the store: {describe(error)} "
+                "Mend the store, then finish it with: kfm outbox drain"
+            ) from None
     engine.store.erase_staged(checksums)
     engine.deliver([CONTROLS, *touched])
     return erasures

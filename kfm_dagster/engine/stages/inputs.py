@@ -11,6 +11,7 @@ from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.errors import InputsMoved
 from kfm_dagster.model.labels import Label, Protection, combined
 from kfm_dagster.model.records import Artifact, Input, Publication, Recipe, Slot
+from kfm_dagster.model.revisions import revision_id
 
 _NONE = Artifact(f"blake3:{blake3(b'null').hexdigest()}", 4, "json")
 
@@ -73,7 +74,7 @@ def envelope_label(session: Session, recipe: Recipe) -> Label | None:
     """The label of the recipe's envelope as it stands today."""
     if recipe.source is None or recipe.envelope is None:
         return None
-    known = revisions.find(session, recipe.slot, revisions.revision_id(recipe.source))
+    known = revisions.find(session, recipe.slot, revision_id(recipe.source))
     return (known.revision.envelope or recipe.envelope if known else recipe.envelope).care_label
 
 

@@ -12,6 +12,7 @@ from kfm_dagster.ledger import revisions
 from kfm_dagster.model import faults
 from kfm_dagster.model.errors import KfmError, SourceGone
 from kfm_dagster.model.records import Revision
+from kfm_dagster.model.revisions import revision_id
 from kfm_dagster.sources.base import SourceKind
 
 
@@ -57,7 +58,7 @@ def snapshot(turn: Turn, source: SourceKind, chosen: Revision, warn: Callable[[s
     except SourceGone as error:
         turn.trigger = stamped(turn.trigger, GONE)
         if chosen.snapshot is None:
-            withdraw = f"kfm events withdraw {revisions.revision_id(chosen)} --reason REASON"
+            withdraw = f"kfm events withdraw {revision_id(chosen)} --reason REASON"
             raise SourceGone(
                 f"{turn.slot} needs {chosen.uri}, which has gone and has no snapshot. Put it back"
                 + (f", or take it off the record: {withdraw}" if chosen.revision else ".")

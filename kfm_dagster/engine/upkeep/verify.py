@@ -4,7 +4,7 @@ from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.upkeep.faults.artifacts import Artifacts, erase_purged
 from kfm_dagster.engine.upkeep.faults.fault import Fault
 from kfm_dagster.engine.upkeep.faults.ledger import readings
-from kfm_dagster.engine.upkeep.faults.lineage import Lineage
+from kfm_dagster.engine.upkeep.faults.lineage import Links
 from kfm_dagster.engine.upkeep.faults.mirrors import Mirrors
 from kfm_dagster.engine.upkeep.faults.public import Copies
 from kfm_dagster.engine.upkeep.wal import Wal
@@ -18,7 +18,7 @@ def verify(engine: Engine, *, dataset: str | None = None, deep: bool = False) ->
     store, faults = engine.store, []
     with engine.session() as session:
         wal = Wal(store)
-        lineage, artifacts = Lineage(session), Artifacts(session, store, deep=deep)
+        lineage, artifacts = Links(session), Artifacts(session, store, deep=deep)
         mirrors, copies = Mirrors(session, store, wal, deep=deep), Copies(session, store, deep=deep)
         for reading in readings(session, wal, dataset):
             faults += reading.faults

@@ -10,7 +10,7 @@ from kfm_dagster.engine.stages.admission import must_wait
 from kfm_dagster.engine.stages.inputs import inherited
 from kfm_dagster.engine.stages.tighten import tightening
 from kfm_dagster.engine.stages.triggers import covers, on_the_web, stamped, trigger
-from kfm_dagster.engine.watch.survey import Sighting
+from kfm_dagster.engine.watch.survey import Seen
 from kfm_dagster.engine.work import Definition
 from kfm_dagster.ledger import attempts, slots
 from kfm_dagster.model import clock
@@ -45,7 +45,7 @@ class Outlook:
         partitions = [slot.partition for slot in self.states]
         self._checked = {*suspects, *random.sample(partitions, min(SPOT_CHECKS, len(partitions)))}
 
-    def need(self, slot: Slot, seen: Sighting | None, inputs: Sequence[Input]) -> Need | None:
+    def need(self, slot: Slot, seen: Seen | None, inputs: Sequence[Input]) -> Need | None:
         state, last = self.states.get(slot, _UNTRIED), self._attempts.get(slot)
         chosen = seen.chosen if seen else None
         wanted = stamped(trigger(self._definition, state, chosen, inputs), seen.stamp if seen else None)

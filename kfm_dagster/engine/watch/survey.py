@@ -19,7 +19,7 @@ PROBE_SECONDS = 10.0
 
 
 @dataclass(frozen=True, slots=True)
-class Sighting:
+class Seen:
     """`chosen` is None where envelopes conflict, and `stamp` where nothing is known of the file."""
 
     chosen: Revision | None
@@ -28,7 +28,7 @@ class Sighting:
 
 def survey(
     engine: Engine, dataset: str, source: SourceKind, partitions: Collection[str], *, discover: bool
-) -> dict[str, Sighting]:
+) -> dict[str, Seen]:
     """By partition. With `discover`, keys beyond `partitions` count too. New files go on record."""
     known = set(partitions)
     listed = source.scan(dataset, None, engine.s3_client) if discover else []
@@ -45,19 +45,19 @@ def survey(
             chosen = source.choose(slot, candidates)
         except SourceError:
             if any(each.envelope for each in candidates):
-                found[slot.partition] = Sighting(None)
+                found[slot.partition] = Seen(None)
             continue
         if chosen.envelope or on_the_web(chosen):
             unlisted.append(chosen)
         else:
-            found[slot.partition] = Sighting(chosen, stamps.get((slot, chosen.uri), GONE))
+            found[slot.partition] = Seen(chosen, stamps.get((slot, chosen.uri), GONE))
     deadline = time.monotonic() + PROBE_SECONDS
     for chosen in random.sample(unlisted, len(unlisted)):
         in_time = time.monotonic() < deadline
         stamp = probe(engine, source, chosen) if in_time else None
         # A URL that was made from a pattern is only a guess, until the server has answered.
         if chosen.envelope or chosen.snapshot or (in_time and stamp != GONE):
-            found[chosen.slot.partition] = Sighting(chosen, stamp)
+            found[chosen.slot.partition] = Seen(chosen, stamp)
     return found
 
 

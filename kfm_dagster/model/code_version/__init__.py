@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from kfm_dagster.model.code_version.project import Project
+from kfm_dagster.model.code_version.project import OwnCode
 from kfm_dagster.model.code_version.state import State
 from kfm_dagster.model.code_version.walk import Walk
 from kfm_dagster.model.errors import NotCanonical
@@ -13,7 +13,7 @@ from kfm_dagster.model.errors import NotCanonical
 
 def code_version(function: Callable[..., Any]) -> str:
     """The version of the code as it is loaded now. No source file is read."""
-    project, state = Project(_home(function)), State()
+    project, state = OwnCode(_home(function)), State()
     try:
         # A walk may meet a cache before the code that writes to it, so it repeats until it learns nothing.
         while True:

@@ -18,7 +18,7 @@ _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 _GENERATED = ("_cython", "pybind11", "nanobind", "pyo3")
 
 
-class Project:
+class OwnCode:
     """Seen from the module whose globals are `namespace`."""
 
     def __init__(self, namespace: Mapping[str, Any]) -> None:

@@ -12,7 +12,7 @@ from types import CellType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
 from kfm_dagster.model.code_version import libraries
-from kfm_dagster.model.code_version.project import Project
+from kfm_dagster.model.code_version.project import OwnCode
 from kfm_dagster.model.code_version.state import MISSING, State, first_seen
 from kfm_dagster.model.code_version.uses import Step, Use, reading
 from kfm_dagster.model.keys import sha256
@@ -30,7 +30,7 @@ _NOTES = re.compile(
 class Walk:
     """Values are described where they are met. Own code waits in a queue and is referred to by its number."""
 
-    def __init__(self, project: Project, state: State) -> None:
+    def __init__(self, project: OwnCode, state: State) -> None:
         self._project, self._state = project, state
         self._queue: list[Any] = []
         self._setters: list[Any] = []

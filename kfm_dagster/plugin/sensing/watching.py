@@ -9,7 +9,7 @@ from typing import Any
 import dagster as dg
 
 from kfm_dagster.engine.watch.outlook import Outlook
-from kfm_dagster.engine.watch.survey import Sighting, survey
+from kfm_dagster.engine.watch.survey import Seen, survey
 from kfm_dagster.engine.work import Definition
 from kfm_dagster.model.errors import SourceError, UsageError, describe
 from kfm_dagster.model.records import Slot
@@ -57,7 +57,7 @@ class Tick:
                 self.backoff.note(slot, trigger)
         return [batch.request(project, self.run_config) for batch in chosen]
 
-    def _survey(self, definitions: Sequence[Definition]) -> dict[str, dict[str, Sighting]]:
+    def _survey(self, definitions: Sequence[Definition]) -> dict[str, dict[str, Seen]]:
         """Each source has a thread, so that one which hangs holds up no other."""
         pool = ThreadPoolExecutor(len(definitions) or 1)
         looks = {each.dataset: self._look(pool, each) for each in definitions}
@@ -73,14 +73,14 @@ class Tick:
                 add_partitions(self.project, self.instance, dataset, list(found[dataset]))
         return found
 
-    def _look(self, pool: ThreadPoolExecutor, definition: Definition) -> Future[dict[str, Sighting]]:
+    def _look(self, pool: ThreadPoolExecutor, definition: Definition) -> Future[dict[str, Seen]]:
         assert definition.source
         project, dataset = self.project, definition.dataset
         known = project.partitions(dataset, self.instance)
         discover = dynamic_name(project, dataset) is not None
         return pool.submit(survey, project.engine, dataset, definition.source, known, discover=discover)
 
-    def _plan(self, definition: Definition, sightings: Mapping[str, Sighting]) -> None:
+    def _plan(self, definition: Definition, sightings: Mapping[str, Seen]) -> None:
         project, dataset = self.project, definition.dataset
         self._shapes[dataset] = Shape.of(project, project.keys[dataset])
         outlook = Outlook(project.engine, definition, self.backoff.partitions(dataset))

@@ -7,7 +7,7 @@ from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.records import Input, Operation
 
 
-class Lineage:
+class Links:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._sound: set[tuple[str | None, str | None]] = set()
