@@ -1,6 +1,7 @@
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -37,7 +38,10 @@ def output_of(command):
 
 
 def test_the_tutorial_works_as_written(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+    (clone := tmp_path / "clone").mkdir()
+    for name in ("pyproject.toml", "definitions.py"):
+        shutil.copy(servers.ROOT / name, clone)
+    monkeypatch.chdir(clone)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     for step in re.split(r"(?m)^\$ ", "".join(blocks("console")))[1:]:
         command, *shown = step.splitlines()
