@@ -82,7 +82,10 @@ class PublicCopies:
             if isinstance(event, Decided) and event.subject:
                 # The decision is on record first, so a crash before this point leaves the erasure owed.
                 with session.transaction():
-                    if slots.controls(session).decisions("purge", event.subject):
+                    if in_force := slots.controls(session).decisions("purge", event.subject):
                         store.erase(event.subject)
+                if in_force:
+                    # This hashes every temporary file, so it does not hold the controls.
+                    store.erase_staged([event.subject])
         for slot, after in since.items():
             reconcile(session, store, slot, after)

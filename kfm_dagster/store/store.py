@@ -171,12 +171,12 @@ class Store:
 
     def erase_staged(self, checksums: Collection[str]) -> None:
         """Remove the local temporary files that hold these bytes, as a killed writer leaves them."""
-        for temporary in [each for backend in self._backends() for each in backend.temporaries()]:
-            if not temporary.upload:
-                with suppress(FileNotFoundError):
-                    digits = blake3().update_mmap(unquote(urlsplit(temporary.url).path)).hexdigest()
-                    if f"blake3:{digits}" in checksums:
-                        self.discard(temporary)
+        local = [each for each in self._backends() if isinstance(each, LocalBlobs)]
+        for temporary in [each for backend in local for each in backend.temporaries()]:
+            with suppress(FileNotFoundError):
+                digits = blake3().update_mmap(unquote(urlsplit(temporary.url).path)).hexdigest()
+                if f"blake3:{digits}" in checksums:
+                    self.discard(temporary)
 
     def artifacts(self) -> Iterator[tuple[str, Blob]]:
         for blob in self.private.list("artifacts/"):

@@ -75,6 +75,7 @@ def test_an_old_version_is_purged_by_the_start_of_its_checksum_and_the_head_stay
 def test_a_purge_that_is_killed_after_its_commit_is_finished_by_the_outbox(tmp_path):
     lab = pipeline(tmp_path)
     lab.run(SECRET)
+    lab.engine.store.private.temporary().write_text(SECRET.upper())
     with pytest.raises(Killed), at("purge.committed", kill):
         erase(lab, source=True)
     assert copies(lab)
