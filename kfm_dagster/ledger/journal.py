@@ -102,7 +102,7 @@ def entries(session: Session, slot: Slot | None = None, *, kind: str | None = No
 
 
 def endings(session: Session, slot: Slot) -> Iterator[tuple[datetime, Settled]]:
-    for each in entries(session, slot):
+    for each in entries(session, slot, kind="settled"):
         if isinstance(each.entry.event, Settled):
             yield each.entry.at, each.entry.event
 

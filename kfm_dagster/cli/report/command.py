@@ -7,8 +7,6 @@ import click
 from kfm_dagster.cli import options
 from kfm_dagster.cli.output import print_json, say
 from kfm_dagster.cli.reliability import pipelines
-from kfm_dagster.cli.report.overview import overview
-from kfm_dagster.cli.report.page import render
 from kfm_dagster.cli.workspace import Workspace
 
 
@@ -24,6 +22,9 @@ from kfm_dagster.cli.workspace import Workspace
 @options.workspace
 def report_command(workspace: Workspace, output: Path, as_json: bool) -> None:
     """Write the state of every pipeline as one HTML page."""
+    from kfm_dagster.cli.report.overview import overview
+    from kfm_dagster.cli.report.page import render
+
     found = overview(workspace.project, workspace.instance, pipelines(workspace))
     output.parent.mkdir(parents=True, exist_ok=True)
     output.write_text(render(found), encoding="utf-8")
