@@ -11,7 +11,7 @@ from dagster_celery import celery_executor
 
 import kfm_dagster as kfm
 from kfm_dagster.example import storms
-from kfm_dagster.model import faults
+from kfm_dagster.model import failpoints
 
 setting = json.loads(os.environ["CLUSTER"])
 assets = storms.assets(Path(setting["source"]), dg.StaticPartitionsDefinition(setting["years"]))
@@ -38,4 +38,4 @@ def wait_to_be_killed(point):
 
 
 if "CLUSTER_VICTIM" in os.environ:
-    faults.observers[:] = [wait_to_be_killed]
+    failpoints.observers[:] = [wait_to_be_killed]

@@ -10,7 +10,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from benchmarks.measure import Bench, Row, Side, expect, in_turn, timed
-from kfm_dagster.engine import runner
+from kfm_dagster.engine import lifecycle
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.work import Definition, Produced, Work
 from kfm_dagster.sources.source import Source
@@ -33,7 +33,7 @@ def rows(bench: Bench) -> Iterator[Row]:
 
 def _publish(engine: Engine, path: Path) -> None:
     work = Work(definition=Definition(dataset=path.stem), body=lambda *_: Produced(value=path))
-    expect(runner.run(engine, [work])[0].attempt.outcome, "published")
+    expect(lifecycle.run(engine, [work])[0].attempt.outcome, "published")
 
 
 def _storing(bench: Bench, large: Path, title: str) -> Row:
@@ -90,7 +90,7 @@ def _duplicates(bench: Bench, large: Path, small: Path, title: str) -> Row:
     def run(source: Path, outcome: str) -> None:
         definition = Definition(dataset=source.stem, source=Source(source))
         work = Work(definition=definition, body=lambda step, *_: Produced(value=_first_bytes(step.source)))
-        expect(runner.run(engine, [work])[0].attempt.outcome, outcome)
+        expect(lifecycle.run(engine, [work])[0].attempt.outcome, outcome)
 
     run(large, "published")
     run(small, "published")

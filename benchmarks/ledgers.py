@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from benchmarks import tiny
 from benchmarks.measure import Bench, Row, expect, in_turn, timed
 from kfm_dagster.cli.main import main
-from kfm_dagster.engine import runner
+from kfm_dagster.engine import lifecycle
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.ledger import schema
 from tests.servers import Postgres
@@ -55,7 +55,7 @@ def _compare(bench: Bench, database: str, urls: list[str]) -> Iterator[Row]:
 def _filled(home: Path, url: str, size: int) -> Engine:
     """A ledger with one real publication, whose rows are copied into 100 synthetic datasets."""
     engine = Engine(home=home, ledger_url=url)
-    runner.run(engine, [tiny.work(0, "model")])
+    lifecycle.run(engine, [tiny.work(0, "model")])
     (home / "definitions.py").write_text(_DEFINITIONS.format(home=str(home), ledger=engine.ledger))
     with engine.session() as session:
         counts = (sa.select(sa.func.count()).where(table.c.dataset == "model") for table in _TABLES)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.measure import Bench, Row, expect, in_turn, timed
-from kfm_dagster.engine import runner
+from kfm_dagster.engine import lifecycle
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.work import Definition, Produced, Work
 from kfm_dagster.model.records import Slot
@@ -40,7 +40,7 @@ def rows(bench: Bench) -> Iterator[Row]:
         table.loc[0, "id"] = -number
         definition = Definition(dataset=f"table_{number}")
         work = Work(definition=definition, body=lambda *_: Produced(value=table))
-        expect(runner.run(engine, [work])[0].attempt.outcome, "published")
+        expect(lifecycle.run(engine, [work])[0].attempt.outcome, "published")
 
     def pickle(number: int) -> None:
         stock.dump_to_path(writing, table, bench.folder / f"table_{number}")

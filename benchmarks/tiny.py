@@ -1,7 +1,7 @@
 """An operation with a tiny result, on the engine alone."""
 
 from benchmarks.measure import expect
-from kfm_dagster.engine import runner
+from kfm_dagster.engine import lifecycle
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.work import Definition, Produced, Work
 
@@ -17,8 +17,8 @@ def work(number: int, dataset: str = "tiny") -> Work:
 
 def operate(engine: Engine, outcome: str, number: int) -> None:
     """From taking the lock to releasing it. What the commit owes stays in the outbox."""
-    expect(runner.run_slot(engine, work(number)).attempt.outcome, outcome)
+    expect(lifecycle.run_slot(engine, work(number)).attempt.outcome, outcome)
 
 
 def operate_and_deliver(engine: Engine, outcome: str, number: int) -> None:
-    expect(runner.run(engine, [work(number)])[0].attempt.outcome, outcome)
+    expect(lifecycle.run(engine, [work(number)])[0].attempt.outcome, outcome)

@@ -8,7 +8,7 @@ from typing import Any
 
 import dagster as dg
 
-from kfm_dagster.ledger import attempts
+from kfm_dagster.engine.queries import versions
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.records import Outcome, Slot
 from kfm_dagster.plugin import tags
@@ -123,11 +123,10 @@ class _Trial:
             tags={tags.REPLAY: str(replay)},
             raise_on_error=False,
         )
-        with engine_of(self.manager).session() as session:
-            ended = {each.slot: each for each in attempts.of_run(session, result.run_id)}
+        ended = versions.attempts_of_run(engine_of(self.manager), result.run_id)
         problems = [
             f"{slot} ended as {each.outcome}: {each.reason}"
-            for slot, each in ended.items()
+            for slot, (each, _) in ended.items()
             if not (each.outcome.ok and each.outcome in good)
         ]
         if problems or not result.success:

@@ -13,7 +13,10 @@ from tests.cli.shell import outcomes
 from tests.servers import ROOT
 from tests.test_public_surface import all_commands
 
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {
+    path.name: path
+    for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+}
 
 
 def examples(page):

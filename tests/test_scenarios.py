@@ -36,9 +36,9 @@ def reader(shown):
 KILLED = """
 import os, signal, sys
 from kfm_dagster.cli.main import main
-from kfm_dagster.model import faults
+from kfm_dagster.model import failpoints
 
-faults.observers.append(lambda point: point == sys.argv[1] and os.kill(os.getpid(), signal.SIGKILL))
+failpoints.observers.append(lambda point: point == sys.argv[1] and os.kill(os.getpid(), signal.SIGKILL))
 main(["materialize", "raw"])
 """
 SUITE = {"expectations": [{"type": "expect_column_values_to_be_unique", "kwargs": {"column": "id"}}]}

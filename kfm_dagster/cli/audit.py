@@ -7,9 +7,9 @@ import click
 from kfm_dagster.cli import options
 from kfm_dagster.cli.output import print_json, print_table, short
 from kfm_dagster.cli.workspace import Workspace
-from kfm_dagster.ledger import journal
+from kfm_dagster.engine.queries import records
 from kfm_dagster.model.records import Slot
-from kfm_dagster.provenance.records import Record, audit_records
+from kfm_dagster.provenance.records import Record
 
 
 @click.command("audit")
@@ -19,8 +19,7 @@ from kfm_dagster.provenance.records import Record, audit_records
 def audit_command(workspace: Workspace, dataset: str | None, as_json: bool) -> None:
     """List the governance events: decisions, relabels, holds and rejections."""
     dataset = None if dataset is None else workspace.dataset(dataset)
-    with workspace.engine.session() as session:
-        found = audit_records(journal.entries(session), dataset)
+    found = records.audit(workspace.engine, dataset)
     if as_json:
         print_json(found)
     else:

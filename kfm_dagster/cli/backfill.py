@@ -1,19 +1,25 @@
 """Taking many assets through Dagster, upstream first, in as few runs as will do."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 
+import click
 import dagster as dg
 
-from kfm_dagster.cli.output import progress
-from kfm_dagster.cli.slot_runs import SKIPPED, Ending, Launcher, failed
-from kfm_dagster.cli.workspace import Workspace
-from kfm_dagster.ledger import revisions
-from kfm_dagster.model.errors import KfmError, NotPublished, UsageError
+from kfm_dagster.cli.output import printable, progress
+from kfm_dagster.cli.slot_runs import SKIPPED, Ending, Launcher, current, failed
+from kfm_dagster.engine.current import record_current
+from kfm_dagster.engine.plan import Action, Plan
+from kfm_dagster.engine.planner import Planner
+from kfm_dagster.engine.source_check import remember
+from kfm_dagster.engine.tighten import tighten_dataset
+from kfm_dagster.model.errors import NotPublished, UsageError
 from kfm_dagster.model.records import Slot
-from kfm_dagster.plugin.dynamic import add_partitions, dynamic_name
 from kfm_dagster.plugin.graph import Edge
+from kfm_dagster.plugin.planning import ProjectGraph
+from kfm_dagster.plugin.sensing.unreported import report_heads
 from kfm_dagster.sources.source import Source
 
 # A longer range would leave the progress bar standing still.
@@ -23,89 +29,128 @@ _MOST_IN_A_RUN = 100
 Span = tuple[str, str]
 
 
-@dataclass
 class Backfill:
-    launcher: Launcher
-    _endings: dict[Slot, Ending] = field(default_factory=dict)
-    _heads: dict[str, set[str]] = field(default_factory=dict)
-
-    @property
-    def _workspace(self) -> Workspace:
-        return self.launcher.workspace
+    def __init__(self, launcher: Launcher) -> None:
+        self.launcher, self._workspace = launcher, launcher.workspace
+        self._project, self._instance = self._workspace.project, self._workspace.instance
+        self._graph = ProjectGraph(self._project, self._instance, launcher.run_config)
+        self._endings: dict[Slot, Ending] = {}
 
     def materialize(self, names: Sequence[str] = (), span: Span | None = None) -> list[Ending]:
         """With no names, every asset. With no span, every partition that has something to build from."""
-        project = self._workspace.project
-        named = {project.keys[project.dataset(name)] for name in names}
-        keys = [key for key in project.graph.materializable() if key in named or not names]
-        self._recall_partitions()
-        sources = {key: self._sourced(key) for key in keys}
+        with self.launcher.interrupts.watched():
+            self._materialize({self._project.keys[self._project.dataset(name)] for name in names}, span)
+        return list(self._endings.values())
+
+    def replay(self, name: str, span: Span | None = None) -> list[Ending]:
+        dataset = self._project.dataset(name)
+        key, heads = (
+            self._project.keys[dataset],
+            {each.slot.partition for each in self._project.engine.heads(dataset)},
+        )
+        self._graph.assume_partitions(dataset, heads)
+        self._graph.add_assumed_partitions()
+        asked = self._within(key, span, required=True) if span else self._partitions(key)
+        if not (chosen := [each for each in asked if each in heads]):
+            raise NotPublished(f"{dataset} has no published version there to replay. Materialize it first.")
+        with self.launcher.interrupts.watched():
+            self._run(key, chosen)
+        return list(self._endings.values())
+
+    def _materialize(self, named: set[dg.AssetKey], span: Span | None) -> None:
+        project, graph = self._project, self._project.graph
+        keys = [key for key in graph.materializable() if key in named or not named]
+        ours = [dataset for dataset, key in project.keys.items() if key in keys]
+        Planner(engine=project.engine, graph=self._graph, quick=True).check_sources(
+            list(filter(self._graph.is_dynamic, ours))
+        )
+        self._graph.add_assumed_partitions()
         asked = {key: self._within(key, span, required=key in named) for key in keys} if span else {}
         if span and not any(asked.values()):
             raise UsageError(f"No dataset has the partition {'...'.join(dict.fromkeys(span))}.")
         done: set[dg.AssetKey] = set()
         for key in keys:
-            if key in done:
-                continue
-            done.update(self._workspace.project.graph.inseparable(key))
-            if span and project.graph.spec(key).partitions_def:
-                self._run(key, asked[key])
-            elif buildable := self._buildable(key, sources[key], named=key in named):
-                self._run(key, buildable)
-            else:
-                self._nothing_to_build(key, named=key in named)
+            if key not in done:
+                done.update(graph.inseparable(key))
+                self._update(
+                    key, asked[key] if span and graph.spec(key).partitions_def else None, named=key in named
+                )
         # Partitions that are no longer defined get no run.
-        for dataset in (name for name, key in project.keys.items() if key in keys):
-            project.tighten(dataset)
-        return list(self._endings.values())
+        for dataset in ours:
+            tighten_dataset(project.engine, self._graph.definition(dataset))
 
-    def replay(self, name: str, span: Span | None = None) -> list[Ending]:
-        project = self._workspace.project
-        dataset = project.dataset(name)
-        key, heads = project.keys[dataset], self._published(dataset)
-        self._recall_partitions(always=dataset)
-        asked = self._within(key, span, required=True) if span else self._partitions(key)
-        if not (chosen := [each for each in asked if each in heads]):
-            raise NotPublished(f"{dataset} has no published version there to replay. Materialize it first.")
-        self._run(key, chosen)
-        return list(self._endings.values())
+    def _update(self, key: dg.AssetKey, asked: Sequence[str] | None, *, named: bool) -> None:
+        """Plan one asset, now that those before it have run, and run what it needs."""
+        engine, dataset = self._project.engine, self._project.graph.dataset(key)
+        started = time.perf_counter(), time.process_time()
+        # Those before it may have added partitions.
+        self._graph = ProjectGraph(self._project, self._instance, self.launcher.run_config)
+        # Like a step, this checks the bytes of what it passes over.
+        planner = Planner(engine=engine, graph=self._graph, stored=lambda _, each: engine.store.intact(each))
+        if asked is None:
+            planner.check_sources([dataset])
+            self._graph.add_assumed_partitions()
+        plans = planner.plan(dataset, self._partitions(key) if asked is None else asked)
+        if source := planner.sources.get(dataset):
+            remember(engine, source)
+            if source.error:
+                self._endings[Slot(dataset)] = failed(Slot(dataset), str(source.error))
+        edges = list(self._project.graph.edges(key))
+        if asked is None:
+            plans = [
+                each
+                for each in plans
+                if each.action is not Action.ABSENT
+                or (named and not each.slot.partition)
+                or self._failed_input(key, each.slot.partition, edges)
+            ]
+            if not plans:
+                self._nothing_to_build(key, named=named)
+        forced = self.launcher.tags or self._project.graph.has_checks_or_hooks(key)
+        skips = not forced and self._project.keys.get(dataset) == key
+        idle = {
+            each.slot.partition: each
+            for each in plans
+            if skips and each.action is Action.CURRENT and not each.after
+        }
+        spent = {"seconds": time.perf_counter() - started[0], "cpu_seconds": time.process_time() - started[1]}
+        self._run(key, [each.slot.partition for each in plans], idle)
+        if passed := [each for each in idle.values() if self._endings[each.slot].ok]:
+            record_current(engine, self._graph.definition(dataset), passed, **spent)
+            self._pass_over(passed)
+
+    def _run(
+        self, key: dg.AssetKey, partitions: Sequence[str], idle: Mapping[str, Plan] | None = None
+    ) -> None:
+        """`idle` are the plans of those partitions that need no run."""
+        graph, idle = self._project.graph, idle or {}
+        edges, dataset = list(graph.edges(key)), graph.dataset(key)
+        ranges = self._ranges(key, [each for each in partitions if each not in idle])
+        place = {each: at for at, each in enumerate(partitions)}
+        batches = sorted([*ranges, *([each] for each in idle)], key=lambda batch: place[batch[0]])
+        for batch in progress(batches, dataset):
+            ready = [each for each in batch if not self._blocked(key, each, edges)]
+            if batch[0] in idle:
+                self._endings |= {idle[each].slot: current(idle[each]) for each in ready}
+                continue
+            for consecutive in [batch] if ready == batch else self._ranges(key, ready):
+                self._endings |= {each.slot: each for each in self.launcher.launch(key, consecutive)}
+
+    def _pass_over(self, plans: Sequence[Plan]) -> None:
+        """Do for current slots what their steps would have done."""
+        project, slots = self._project, [each.slot for each in plans]
+        project.engine.deliver(slots)
+        # A temporary instance is read only by assets that are stored elsewhere.
+        if not self._instance.is_ephemeral or len(self._graph.keys) > len(project.keys):
+            report_heads(project, self._instance, slots)
+        for each in (each for each in plans if each.warning):
+            click.echo(f"Warning: {printable(each.warning or '')}", err=True)
 
     def _partitions(self, key: dg.AssetKey) -> list[str]:
-        return self._workspace.project.graph.partition_keys(key, self._workspace.instance)
-
-    def _published(self, dataset: str) -> set[str]:
-        if dataset not in self._heads:
-            self._heads[dataset] = {each.slot.partition for each in self._workspace.engine.heads(dataset)}
-        return self._heads[dataset]
-
-    def _recall_partitions(self, always: str | None = None) -> None:
-        """A temporary instance knows no dynamic partition, but the ledger does."""
-        project, instance = self._workspace.project, self._workspace.instance
-        for dataset in project.keys:
-            if dynamic_name(project, dataset) and (instance.is_ephemeral or dataset == always):
-                add_partitions(project, instance, dataset, self._published(dataset))
-
-    def _sourced(self, key: dg.AssetKey) -> set[str] | None:
-        """The partitions that have a file or an envelope, or None if the asset has no source."""
-        project = self._workspace.project
-        dataset = project.graph.dataset(key)
-        source = project.definition(dataset).source if dataset in project.keys else None
-        if source is None:
-            return None
-        with project.engine.session() as session:
-            on_record = revisions.of_dataset(session, dataset)
-        seen = [each.revision for each in on_record if each.revision.envelope and not each.withdrawn]
-        try:
-            if dynamic_name(project, dataset):
-                seen += source.scan(dataset, None, project.engine.s3_client)
-                add_partitions(project, self._workspace.instance, dataset, (r.slot.partition for r in seen))
-            seen += source.scan(dataset, self._partitions(key), project.engine.s3_client)
-        except KfmError as error:
-            self._endings[Slot(dataset)] = failed(Slot(dataset), str(error))
-        return {each.slot.partition for each in seen}
+        return self._project.graph.partition_keys(key, self._instance)
 
     def _within(self, key: dg.AssetKey, span: Span, *, required: bool) -> list[str]:
-        dataset, known = self._workspace.project.graph.dataset(key), self._partitions(key)
+        dataset, known = self._project.graph.dataset(key), self._partitions(key)
         if missing := [end for end in span if not end or end not in known]:
             if not required:
                 return []
@@ -115,35 +160,8 @@ class Backfill:
             raise UsageError(f"In {dataset}, {span[0]} comes after {span[1]}. Name the earlier one first.")
         return found
 
-    def _buildable(self, key: dg.AssetKey, sourced: set[str] | None, *, named: bool) -> list[str]:
-        project = self._workspace.project
-        dataset, partitions = project.graph.dataset(key), self._partitions(key)
-        # A plain asset that is only in `deps` may do its work elsewhere, and never publish a value.
-        edges = [
-            edge
-            for edge in project.graph.edges(key)
-            if edge.dataset in project.keys
-            and edge.key != key
-            and (edge.argument or project.graph.is_decorated(edge.key))
-        ]
-
-        def fed(partition: str, edge: Edge) -> bool:
-            reads = self._reads(key, partition, edge)
-            published = self._published(edge.dataset)
-            there = any(each.partition in published or self._has_failed(each) for each in reads)
-            return there or bool(partition and not reads)
-
-        # A head is always visited, since its label may have been tightened.
-        return [
-            each
-            for each in partitions
-            if (named and not each)
-            or each in self._published(dataset)
-            or ((sourced is None or each in sourced) and all(fed(each, edge) for edge in edges))
-        ]
-
     def _nothing_to_build(self, key: dg.AssetKey, *, named: bool) -> None:
-        project = self._workspace.project
+        project = self._project
         slot = Slot(project.graph.dataset(key))
         source = project.definition(slot.dataset).source if slot.dataset in project.keys else None
         parents = ", ".join(sorted(project.graph.dataset(each) for each in project.graph.parents(key)))
@@ -156,35 +174,25 @@ class Backfill:
             ending = failed(slot, f"No file fits {source.describe()}. Deliver one, or correct the pattern.")
         self._endings.setdefault(slot, ending)
 
-    def _reads(self, key: dg.AssetKey, partition: str, edge: Edge) -> list[Slot]:
-        graph, instance = self._workspace.project.graph, self._workspace.instance
-        return [
-            Slot(edge.dataset, each) for each in graph.upstream_partitions(key, partition, edge, instance)
-        ]
-
-    def _has_failed(self, slot: Slot) -> bool:
-        return slot in self._endings and not self._endings[slot].ok
-
-    def _run(self, key: dg.AssetKey, partitions: Sequence[str]) -> None:
-        graph = self._workspace.project.graph
-        edges = list(graph.edges(key))
-        for batch in progress(list(self._ranges(key, partitions)), graph.dataset(key)):
-            ready = [each for each in batch if not self._blocked(key, each, edges)]
-            for consecutive in [batch] if ready == batch else self._ranges(key, ready):
-                self._endings |= {each.slot: each for each in self.launcher.launch(key, consecutive)}
-        self._heads.clear()
+    def _failed_input(self, key: dg.AssetKey, partition: str, edges: Sequence[Edge]) -> Slot | None:
+        graph = self._project.graph
+        reads = (
+            Slot(edge.dataset, each)
+            for edge in edges
+            for each in graph.upstream_partitions(key, partition, edge, self._graph.store)
+        )
+        return next((each for each in reads if each in self._endings and not self._endings[each].ok), None)
 
     def _blocked(self, key: dg.AssetKey, partition: str, edges: Sequence[Edge]) -> bool:
-        reads = (slot for edge in edges for slot in self._reads(key, partition, edge))
-        if (cause := next(filter(self._has_failed, reads), None)) is None:
+        if (cause := self._failed_input(key, partition, edges)) is None:
             return False
-        for each in self._workspace.project.graph.inseparable(key):
-            slot = Slot(self._workspace.project.graph.dataset(each), partition)
+        for each in self._project.graph.inseparable(key):
+            slot = Slot(self._project.graph.dataset(each), partition)
             self._endings[slot] = failed(slot, f"It depends on {cause}, which did not succeed.", SKIPPED)
         return True
 
     def _ranges(self, key: dg.AssetKey, partitions: Sequence[str]) -> Iterator[list[str]]:
-        project, chosen = self._workspace.project, set(partitions)
+        project, chosen = self._project, set(partitions)
         # Other bodies and other IO managers may not expect a range, and one in two dimensions is a rectangle.
         ranged = (
             project.graph.is_decorated(key)

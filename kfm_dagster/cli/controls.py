@@ -7,12 +7,13 @@ import click
 from kfm_dagster.cli import options
 from kfm_dagster.cli.output import print_json, say
 from kfm_dagster.cli.reliability import pipelines
-from kfm_dagster.cli.workspace import Workspace, asked
-from kfm_dagster.engine.operators import decisions
-from kfm_dagster.engine.stages import admission
-from kfm_dagster.ledger import slots
+from kfm_dagster.cli.workspace import Workspace
+from kfm_dagster.engine import admission
+from kfm_dagster.engine.admin import decisions
+from kfm_dagster.engine.queries import versions
 from kfm_dagster.model import clock
 from kfm_dagster.model.errors import UsageError
+from kfm_dagster.model.journal import CONTROLS
 from kfm_dagster.model.records import Slot
 
 _MOST_HOURS = 24 * 90
@@ -28,8 +29,8 @@ def freeze_command(workspace: Workspace, dataset: str | None, reason: str, as_js
 
     Runs that are under way cannot commit. Reading, duplicates, replay and rollback still work.
     """
-    dataset = None if dataset is None else workspace.dataset(dataset)
-    decisions.freeze(workspace.engine, dataset, asked(reason))
+    asked, dataset = workspace.asked(reason), None if dataset is None else workspace.dataset(dataset)
+    decisions.freeze(workspace.engine, dataset, asked)
     if as_json:
         print_json({"dataset": dataset, "frozen": True})
     else:
@@ -44,10 +45,11 @@ def freeze_command(workspace: Workspace, dataset: str | None, reason: str, as_js
 @options.workspace
 def unfreeze_command(workspace: Workspace, dataset: str | None, reason: str, as_json: bool) -> None:
     """Lift the freeze on one dataset, or the one on all."""
+    asked = workspace.asked(reason)
     # A dataset that was frozen may have been removed since.
     if dataset is not None and dataset not in _frozen(workspace):
         dataset = workspace.dataset(dataset)
-    decisions.unfreeze(workspace.engine, dataset, asked(reason))
+    decisions.unfreeze(workspace.engine, dataset, asked)
     left = [each or "everything" for each in _frozen(workspace)]
     left += [f"everything, by {admission.KILL_SWITCH}"] if admission.kill_switch_is_set() else []
     if as_json:
@@ -70,7 +72,7 @@ def override_command(workspace: Workspace, pipeline: str, hours: float, reason: 
     if not 0 < hours <= _MOST_HOURS:
         raise UsageError(f"--hours must be more than 0 and at most {_MOST_HOURS}.")
     until = clock.now() + timedelta(hours=hours)
-    decisions.override(workspace.engine, pipeline, until, asked(reason))
+    decisions.override(workspace.engine, pipeline, until, workspace.asked(reason))
     if as_json:
         print_json({"pipeline": pipeline, "until": until})
     else:
@@ -78,5 +80,8 @@ def override_command(workspace: Workspace, pipeline: str, hours: float, reason: 
 
 
 def _frozen(workspace: Workspace) -> list[str | None]:
-    with workspace.engine.session() as session:
-        return [each.subject for each in slots.controls(session).standing if each.action == "freeze"]
+    return [
+        each.subject
+        for each in versions.state(workspace.engine, CONTROLS).standing
+        if each.action == "freeze"
+    ]

@@ -4,9 +4,9 @@ import click
 
 from kfm_dagster.cli import options
 from kfm_dagster.cli.output import print_json, printable, say
-from kfm_dagster.cli.workspace import Workspace, asked
-from kfm_dagster.engine.operators import decisions
-from kfm_dagster.ledger import slots
+from kfm_dagster.cli.workspace import Workspace
+from kfm_dagster.engine.admin import approvals, decisions
+from kfm_dagster.engine.queries import versions
 from kfm_dagster.model.errors import NotPublished, Refused
 from kfm_dagster.model.journal import Waiting
 from kfm_dagster.model.records import Slot
@@ -26,7 +26,7 @@ def invalidate_command(
 
     By default: in every partition. The published versions stay until then.
     """
-    decision, targets = asked(reason), workspace.slots(dataset, partition)
+    decision, targets = workspace.asked(reason), workspace.slots(dataset, partition)
     if not targets:
         raise NotPublished(f"{dataset} has never run, so there is nothing to invalidate.")
     decisions.invalidate(workspace.engine, targets, decision)
@@ -48,13 +48,13 @@ def approve_command(
     workspace: Workspace, dataset: str, partition: str | None, reason: str, yes: bool, as_json: bool
 ) -> None:
     """Show a held result, then publish it."""
-    decision, slot = asked(reason), workspace.slot(dataset, partition)
+    decision, slot = workspace.asked(reason), workspace.slot(dataset, partition)
     waiting = _held(workspace, slot)
     click.echo(printable(_describe(slot, waiting)), err=as_json)
     if not (yes or click.confirm("Publish it?", err=as_json)):
         raise Refused("Nothing was approved.")
     checksum, definition = waiting.operation.artifact.checksum, workspace.project.definition(slot.dataset)
-    head = decisions.approve(workspace.engine, definition, slot, checksum, decision).head
+    head = approvals.approve(workspace.engine, definition, slot, checksum, decision).head
     assert head
     report_heads(workspace.project, workspace.instance, [slot])
     if as_json:
@@ -73,9 +73,9 @@ def reject_command(
     workspace: Workspace, dataset: str, partition: str | None, reason: str, as_json: bool
 ) -> None:
     """Turn a held result down."""
-    decision, slot = asked(reason), workspace.slot(dataset, partition)
+    decision, slot = workspace.asked(reason), workspace.slot(dataset, partition)
     checksum = _held(workspace, slot).operation.artifact.checksum
-    decisions.reject(workspace.engine, workspace.project.definition(slot.dataset), slot, checksum, decision)
+    approvals.reject(workspace.engine, workspace.project.definition(slot.dataset), slot, checksum, decision)
     if as_json:
         print_json({"slot": slot, "checksum": checksum})
     else:
@@ -83,8 +83,7 @@ def reject_command(
 
 
 def _held(workspace: Workspace, slot: Slot) -> Waiting:
-    with workspace.engine.session() as session:
-        return decisions.held_result(slot, slots.state(session, slot))
+    return approvals.held_result(slot, versions.state(workspace.engine, slot))
 
 
 def _describe(slot: Slot, waiting: Waiting) -> str:

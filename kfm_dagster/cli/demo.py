@@ -16,7 +16,7 @@ import dagster as dg
 from kfm_dagster.cli import options
 from kfm_dagster.cli.backfill import Backfill
 from kfm_dagster.cli.output import print_json, say
-from kfm_dagster.cli.runs import print_notes, tally
+from kfm_dagster.cli.runs import outcome_counts, print_notes
 from kfm_dagster.cli.slot_runs import Ending, Launcher
 from kfm_dagster.cli.workspace import Workspace
 from kfm_dagster.model.errors import UsageError
@@ -65,7 +65,9 @@ def demo_command(context: click.Context, source: Path | None, as_json: bool) -> 
         tell(f"\n{title}")
         for each in files:
             shutil.copyfile(each.uri, incoming / Path(each.uri).name)
-        runs.append(Backfill(Launcher(workspace)).materialize())
+        runs.append(Backfill(launcher := Launcher(workspace)).materialize())
+        if launcher.interrupts.received:
+            raise click.Abort
         if not as_json:
             _print_run(runs[-1], incoming, first=len(runs) == 1)
     if not newest:
@@ -104,7 +106,7 @@ def _print_run(endings: Sequence[Ending], incoming: Path, *, first: bool) -> Non
     others = [each for each in endings if each.outcome != Outcome.DUPLICATE]
     if first and all(each.ok for each in endings):
         for dataset, group in groupby(others, key=lambda each: each.dataset):
-            say(f"  {dataset:<19} {tally(list(group))}")
+            say(f"  {dataset:<19} {outcome_counts(list(group))}")
     else:
         for each in others:
             reason = each.reason.replace(f"{incoming}{os.sep}", "")

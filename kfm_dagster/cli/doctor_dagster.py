@@ -8,12 +8,11 @@ from typing import Any
 
 import dagster as dg
 import sqlalchemy as sa
-from dagster._core.instance.config import dagster_instance_config
-from dagster._core.instance.ref import InstanceRef
 
 from kfm_dagster.cli.workspace import Workspace
-from kfm_dagster.engine.upkeep.doctor.finding import Finding
+from kfm_dagster.engine.maintenance.doctor.finding import Finding
 from kfm_dagster.model.errors import UsageError
+from kfm_dagster.plugin.internals import InstanceRef, instance_settings
 from kfm_dagster.plugin.placement import misplaced
 
 _START = "Start it with `dagster-daemon run`, or on your own machine with `dagster dev`."
@@ -47,7 +46,7 @@ def check_dagster(workspace: Workspace) -> Iterator[Finding]:
 
 
 def _instance(workspace: Workspace, folder: Path, ours: set[str]) -> Iterator[Finding]:
-    settings, _ = dagster_instance_config(str(folder))
+    settings, _ = instance_settings(str(folder))
     postgres = settings.get("storage", {}).get("postgres")
     if postgres and _driver(postgres) != "psycopg2":
         problem = "The storage in dagster.yaml would get a driver that dagster-postgres cannot use."
@@ -77,7 +76,7 @@ def _instance(workspace: Workspace, folder: Path, ours: set[str]) -> Iterator[Fi
 def _driver(postgres: dict[str, Any]) -> str:
     given = postgres.get("postgres_url") or postgres["postgres_db"].get("scheme", "postgresql")
     text = os.environ[given["env"]] if isinstance(given, dict) else given
-    return sa.URL.create(text.partition("://")[0]).get_driver_name()
+    return sa.make_url(text if "postgres_url" in postgres else f"{text}://").get_driver_name()
 
 
 def _placement(workspace: Workspace, reference: InstanceRef | None) -> Iterator[Finding]:

@@ -7,14 +7,12 @@ import click
 
 from kfm_dagster.cli import options
 from kfm_dagster.cli.output import print_json, print_table, say
-from kfm_dagster.cli.workspace import Workspace, asked
-from kfm_dagster.engine.operators import intake
-from kfm_dagster.ledger import revisions, set_aside
-from kfm_dagster.ledger.revisions import OnRecord
+from kfm_dagster.cli.workspace import Workspace
+from kfm_dagster.engine.admin import intake
+from kfm_dagster.engine.queries import records
 from kfm_dagster.model.envelopes import MAX_FILE_BYTES, read_envelopes
 from kfm_dagster.model.errors import BadEnvelope
 from kfm_dagster.plugin.sensing.reception import Reception
-from kfm_dagster.sources.order import natural
 
 _COLUMNS = ("id", "dataset_id", "partition", "version", "status", "duplicates", "event_id", "source_uri")
 
@@ -63,10 +61,7 @@ def submit(workspace: Workspace, file: BinaryIO, as_json: bool) -> None:
 def list_revisions(workspace: Workspace, dataset: str | None, partition: str | None, as_json: bool) -> None:
     """Show the envelopes and files on record. Without DATASET, also the messages that were set aside."""
     name = workspace.dataset(dataset) if dataset else None
-    with workspace.engine.session() as session:
-        found = revisions.of_dataset(session, name)
-        aside = [] if name else set_aside.messages(session)
-    found.sort(key=lambda each: (each.revision.slot, natural(each.revision.revision), each.id))
+    found, aside = records.on_record(workspace.engine, name)
     shown = [_shown(each) for each in found if partition in (None, each.revision.slot.partition)]
     if as_json:
         print_json({"revisions": shown, "set_aside": aside})
@@ -87,7 +82,7 @@ def withdraw(workspace: Workspace, name: str, reason: str, as_json: bool) -> Non
 
     ID is its id, the start of that, or its event_id. The next run takes the greatest revision that is left.
     """
-    found = intake.withdraw(workspace.engine, name, asked(reason))
+    found = intake.withdraw(workspace.engine, name, workspace.asked(reason))
     if as_json:
         print_json(_shown(found))
         return
@@ -96,7 +91,7 @@ def withdraw(workspace: Workspace, name: str, reason: str, as_json: bool) -> Non
     say("The published version stays until a run replaces it, or you roll it back.")
 
 
-def _shown(found: OnRecord) -> dict[str, Any]:
+def _shown(found: records.OnRecord) -> dict[str, Any]:
     """Parameters are left out, since they may be as private as config."""
     revision, envelope = found.revision, found.revision.envelope
     return {

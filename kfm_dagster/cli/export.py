@@ -7,10 +7,7 @@ import click
 
 from kfm_dagster.cli import options
 from kfm_dagster.cli.workspace import Workspace
-from kfm_dagster.engine.core import Engine
-from kfm_dagster.ledger import attempts, journal
-from kfm_dagster.provenance import records
-from kfm_dagster.telemetry.energy import Factors
+from kfm_dagster.engine.queries import records
 
 
 @click.command("export")
@@ -25,7 +22,7 @@ from kfm_dagster.telemetry.energy import Factors
 @options.workspace
 def export_command(workspace: Workspace, what: str, output: Path | None, as_json: bool) -> None:
     """Write the key snapshot, or the telemetry, audit or replay records. They are always JSON."""
-    text = json.dumps(_records(workspace.engine, what), indent=2)
+    text = json.dumps(records.exported(workspace.engine, what), indent=2)
     if output is None:
         click.echo(text)
         return
@@ -33,16 +30,3 @@ def export_command(workspace: Workspace, what: str, output: Path | None, as_json
     with click.open_file(output, "w", encoding="utf-8", atomic=True) as file:
         file.write(text + "\n")
     click.echo(json.dumps({"output": str(output)}) if as_json else f"Wrote {output}.")
-
-
-def _records(engine: Engine, what: str) -> records.Record | list[records.Record]:
-    with engine.session() as session:
-        match what:
-            case "keys":
-                return records.key_snapshot(journal.entries(session, kind="settled"), engine.store.uri)
-            case "telemetry":
-                return list(records.telemetry_records(attempts.since(session), Factors.from_environment()))
-            case "audit":
-                return records.audit_records(journal.entries(session))
-            case _:
-                return records.replay_records(journal.entries(session, kind="settled"))

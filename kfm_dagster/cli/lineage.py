@@ -7,8 +7,7 @@ import click
 from kfm_dagster.cli import options
 from kfm_dagster.cli.output import print_json, printable
 from kfm_dagster.cli.workspace import Workspace
-from kfm_dagster.engine.lineage import trace
-from kfm_dagster.ledger import history
+from kfm_dagster.engine.queries.lineage import trace
 from kfm_dagster.model.errors import NotPublished, UsageError
 from kfm_dagster.model.records import Slot
 from kfm_dagster.provenance import mermaid, prov
@@ -42,10 +41,7 @@ def lineage_command(
     """Trace a dataset back to its source files."""
     if as_json and form != "tree" and output is None:
         raise UsageError(f"--json and --format {form} would both be printed. Drop one, or add --output FILE.")
-    wanted = workspace.slots(dataset, partition)
-    with workspace.engine.session() as session:
-        latest = history.latest(session, wanted)
-        derivation = trace(session, [latest[slot] for slot in sorted(latest)])
+    derivation = trace(workspace.engine, workspace.slots(dataset, partition))
     if not derivation.roots:
         slot = Slot(dataset, partition or "")
         raise NotPublished(

@@ -12,6 +12,7 @@ from kfm_dagster.model.errors import KfmError, UsageError
 
 # Each command is the function `<name>_command` in its module, which is imported only if it is used.
 _MODULES = {
+    "plan": "plan",
     "materialize": "runs",
     "replay": "runs",
     "demo": "demo",
@@ -29,10 +30,10 @@ _MODULES = {
     "outbox": "outbox",
     "lineage": "lineage",
     "export": "export",
-    "purge": "upkeep",
-    "verify": "upkeep",
-    "restore": "upkeep",
-    "gc": "upkeep",
+    "purge": "maintenance",
+    "verify": "maintenance",
+    "restore": "maintenance",
+    "gc": "maintenance",
     "freeze": "controls",
     "unfreeze": "controls",
     "override": "controls",

@@ -8,13 +8,13 @@ import click
 from kfm_dagster.cli import options
 from kfm_dagster.cli.output import print_json, print_table, say
 from kfm_dagster.cli.workspace import Workspace
+from kfm_dagster.engine.admin import deliveries
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.upkeep.sweep import drain
-from kfm_dagster.ledger import outbox
+from kfm_dagster.engine.maintenance.drain import drain
+from kfm_dagster.engine.queries import records
 from kfm_dagster.model import clock
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.text import to_data
-from kfm_dagster.outbox.sinks.heads import HeadSink
 
 _sink = click.option("--sink", metavar="NAME", help="Only this sink.")
 
@@ -34,8 +34,7 @@ def list_command(workspace: Workspace, sink: str | None, everything: bool, as_js
     engine = workspace.engine
     _require_known(engine, sink)
     statuses = ["pending", "failed", *(["dispatched"] if everything else [])]
-    with engine.session() as session:
-        rows = list(outbox.rows(session, statuses, sink))
+    rows = records.outbox_rows(engine, statuses, sink)
     if as_json:
         print_json([_record(row) for row in rows])
         return
@@ -55,9 +54,7 @@ def list_command(workspace: Workspace, sink: str | None, everything: bool, as_js
 def drain_command(workspace: Workspace, timeout: float | None, as_json: bool) -> None:
     """Deliver all that is due. Exits 1 if anything is left."""
     engine = workspace.engine
-    with engine.session() as session:
-        outbox.end_pauses(session)
-    drained = drain(engine, timeout)
+    drained = drain(engine, timeout, end_pauses=True)
     if as_json:
         print_json(drained)
     else:
@@ -81,15 +78,7 @@ def retry_command(workspace: Workspace, sink: str | None, heads: bool, as_json: 
     """Give failed entries their attempts back, and close the breakers."""
     engine = workspace.engine
     _require_known(engine, sink)
-    holders = [
-        each.name for each in engine.receivers if isinstance(each, HeadSink) and sink in (None, each.name)
-    ]
-    if heads and not holders:
-        raise UsageError("--heads is for an ExportSink or a LakeFSSink. Add one, or name it with --sink.")
-    with engine.session() as session:
-        queued = outbox.retry(session, sink)
-        if heads:
-            queued += sum(outbox.owe_every_slot(session, name) for name in holders)
+    queued = deliveries.retry(engine, sink, heads=heads)
     if as_json:
         print_json({"queued": queued})
     else:
@@ -104,10 +93,7 @@ def forget_command(workspace: Workspace, sink: str, as_json: bool) -> None:
     """Drop what is still owed to a sink that is no longer in the definitions."""
     engine = workspace.engine
     _require_known(engine, sink)
-    if any(each.name == sink for each in engine.receivers):
-        raise UsageError(f"The sink {sink} is in use, so its entries stay. Take it out of `sinks` first.")
-    with engine.session() as session:
-        forgotten = outbox.forget_sink(session, sink)
+    forgotten = deliveries.forget(engine, sink)
     if as_json:
         print_json({"forgotten": forgotten})
     else:
@@ -118,17 +104,16 @@ def _require_known(engine: Engine, sink: str | None) -> None:
     known = {each.name for each in engine.receivers}
     if sink is None or sink in known:
         return
-    with engine.session() as session:
-        known |= {each.sink for each in outbox.queues(session)}
+    known |= {each.sink for each in records.outbox_queues(engine)}
     if sink not in known:
         raise UsageError(f"There is no sink named {sink}. There are: {', '.join(sorted(known))}.")
 
 
-def _event(row: outbox.Row) -> str:
+def _event(row: records.Row) -> str:
     return row.announcement().event_name if row.announces else f"journal entry {row.position}"
 
 
-def _record(row: outbox.Row) -> dict[str, Any]:
+def _record(row: records.Row) -> dict[str, Any]:
     return (to_data(row.announcement()) if row.announces else {}) | {
         "sink": row.sink,
         "dataset_id": row.slot.dataset,
@@ -142,8 +127,7 @@ def _record(row: outbox.Row) -> dict[str, Any]:
 
 def _obstacles(engine: Engine, sink: str | None) -> list[str]:
     """For each sink that cannot go on by itself just now, why, and what to do."""
-    with engine.session() as session:
-        queues = [each for each in outbox.queues(session) if sink in (None, each.sink)]
+    queues = records.outbox_queues(engine, sink)
     declared = {each.name for each in engine.receivers}
     stopped = {each.sink for each in queues if each.failed}
     lines = []

@@ -8,11 +8,10 @@ from kfm_dagster.cli import options
 from kfm_dagster.cli.output import print_json, print_table, say
 from kfm_dagster.cli.report.wording import budget_left, percent
 from kfm_dagster.cli.workspace import Workspace
-from kfm_dagster.engine.budgets import measure, objectives_of
-from kfm_dagster.engine.stages.admission import override_of, spent_budget
-from kfm_dagster.ledger import slots
+from kfm_dagster.engine.queries import health
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.journal import Decided
+from kfm_dagster.plugin.planning import quick_plans
 from kfm_dagster.telemetry import tracing
 from kfm_dagster.telemetry.budget import Standing
 from kfm_dagster.telemetry.objectives import by_pipeline
@@ -36,12 +35,8 @@ def pipelines(workspace: Workspace) -> list[str]:
 @options.workspace
 def slo_command(workspace: Workspace, as_json: bool) -> None:
     """Show each objective, its remaining budget and its burn rate."""
-    engine, names = workspace.engine, pipelines(workspace)
-    with engine.session() as session:
-        controls = slots.controls(session)
-        standings = [measure(session, objectives_of(engine, name)) for name in names]
-        stops = [spent_budget(engine, session, controls, name) for name in names]
-    overrides = [override_of(controls, name) for name in names]
+    found = [health.pipeline(workspace.engine, name) for name in pipelines(workspace)]
+    standings, overrides = [each.standing for each in found], [each.override for each in found]
     for standing in standings:
         tracing.report_standing(standing)
     tracing.flush()
@@ -64,7 +59,7 @@ def slo_command(workspace: Workspace, as_json: bool) -> None:
         [row for standing in standings for row in _rows(standing)],
         empty="There are no pipelines.",
     )
-    for stop in filter(None, stops):
+    for stop in filter(None, (each.stopped for each in found)):
         say(f"Nothing new is published: {stop}")
     for each in filter(None, overrides):
         say(f"{each.who} overrode {each.subject} until {each.until:%Y-%m-%d %H:%M} UTC: {each.reason}")
@@ -106,14 +101,15 @@ def _as_json(standing: Standing, override: Decided | None) -> dict[str, Any]:
 @options.workspace
 def gate_command(workspace: Workspace, dataset: str | None, require_telemetry: bool, as_json: bool) -> None:
     """For CI: exit 1, with the causes, unless promotion is safe."""
-    from kfm_dagster.engine.operators.promotion import Cause, causes
+    from kfm_dagster.engine.admin.promotion import Cause, causes
 
     project = workspace.project
     # A policy under a misspelt name would enforce nothing.
     pipelines(workspace)
     only = None if dataset is None else project.dataset(dataset)
+    planned = quick_plans(project, workspace.instance, [only] if only else project.keys)
     found = causes(
-        project.engine, [project.definition(each) for each in ([only] if only else project.keys)], only
+        project.engine, [(project.definition(name), plans) for name, plans in planned.items()], only
     )
     if require_telemetry and (problem := tracing.export_problem()):
         found.append(Cause("telemetry", problem))

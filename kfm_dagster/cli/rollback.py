@@ -4,9 +4,10 @@ import click
 
 from kfm_dagster.cli import options
 from kfm_dagster.cli.output import print_json, say
-from kfm_dagster.cli.workspace import Workspace, asked
+from kfm_dagster.cli.workspace import Workspace
+from kfm_dagster.engine.admin.rollback import rollback
 from kfm_dagster.model.errors import UsageError
-from kfm_dagster.plugin.rollbacks import roll_back
+from kfm_dagster.plugin.sensing.unreported import report_heads
 
 
 @click.command("rollback")
@@ -36,16 +37,18 @@ def rollback_command(
     """
     if partition is not None and dataset is None:
         raise UsageError("--partition needs a dataset.")
-    done = roll_back(
-        workspace.project,
-        workspace.instance,
-        asked(reason),
+    done = rollback(
+        workspace.engine,
+        workspace.project.declared_or_bare,
+        workspace.asked(reason),
         slot=None if dataset is None else workspace.slot(dataset, partition),
         to=to,
         run_id=run_id,
         downstream=downstream,
         dry_run=dry_run,
     )
+    if not dry_run:
+        report_heads(workspace.project, workspace.instance, [each.slot for each in done.moved])
     if as_json:
         print_json(done)
     else:

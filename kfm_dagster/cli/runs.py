@@ -19,12 +19,11 @@ from kfm_dagster.plugin import tags
 
 
 def _run_options(command: Callable[..., None]) -> Callable[..., None]:
-    file = click.Path(exists=True, dir_okay=False, path_type=Path)
     for option in (
         options.workspace,
         options.as_json,
         click.option("--verbose", is_flag=True, help="Show Dagster's log."),
-        click.option("--config", type=file, help="Dagster run config, as YAML or JSON."),
+        options.config,
         click.option("--partition-range", metavar="FIRST...LAST", help="These partitions and all between."),
         options.partition,
     ):
@@ -33,7 +32,7 @@ def _run_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @click.command("materialize")
-@click.argument("datasets", metavar="[DATASET]...", nargs=-1)
+@options.datasets
 @click.option("--force", is_flag=True, help="Run the bodies even if nothing changed.")
 @_run_options
 def materialize_command(
@@ -50,8 +49,9 @@ def materialize_command(
 
     By default: every asset, and every partition that has something to build from.
     """
-    launcher = Launcher(workspace, {tags.FORCE: "true"} if force else {}, _run_config(config), verbose)
-    _report(Backfill(launcher).materialize(datasets, _span(partition, partition_range)), as_json)
+    launcher = Launcher(workspace, {tags.FORCE: "true"} if force else {}, read_run_config(config), verbose)
+    span = _span(partition, partition_range)
+    _report(Backfill(launcher).materialize(datasets, span), launcher, as_json)
 
 
 @click.command("replay")
@@ -70,8 +70,8 @@ def replay_command(
 
     By default: every partition that has one. Nothing is published.
     """
-    launcher = Launcher(workspace, {tags.REPLAY: "true"}, _run_config(config), verbose)
-    _report(Backfill(launcher).replay(dataset, _span(partition, partition_range)), as_json)
+    launcher = Launcher(workspace, {tags.REPLAY: "true"}, read_run_config(config), verbose)
+    _report(Backfill(launcher).replay(dataset, _span(partition, partition_range)), launcher, as_json)
 
 
 def _span(partition: str | None, partition_range: str | None) -> Span | None:
@@ -83,7 +83,7 @@ def _span(partition: str | None, partition_range: str | None) -> Span | None:
     return first, last
 
 
-def _run_config(file: Path | None) -> dict[str, Any]:
+def read_run_config(file: Path | None) -> dict[str, Any]:
     try:
         found = yaml.safe_load(file.read_bytes()) or {} if file else {}
     except (yaml.YAMLError, RecursionError) as error:
@@ -95,7 +95,7 @@ def _run_config(file: Path | None) -> dict[str, Any]:
     return found
 
 
-def tally(endings: Sequence[Ending]) -> str:
+def outcome_counts(endings: Sequence[Ending]) -> str:
     return ", ".join(f"{n} {outcome}" for outcome, n in Counter(e.outcome for e in endings).most_common())
 
 
@@ -107,7 +107,7 @@ def print_notes(endings: Sequence[Ending]) -> None:
             say(f"Error in {each.slot}:\n{indent(each.error, '  ')}")
 
 
-def _report(endings: Sequence[Ending], as_json: bool) -> None:
+def _report(endings: Sequence[Ending], launcher: Launcher, as_json: bool) -> None:
     if as_json:
         print_json(endings)
     else:
@@ -115,6 +115,9 @@ def _report(endings: Sequence[Ending], as_json: bool) -> None:
         print_table(("Slot", "Outcome", "Reason"), rows, empty="There is no asset to run.")
         print_notes(endings)
         if endings:
-            say(f"\n{tally(endings)}. Bodies run: {sum(each.body_ran for each in endings)}.")
+            say(f"\n{outcome_counts(endings)}. Bodies run: {sum(each.body_ran for each in endings)}.")
+    if stopped := launcher.interrupts.received:
+        click.echo(f"Stopped by {stopped.name}. Nothing more was started.", err=True)
+        raise SystemExit(128 + stopped)
     if not all(each.ok for each in endings):
         raise SystemExit(1)

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass, field, replace
@@ -10,18 +11,21 @@ from typing import Any
 import click
 import dagster as dg
 
+from kfm_dagster.cli.interrupts import Interrupts
 from kfm_dagster.cli.output import printable
 from kfm_dagster.cli.workspace import Workspace
-from kfm_dagster.ledger import attempts, history, slots
-from kfm_dagster.model.errors import UsageError
-from kfm_dagster.model.records import Outcome, Slot
+from kfm_dagster.engine.outcome import duplicate
+from kfm_dagster.engine.plan import Plan
+from kfm_dagster.engine.queries import versions
+from kfm_dagster.model.records import Attempt, Outcome, Slot
+from kfm_dagster.model.state import SlotState
 from kfm_dagster.plugin import tags
+from kfm_dagster.plugin.internals import RANGE_END, RANGE_START, on_event
 from kfm_dagster.plugin.steps import config
 
 SKIPPED = "skipped"
 # The outcome of an asset on another IO manager.
 MATERIALIZED = "materialized"
-_RANGE = ("dagster/asset_partition_range_start", "dagster/asset_partition_range_end")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -48,6 +52,28 @@ def failed(slot: Slot, reason: str, outcome: str = Outcome.FAILED) -> Ending:
     return Ending(dataset=slot.dataset, partition=slot.partition, outcome=outcome, reason=reason, ok=False)
 
 
+def current(plan: Plan) -> Ending:
+    """The ending that a step would have given a current slot."""
+    assert plan.state.artifact
+    ending = failed(plan.slot, duplicate(plan), Outcome.DUPLICATE)
+    return replace(ending, ok=True, checksum=plan.state.artifact.checksum, warnings=_warnings(plan.state))
+
+
+def _recorded(attempt: Attempt, state: SlotState) -> Ending:
+    ok, ending = attempt.outcome.ok, failed(attempt.slot, attempt.reason, attempt.outcome)
+    return replace(
+        ending,
+        ok=ok,
+        body_ran=attempt.body_ran,
+        checksum=attempt.checksum,
+        warnings=_warnings(state) if ok else (),
+    )
+
+
+def _warnings(state: SlotState) -> tuple[str, ...]:
+    return tuple(f"{each.gate}: {each.verdict.message}" for each in state.checks if each.fails("warn"))
+
+
 @dataclass(frozen=True)
 class Launcher:
     """`run_config` is Dagster's, for all the assets. Each run takes the part that concerns it."""
@@ -56,17 +82,11 @@ class Launcher:
     tags: Mapping[str, str] = field(default_factory=dict)
     run_config: Mapping[str, Any] = field(default_factory=dict)
     verbose: bool = False
-
-    def __post_init__(self) -> None:
-        project = self.workspace.project
-        names = {project.graph.assets(key).node_def.name for key in project.graph.materializable()}
-        if unknown := sorted(set(self.run_config.get("ops", ())) - names):
-            raise UsageError(f"The config names the op {unknown[0]}. There is: {', '.join(sorted(names))}.")
-        if project.io_manager_key in self.run_config.get("resources", ()):
-            raise UsageError(f"Configure {project.io_manager_key} in the definitions, not in the run config.")
+    interrupts: Interrupts = field(default_factory=Interrupts)
 
     def launch(self, key: dg.AssetKey, partitions: Sequence[str]) -> list[Ending]:
         """`partitions` are consecutive."""
+        self.interrupts.check()
         graph = self.workspace.project.graph
         wanted = [
             Slot(graph.dataset(each), name)
@@ -82,7 +102,7 @@ class Launcher:
                     raise
                 result = self._execute(key, partitions, self._recorded(wanted[0], given))
         except dg.DagsterInvalidConfigError as error:
-            return [failed(slot, _config_problem(error)) for slot in wanted]
+            return [failed(slot, config.problem(error.errors)) for slot in wanted]
         for entry in self.workspace.instance.all_logs(result.run_id):
             if entry.level == logging.WARNING and not entry.is_dagster_event and not self.verbose:
                 click.echo(f"Warning: {printable(entry.user_message)}", err=True)
@@ -96,7 +116,9 @@ class Launcher:
             **{name: part for name, part in self.run_config.items() if name != "execution"},
             "ops": {self.workspace.project.graph.assets(key).node_def.name: op} if op else {},
         }
-        span = dict(zip(_RANGE, (partitions[0], partitions[-1]), strict=True)) if len(partitions) > 1 else {}
+        span = {RANGE_START: partitions[0], RANGE_END: partitions[-1]} if len(partitions) > 1 else {}
+        run_id = str(uuid.uuid4())
+        on_event(self.workspace.instance, run_id, self._retry_nothing_after_a_signal)
         # What a body prints must not land in the JSON.
         with redirect_stdout(sys.stderr):
             return job.execute_in_process(
@@ -106,44 +128,40 @@ class Launcher:
                 asset_selection=self.workspace.project.graph.inseparable(key),
                 tags={**self.tags, **span},
                 raise_on_error=False,
+                run_id=run_id,
             )
+
+    def _retry_nothing_after_a_signal(self, entry: dg.EventLogEntry) -> None:
+        if entry.dagster_event_type is dg.DagsterEventType.STEP_UP_FOR_RETRY:
+            self.interrupts.check()
 
     def _recorded(self, slot: Slot, given: Any) -> dict[str, Any]:
         """Config that Dagster accepts. The step itself replays each slot with that slot's own."""
-        with self.workspace.engine.session() as session:
-            head = slots.state(session, slot).head
-            operation = history.operation(session, head.key if head else None)
+        engine = self.workspace.engine
+        operation = versions.operation(engine, versions.state(engine, slot).head)
         today = (given or {}).get("config")
         record = operation.config if operation else {}
         return {"config": config.restored(record.get("", record), today)}
 
     def _endings(self, result: dg.ExecuteInProcessResult, wanted: Sequence[Slot]) -> list[Ending]:
-        found: dict[Slot, Ending] = {}
-        guarded = False
-        with self.workspace.engine.session() as session:
-            for each in attempts.of_run(session, result.run_id):
-                checks = slots.state(session, each.slot).checks if each.outcome.ok else ()
-                guarded |= each.protection.guarded
-                found[each.slot] = Ending(
-                    dataset=each.slot.dataset,
-                    partition=each.slot.partition,
-                    outcome=each.outcome,
-                    reason=each.reason,
-                    ok=each.outcome.ok,
-                    body_ran=each.body_ran,
-                    checksum=each.checksum,
-                    warnings=tuple(f"{c.gate}: {c.verdict.message}" for c in checks if c.fails("warn")),
-                )
-        endings = [replace(found.get(s) or self._unrecorded(result, s), run_id=result.run_id) for s in wanted]
+        found = versions.attempts_of_run(self.workspace.engine, result.run_id)
+        endings = [
+            _recorded(*found[each]) if each in found else self._unrecorded(result, each) for each in wanted
+        ]
+        endings = [replace(each, run_id=result.run_id) for each in endings]
         if result.success:
             return endings
-        if all(each.ok for each in endings):
-            endings[0] = replace(endings[0], ok=False, reason=f"{endings[0].reason} Then the run failed.")
         # Dagster keeps one error for a step: that of its first slot whose body raised one.
-        for index, ending in enumerate(endings):
-            if ending.reason.endswith(("was raised.", "run failed.")):
-                endings[index] = replace(ending, error=_error(result, guarded=guarded))
-                break
+        raised = (at for at, each in enumerate(wanted) if each not in found or found[each][0].error_withheld)
+        index = next((at for at in raised if not endings[at].ok), None)
+        if all(each.ok for each in endings):
+            index, endings[0] = (
+                0,
+                replace(endings[0], ok=False, reason=f"{endings[0].reason} Then the run failed."),
+            )
+        if index is not None:
+            guarded = any(attempt.protection.guarded for attempt, _ in found.values())
+            endings[index] = replace(endings[index], error=_error(result, guarded=guarded))
         return endings
 
     def _unrecorded(self, result: dg.ExecuteInProcessResult, slot: Slot) -> Ending:
@@ -168,14 +186,3 @@ def _error(result: dg.ExecuteInProcessResult, *, guarded: bool) -> str | None:
     own = [frame for frame in error.stack if "site-packages" not in frame] or error.stack
     withheld = f"{error.cls_name}. Its message may quote protected data; --verbose shows it.\n"
     return "".join([withheld if guarded else error.message, *own[-1:]]).rstrip()
-
-
-def _config_problem(error: dg.DagsterInvalidConfigError) -> str:
-    """Dagster's own message quotes the values, which may be secrets."""
-    problems = [
-        each.message
-        if each.reason.name.startswith("MISSING")
-        else f"{'.'.join(each.stack.levels)}: {each.reason.name.lower().replace('_', ' ')}."
-        for each in error.errors
-    ]
-    return f"The config is not valid. {' '.join(problems)} Give it with --config FILE."

@@ -1,6 +1,6 @@
-"""`kfm status`. It reads only what a restore brings back, and the outbox."""
+"""`kfm status`."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -10,11 +10,13 @@ import click
 from kfm_dagster.cli import options
 from kfm_dagster.cli.output import print_json, print_table, say, short
 from kfm_dagster.cli.workspace import Workspace
-from kfm_dagster.ledger import outbox, slots
-from kfm_dagster.model.journal import Waiting
+from kfm_dagster.engine.plan import Action, Block, Plan
+from kfm_dagster.engine.queries import records, versions
+from kfm_dagster.model.journal import CONTROLS, Waiting
 from kfm_dagster.model.labels import Label, strictest
 from kfm_dagster.model.records import Outcome, Slot
 from kfm_dagster.model.state import SlotState
+from kfm_dagster.plugin.planning import quick_plans
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +29,8 @@ class _Head:
     public: bool
     at: datetime | None
     notes: tuple[str, ...]
+    action: Action
+    blocked_by: Block | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +42,8 @@ class _Summary:
     at: datetime | None
     held: int
     rejected: int
+    due: int
+    blocked: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +61,7 @@ class _Refused:
 @options.as_json
 @options.workspace
 def status_command(workspace: Workspace, dataset: str | None, partition: str | None, as_json: bool) -> None:
-    """Show what is published, held, rejected, frozen or undelivered.
+    """Show what is published, due, held, rejected, frozen or undelivered.
 
     With no dataset, each one gets a line.
     """
@@ -63,19 +69,18 @@ def status_command(workspace: Workspace, dataset: str | None, partition: str | N
         raise click.UsageError("--partition needs a dataset.")
     name = None if dataset is None else workspace.dataset(dataset)
     only = workspace.slot(name, partition) if name and partition is not None else None
-    with workspace.engine.session() as session:
-        found = {only: slots.state(session, only)} if only else slots.states(session, name)
-        states = {slot: state for slot, state in found.items() if state.position}
-        standing = slots.controls(session).standing
-        sinks = [each.name for each in workspace.engine.receivers]
-        queues = outbox.queues_of(session, sinks, list(states)) if name else outbox.queues(session)
+    planned = quick_plans(workspace.project, workspace.instance, [name] if name else ())
+    plans = [each for found in planned.values() for each in found if only in (None, each.slot)]
+    states = {each.slot: each.state for each in plans if each.state.position}
+    standing = versions.state(workspace.engine, CONTROLS).standing
+    queues = [each for each in records.outbox_queues(workspace.engine) if not name or each.slot in states]
     freezes = [e for e in standing if e.action == "freeze" and (name is None or e.subject in (None, name))]
     waiting = [_refused(slot, state, state.waiting) for slot, state in states.items() if state.waiting]
     undelivered: Counter[str] = Counter()
     for queue in queues:
         undelivered[queue.sink] += queue.pending + queue.failed
-    heads = [_head(slot, state) for slot, state in states.items()] if name else []
-    summaries = [] if name else _summaries(list(workspace.project.keys), states)
+    heads = [_head(each) for each in plans if each.state.position] if name else []
+    summaries = [] if name else [_summary(*each) for each in planned.items()]
 
     if as_json:
         shown = {"dataset": name, "slots": heads} if name else {"datasets": summaries}
@@ -85,8 +90,21 @@ def status_command(workspace: Workspace, dataset: str | None, partition: str | N
     if name:
         _print_heads(name, heads)
     else:
-        headers = ("Dataset", "Published", "Label", "Public", "Last published", "Held", "Rejected")
-        rows = ((s.dataset, s.published, s.label, s.public, s.at, s.held, s.rejected) for s in summaries)
+        headers = (
+            "Dataset",
+            "Published",
+            "Label",
+            "Public",
+            "Last published",
+            "Held",
+            "Rejected",
+            "Due",
+            "Blocked",
+        )
+        rows = (
+            (s.dataset, s.published, s.label, s.public, s.at, s.held, s.rejected, s.due, s.blocked)
+            for s in summaries
+        )
         print_table(headers, rows, empty="There is no dataset.")
     for each in waiting:
         say(f"\n{each.slot} is {each.outcome}: {each.why}\n  Next: {each.next}")
@@ -101,38 +119,39 @@ def _print_heads(name: str, heads: Sequence[_Head]) -> None:
     rows = (
         (
             *(Slot(name, h.partition), h.sequence, short(h.checksum), h.label),
-            *("yes" if h.public else "no", h.at, "; ".join(h.notes)),
+            *(
+                "yes" if h.public else "no",
+                h.at,
+                h.action + f" ({h.blocked_by})" * bool(h.blocked_by),
+                "; ".join(h.notes),
+            ),
         )
         for h in heads
     )
-    headers = ("Slot", "Version", "Checksum", "Label", "Public", "Published", "Notes")
+    headers = ("Slot", "Version", "Checksum", "Label", "Public", "Published", "Plan", "Notes")
     print_table(
         headers, rows, empty=f"{name} has not run yet. Start with: {Slot(name).command('materialize')}"
     )
 
 
-def _head(slot: Slot, state: SlotState) -> _Head:
-    head = state.head
+def _head(plan: Plan) -> _Head:
+    slot, state, head, needs = plan.slot, plan.state, plan.state.head, (plan.action, plan.blocked_by)
     notes = [f"{c.gate}: {c.verdict.message}" for c in state.checks if head and not c.verdict.passed]
     notes += ["rolled back"] if state.latest and state.latest.outcome is Outcome.ROLLED_BACK else []
     notes += ["a body has begun and not ended"] if state.running else []
     if head is None or head.artifact is None:
-        return _Head(slot.partition, None, None, None, (), False, None, ("no published version", *notes))
+        return _Head(
+            slot.partition, None, None, None, (), False, None, ("no published version", *notes), *needs
+        )
     protection = head.protection
     return _Head(
         *(slot.partition, head.sequence, head.artifact.checksum, protection.label, protection.sovereignty),
-        *(state.exposes(head), head.at, tuple(notes)),
+        *(state.exposes(head), head.at, tuple(notes), *needs),
     )
 
 
-def _summaries(declared: Sequence[str], states: dict[Slot, SlotState]) -> list[_Summary]:
-    grouped: dict[str, list[SlotState]] = defaultdict(list, {name: [] for name in declared})
-    for slot, state in states.items():
-        grouped[slot.dataset].append(state)
-    return [_summary(name, each) for name, each in grouped.items()]
-
-
-def _summary(dataset: str, states: Sequence[SlotState]) -> _Summary:
+def _summary(dataset: str, plans: Sequence[Plan]) -> _Summary:
+    states = [each.state for each in plans]
     heads = [each.head for each in states if each.head]
     waiting = Counter(each.waiting.outcome for each in states if each.waiting)
     return _Summary(
@@ -143,6 +162,8 @@ def _summary(dataset: str, states: Sequence[SlotState]) -> _Summary:
         at=max((each.at for each in heads), default=None),
         held=waiting[Outcome.HELD],
         rejected=waiting[Outcome.REJECTED],
+        due=sum(each.due for each in plans),
+        blocked=sum(each.blocked_by is not None for each in plans),
     )
 
 

@@ -10,7 +10,7 @@ import click
 from kfm_dagster.cli import options
 from kfm_dagster.cli.output import print_json, say
 from kfm_dagster.cli.workspace import Workspace
-from kfm_dagster.ledger import history, slots
+from kfm_dagster.engine.queries import versions as queries
 from kfm_dagster.model.errors import NotPublished, UsageError
 from kfm_dagster.model.names import counted
 from kfm_dagster.model.records import Artifact, Publication, Slot
@@ -59,8 +59,7 @@ def get_command(
 
 
 def _refused(workspace: Workspace, slot: Slot) -> Artifact:
-    with workspace.engine.session() as session:
-        waiting = slots.state(session, slot).waiting
+    waiting = queries.state(workspace.engine, slot).waiting
     if waiting is None:
         raise NotPublished(f"{slot} has no rejected or held result. See: {slot.command('why')}")
     return waiting.operation.artifact
@@ -88,9 +87,10 @@ def diff_command(
     The keys of changed rows are shown only for public data.
     """
     slot, engine = workspace.slot(dataset, partition), workspace.engine
-    with engine.session() as session:
-        state = slots.state(session, slot)
-        versions = {each.sequence: each for each in history.of_slot(session, slot)}
+    state, versions = (
+        queries.state(engine, slot),
+        {each.sequence: each for each in queries.publications(engine, slot)},
+    )
     new = new or state.sequence
     after = engine.artifact(slot, new or None)
     old = old or _last_other(slot, versions, new, after)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import datetime
 
 import click
 
@@ -10,22 +9,12 @@ from kfm_dagster.cli import options
 from kfm_dagster.cli.output import print_json, say
 from kfm_dagster.cli.status import next_step
 from kfm_dagster.cli.workspace import Workspace
-from kfm_dagster.ledger import attempts, history, journal, slots
-from kfm_dagster.ledger.session import Session
+from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.plan import Block, Plan
+from kfm_dagster.engine.queries.plans import PlannedSlot
+from kfm_dagster.engine.queries.versions import LastEvent, last_event
 from kfm_dagster.model.records import Outcome, Slot
-from kfm_dagster.model.state import SlotState
-
-
-@dataclass(frozen=True, slots=True)
-class _Last:
-    """The latest thing that happened to a slot. `changes` are the parts of the key that differed."""
-
-    at: datetime
-    outcome: Outcome
-    reason: str
-    key: str | None
-    run_id: str | None
-    changes: tuple[str, ...] = ()
+from kfm_dagster.plugin.planning import quick_plans
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,8 +29,9 @@ class _Gate:
 class _Why:
     slot: Slot
     sequence: int | None
-    last: _Last | None
+    last: LastEvent | None
     gates: list[_Gate]
+    plan: PlannedSlot
     next: str | None
 
 
@@ -55,60 +45,44 @@ def why_command(workspace: Workspace, dataset: str, partition: str | None, as_js
 
     It names the part of the key that changed, or says why nothing ran, and gives each gate's result.
     """
-    targets = workspace.slots(dataset, partition) or [Slot(workspace.dataset(dataset))]
-    with workspace.engine.session() as session:
-        found = [_why(session, slot) for slot in targets]
+    name = workspace.dataset(dataset)
+    only = None if partition is None else workspace.slot(name, partition)
+    plans = quick_plans(workspace.project, workspace.instance, [name])[name]
+    shown = [each for each in plans if (each.slot == only if only else each.state.position or each.last)]
+    found = [_why(workspace.engine, each) for each in shown or ([] if only else plans[:1])]
     if as_json:
         print_json(found)
     else:
-        say("\n\n".join("\n".join(_lines(each)) for each in found))
+        say("\n\n".join("\n".join(_lines(each)) for each in found) or f"{name} has no partitions yet.")
 
 
-def _why(session: Session, slot: Slot) -> _Why:
-    state, last = slots.state(session, slot), _last(session, slot)
+def _why(engine: Engine, plan: Plan) -> _Why:
+    state, last = plan.state, last_event(engine, plan.slot)
     gates = [
         _Gate(c.gate, "passed" if c.verdict.passed else c.verdict.action, c.verdict.message, c.checksum)
         for c in (state.waiting.checks if state.waiting else state.checks)
     ]
-    return _Why(slot, state.sequence if state.head else None, last, gates, _next(session, slot, state, last))
+    return _Why(
+        plan.slot,
+        state.sequence if state.head else None,
+        last,
+        gates,
+        PlannedSlot.of(plan),
+        _next(plan, last),
+    )
 
 
-def _last(session: Session, slot: Slot) -> _Last | None:
-    """Only the attempts show a duplicate. Only the journal shows a rollback, or survives a restore."""
-    tried = next(iter(attempts.recent(session, slot, 1)), None)
-    for at, event in list(journal.endings(session, slot))[-1:]:
-        if tried is None or (event.attempt != tried.id and at > tried.at):
-            return _Last(at, event.outcome, event.reason, event.key, event.run.id)
-    if tried is None:
-        return None
-    return _Last(tried.at, tried.outcome, tried.reason, tried.key, tried.run_id, tried.changes)
-
-
-def _next(session: Session, slot: Slot, state: SlotState, last: _Last | None) -> str | None:
-    run, outcome = slot.command("materialize"), last.outcome if last else None
-    if freezes := slots.controls(session).decisions("freeze", None, slot.dataset):
-        return f"nothing new is published until {freezes[0].who}'s freeze is lifted with kfm unfreeze"
-    if state.running:
-        return f"a body has begun and not ended. If its process is dead, run {run}"
-    if outcome in (Outcome.FAILED, Outcome.FROZEN):
+def _next(plan: Plan, last: LastEvent | None) -> str | None:
+    run, waiting = plan.slot.command("materialize"), plan.state.waiting
+    if waiting and plan.blocked_by in (Block.HOLD, Block.REJECTION):
+        return next_step(plan.slot, plan.state, waiting)
+    if plan.blocked_by:
+        return plan.reasons[-1]
+    if last and last.outcome is Outcome.FAILED:
         return f"remove the cause, then run {run}, which shows the error"
-    if state.waiting:
-        return next_step(slot, state, state.waiting)
-    if outcome is Outcome.DIVERGED:
+    if last and last.outcome is Outcome.DIVERGED:
         return f"remove the cause and replay again, or accept a new result with {run} --force"
-    if outcome is Outcome.REVOKED:
-        return f"deliver corrected data, or bring those bytes back with {slot.command('rollback')} --to N"
-    operation = history.operation(session, state.head.key) if state.head else None
-    if operation is None:
-        return run
-    if operation.recipe.invalidations != state.invalidations:
-        return f"it has been invalidated, so run {run}"
-    reads = [each for each in operation.recipe.inputs if each.artifact]
-    now = history.latest(session, (each.slot for each in reads))
-    for each in reads:
-        if each.artifact and each.slot in now and not each.artifact.same_content(now[each.slot].artifact):
-            return f"its input {each.slot} has changed since, so run {run}"
-    return None
+    return ("kfm materialize" if plan.after else run) if plan.due else None
 
 
 def _lines(why: _Why) -> Iterator[str]:
@@ -122,5 +96,8 @@ def _lines(why: _Why) -> Iterator[str]:
         yield "  Last:    it has never run."
     for gate in why.gates:
         yield f"  Gate:    {gate.gate} ({gate.result})" + (f": {gate.message}" if gate.message else "")
-    if why.next:
+    plan = why.plan
+    blocked = f", blocked by {plan.blocked_by}" if plan.blocked_by else ""
+    yield f"  Plan:    {plan.action}{blocked}. {' '.join(plan.reasons)}"
+    if why.next and why.next not in " ".join(plan.reasons):
         yield f"  Next:    {why.next}"

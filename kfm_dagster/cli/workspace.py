@@ -14,9 +14,9 @@ from types import ModuleType
 import click
 import dagster as dg
 
+from kfm_dagster.engine.admin.decisions import Asked
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.operators.decisions import Asked
-from kfm_dagster.ledger import slots
+from kfm_dagster.engine.queries import versions
 from kfm_dagster.model.errors import KfmError, UsageError
 from kfm_dagster.model.records import Slot
 from kfm_dagster.plugin.graph import Graph
@@ -74,30 +74,32 @@ class Workspace:
             dg.DagsterInstance.ephemeral(settings={"telemetry": {"enabled": False}})
         )
 
+    def asked(self, reason: str) -> Asked:
+        """A decision by whoever runs the command. KFM_ACTOR names them where the login does not."""
+        self.engine.require_ledger()
+        return Asked(os.environ.get("KFM_ACTOR") or getpass.getuser(), reason)
+
     def dataset(self, name: str) -> str:
         """A declared dataset, or one that only the ledger still knows."""
         try:
             return self.project.dataset(name)
         except UsageError:
-            with self.engine.session() as session:
-                if name in slots.datasets(session):
-                    return name
+            if name in versions.datasets(self.engine):
+                return name
             raise
 
     def slots(self, name: str, partition: str | None) -> list[Slot]:
         """The slot that was named, or with no partition, all of the dataset's that the ledger knows."""
         if partition is not None:
             return [self.slot(name, partition)]
-        with self.engine.session() as session:
-            return list(slots.states(session, self.dataset(name)))
+        return list(versions.states(self.engine, self.dataset(name)))
 
     def slot(self, name: str, partition: str | None) -> Slot:
         """Exactly one slot. A partitioned dataset needs its partition named."""
         slot = Slot(self.dataset(name), partition or "")
         key = self.project.keys.get(slot.dataset)
-        with self.engine.session() as session:
-            if key is None or slots.state(session, slot).position:
-                return slot
+        if key is None or versions.state(self.engine, slot).position:
+            return slot
         if self.project.graph.spec(key).partitions_def is None:
             if partition:
                 raise UsageError(f"{slot.dataset} has no partitions. Leave out --partition.")
@@ -106,11 +108,6 @@ class Workspace:
             example = f", such as {known[-1]}" if known else ""
             raise UsageError(f"{slot.dataset} {problem}. Name one with --partition{example}.")
         return slot
-
-
-def asked(reason: str) -> Asked:
-    """A decision by whoever runs the command. KFM_ACTOR names them where the login does not."""
-    return Asked(os.environ.get("KFM_ACTOR") or getpass.getuser(), reason)
 
 
 def _load(file: Path | None) -> ModuleType:

@@ -8,10 +8,10 @@ from datetime import datetime, timedelta
 
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.deadlines import met_deadlines
-from kfm_dagster.ledger import tallies
+from kfm_dagster.ledger import statistics
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import clock
-from kfm_dagster.telemetry.budget import PERIODS, Band, Budget, Standing, Tally
+from kfm_dagster.telemetry.budget import PERIODS, Band, Budget, Count, Standing
 from kfm_dagster.telemetry.objectives import Objectives, by_pipeline
 
 _FRESH = timedelta(seconds=10)
@@ -35,23 +35,23 @@ def recent_standing(engine: Engine, session: Session, objectives: Objectives) ->
     """Measured again after any failure, 1% more events or a few seconds: a backfill must stay linear."""
     known = _measured.get((engine.ledger, objectives))
     if known and known.at <= clock.now() < known.at + _FRESH:
-        good, bad = tallies.added_after(session, known.last_id)
+        good, bad = statistics.added_after(session, known.last_id)
         if not bad and good <= known.standing.budgets[0].events // 100:
             return known.standing
-    known = _Measured(clock.now(), tallies.last_id(session), measure(session, objectives))
+    known = _Measured(clock.now(), statistics.last_id(session), measure(session, objectives))
     _measured[engine.ledger, objectives] = known
     return known.standing
 
 
-def window_of(objectives: Objectives) -> tallies.Window:
+def window_of(objectives: Objectives) -> statistics.Window:
     now = clock.now()
-    return tallies.Window(objectives.pipeline, (now - objectives.window).timestamp(), now.timestamp())
+    return statistics.Window(objectives.pipeline, (now - objectives.window).timestamp(), now.timestamp())
 
 
 def measure(session: Session, objectives: Objectives) -> Standing:
     window, period = window_of(objectives), objectives.window.total_seconds() / PERIODS
-    good = tallies.successes(session, window, period, objectives.p95_seconds or math.inf)
-    bad = tallies.failures(session, window)
+    good = statistics.successes(session, window, period, objectives.p95_seconds or math.inf)
+    bad = statistics.failures(session, window)
 
     def age(at: float) -> int:
         return int((window.end - at) // period)
@@ -61,7 +61,7 @@ def measure(session: Session, objectives: Objectives) -> Standing:
         for periods_ago, count, bad_count in counts:
             events[min(periods_ago, PERIODS - 1)] += count
             spent[min(periods_ago, PERIODS - 1)] += bad_count
-        periods = tuple(Tally(events[each], spent[each]) for each in reversed(range(PERIODS)))
+        periods = tuple(Count(events[each], spent[each]) for each in reversed(range(PERIODS)))
         return Budget(name, target, periods, objectives.enforce_after)
 
     done = [(each.age, each.count, 0) for each in good] + [(age(each.at), 1, 1) for each in bad]
@@ -77,7 +77,7 @@ def measure(session: Session, objectives: Objectives) -> Standing:
     p95 = None
     if objectives.p95_seconds:
         budgets.append(budget("latency", 0.95, ((each.age, each.timed, each.slow) for each in good)))
-        p95 = tallies.p95(session, window, budgets[-1].events)
+        p95 = statistics.p95(session, window, budgets[-1].events)
     return Standing(objectives, tuple(budgets), p95)
 
 

@@ -2,19 +2,20 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import Any, TypeVar
 
 from kfm_dagster.ledger import history, journal
-from kfm_dagster.ledger.database import open_database, safe_url
+from kfm_dagster.ledger.database import database_exists, is_embedded, open_database, safe_url
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import clock
 from kfm_dagster.model.delivery import Delivery
 from kfm_dagster.model.errors import LedgerError, NotPublished, UsageError
-from kfm_dagster.model.journal import Entry, Event, Sealed
+from kfm_dagster.model.journal import Entry, Event, Sealed, Settled
 from kfm_dagster.model.records import Artifact, Publication, Slot
 from kfm_dagster.model.retries import Retry
 from kfm_dagster.model.state import SlotState
@@ -22,7 +23,7 @@ from kfm_dagster.outbox.announcements import announcements
 from kfm_dagster.outbox.catalogues import Catalogues
 from kfm_dagster.outbox.dispatcher import dispatch
 from kfm_dagster.outbox.lineage import Lineage
-from kfm_dagster.outbox.mirror import WAL_PREFIX, Mirror
+from kfm_dagster.outbox.mirror import MIRROR, WAL_PREFIX, Mirror
 from kfm_dagster.outbox.public import PublicCopies
 from kfm_dagster.outbox.receivers import Follower, Sink
 from kfm_dagster.outbox.sinks.json_lines import JsonLinesSink
@@ -30,15 +31,21 @@ from kfm_dagster.store.aws import default_client
 from kfm_dagster.store.store import Store
 from kfm_dagster.telemetry.objectives import Objectives
 
+T = TypeVar("T")
+
 # How long a step spends on delivery. What is left waits for the sensor or `kfm outbox drain`.
 QUICKLY = 2.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Engine:
-    """Making one does no I/O. With `sinks` None, announcements go to `<home>/events.jsonl`."""
+    """Making one does no I/O. With `sinks` None, announcements go to `<home>/events.jsonl`.
+
+    Relative paths of sources and sinks start at `folder`, if that is not the working directory.
+    """
 
     home: Path
+    folder: Path | None = None
     ledger_url: str = ""
     store_url: str = ""
     public_url: str | None = None
@@ -55,6 +62,10 @@ class Engine:
     def ledger(self) -> str:
         return self.ledger_url or f"sqlite:///{self.home / 'ledger.db'}"
 
+    @property
+    def embedded(self) -> bool:
+        return is_embedded(self.ledger)
+
     @cached_property
     def store(self) -> Store:
         return Store(
@@ -69,6 +80,7 @@ class Engine:
     def receivers(self) -> tuple[Sink | Follower, ...]:
         """In the order in which they are served."""
         sinks = [JsonLinesSink(self.home / "events.jsonl")] if self.sinks is None else self.sinks
+        sinks = [self.anchored(each) for each in sinks]
         found = (
             PublicCopies(),
             Mirror(),
@@ -85,45 +97,81 @@ class Engine:
                 raise UsageError(f"Two sinks are named {each.name}. Give one of them another name.")
         return found
 
+    def anchored(self, declared: T) -> T:
+        """A source or a sink, with its relative paths starting at `folder`."""
+        within = getattr(declared, "within", None)
+        return within(self.folder) if self.folder and within else declared
+
+    def require_ledger(self) -> None:
+        """A decision in a new ledger would have no effect on the real one, so none makes a ledger."""
+        if not database_exists(self.ledger):
+            raise LedgerError(
+                f"There is no ledger at {safe_url(self.ledger)}, so nothing was done. Check the working "
+                "directory, KFM_HOME and KFM_LEDGER_URL. If the project is new, make its ledger with: "
+                "kfm status"
+            )
+
+    @contextmanager
+    def without_new_ledger(self) -> Iterator["Engine"]:
+        """This engine, or if it has no ledger yet, one with an empty ledger that is thrown away."""
+        if database_exists(self.ledger):
+            yield self
+            return
+        self._refuse_lost_ledger(lambda: not database_exists(self.ledger))
+        with TemporaryDirectory(prefix="kfm-") as folder:
+            yield replace(self, ledger_url=f"sqlite:///{folder}/ledger.db")
+
     @contextmanager
     def session(self) -> Iterator[Session]:
         database = open_database(self.ledger)
         with database.session() as session:
             store = self.store.private.url("")
             if store not in database.matched_stores:
-                self._refuse_lost_ledger(session)
+                self._refuse_lost_ledger(lambda: journal.is_empty(session))
                 database.matched_stores.add(store)
             yield session
 
-    def _refuse_lost_ledger(self, session: Session) -> None:
+    def _refuse_lost_ledger(self, is_empty: Callable[[], bool]) -> None:
         # The ledger is asked again last, since another process may just have written its first entry.
-        if (
-            journal.is_empty(session)
-            and any(self.store.private.list(WAL_PREFIX))
-            and journal.is_empty(session)
-        ):
+        if is_empty() and any(self.store.private.list(WAL_PREFIX)) and is_empty():
             raise LedgerError(
                 f"The ledger at {safe_url(self.ledger)} is empty, but the store beside it has history. "
                 "Point KFM_LEDGER_URL at the right ledger, or rebuild this one with: kfm restore"
             )
 
     def append(
-        self, session: Session, slot: Slot, before: SlotState, event: Event, pipeline: str | None = None
+        self,
+        session: Session,
+        slot: Slot,
+        before: SlotState,
+        event: Event,
+        pipeline: str | None = None,
+        *,
+        group: str | None = None,
+        announce: bool = True,
     ) -> SlotState:
-        """Journal an event and queue what it owes. Call it in the transaction that read `before`."""
+        """Journal an event and queue what it owes. Call it in the transaction that read `before`.
+
+        Without `announce`, only the store's mirror hears of it.
+        """
+        if isinstance(event, Settled):
+            event = replace(
+                event, began=before.running is not None and before.running.attempt == event.attempt
+            )
         entry = Entry(
             slot=slot,
             position=before.position + 1,
             previous=before.hash,
             at=clock.now(),
             pipeline=pipeline or before.pipeline or "default",
+            group=group,
             event=event,
         )
         sealed = Sealed.of(entry)
         messages = announcements(sealed, self.store)
         deliveries = [Delivery(each.name) for each in self._followers if each.wants(entry)]
         deliveries += [Delivery(name, message) for name in self._sink_names for message in messages]
-        return journal.write(session, before, sealed, deliveries)
+        return journal.write(session, before, sealed, deliveries if announce else [Delivery(MIRROR)])
 
     @cached_property
     def _followers(self) -> list[Follower]:

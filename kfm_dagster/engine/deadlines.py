@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 
-from kfm_dagster.ledger import journal, tallies
+from kfm_dagster.ledger import journal, statistics
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.journal import CONTROLS, Decided
 from kfm_dagster.model.records import Outcome
@@ -15,17 +15,17 @@ from kfm_dagster.telemetry.objectives import Objectives
 
 
 def met_deadlines(
-    session: Session, objectives: Objectives, window: tallies.Window
+    session: Session, objectives: Objectives, window: statistics.Window
 ) -> Iterator[tuple[float, bool]]:
     """Each deadline since the pipeline's first attempt, but for those missed through a hold or a freeze."""
-    first = tallies.first_attempt(session, objectives.pipeline)
+    first = statistics.first_attempt(session, objectives.pipeline)
     if first is None:
         return
     allowance = objectives.allowance.total_seconds()
     first_tried: dict[str, float] = {}
     served: dict[str, list[float]] = defaultdict(list)
     refused: list[float] = []
-    for dataset, outcome, at in tallies.arrivals(session, replace(window, start=window.start - allowance)):
+    for dataset, outcome, at in statistics.arrivals(session, replace(window, start=window.start - allowance)):
         first_tried.setdefault(dataset, at)
         if outcome in (Outcome.HELD, Outcome.FROZEN):
             refused.append(at)

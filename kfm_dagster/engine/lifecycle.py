@@ -1,65 +1,299 @@
-"""The lifecycle of an operation. `operate` is the whole of it."""
+"""The lifecycle of a step: lock, plan, execute, evaluate, commit. `update` has its decisions."""
 
-from kfm_dagster.engine.stages.body import rebuild, run_body
-from kfm_dagster.engine.stages.commit import commit, refuse
-from kfm_dagster.engine.stages.derive import Derived
-from kfm_dagster.engine.stages.inputs import inherited, read_inputs, recheck, superseded
-from kfm_dagster.engine.stages.judge import judge
-from kfm_dagster.engine.stages.replay import replay
-from kfm_dagster.engine.stages.resolve import is_volatile, read_and_tighten, resolve
-from kfm_dagster.engine.stages.revoked import revoked
-from kfm_dagster.engine.stages.turn import Turn
+import uuid
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+import sqlalchemy as sa
+
+from kfm_dagster.engine import snapshots
+from kfm_dagster.engine.admission import after_failed_canary, retry_policy, wait_for_canary
+from kfm_dagster.engine.budgets import objectives_of, recent_standing
+from kfm_dagster.engine.commit import Change, commit
+from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.evaluate import Evaluation, evaluate, explain
+from kfm_dagster.engine.execute import Computed, execute, keep
+from kfm_dagster.engine.inputs import Origin, inherited, read_inputs, recheck, superseded
+from kfm_dagster.engine.outcome import duplicate, outcome_of
+from kfm_dagster.engine.plan import Action, Block, Decider, Plan, why_revoked
+from kfm_dagster.engine.replay import plan_replay, replay
+from kfm_dagster.engine.tighten import tighten
 from kfm_dagster.engine.work import Result, Work
-from kfm_dagster.model import keys
-from kfm_dagster.model.records import Operation, Outcome, Recipe
+from kfm_dagster.engine.writer import Writer, head_operation, open_writer
+from kfm_dagster.ledger import history, revisions
+from kfm_dagster.ledger.database import LedgerUnreachable
+from kfm_dagster.ledger.reader import Reader
+from kfm_dagster.model import clock, failpoints, keys
+from kfm_dagster.model.errors import ArtifactDamaged, InputsMoved, LockLost
+from kfm_dagster.model.journal import Decided, Waiting
+from kfm_dagster.model.labels import Protection, combined
+from kfm_dagster.model.records import Operation, Outcome, Revision, Slot
+from kfm_dagster.model.retries import Retry
+from kfm_dagster.model.state import SlotState
 from kfm_dagster.telemetry import tracing
 
+# How often a slot starts from the top after it lost its lock or its inputs moved. This is no retry of a
+# failure, so it applies to every label.
+_STARTS = Retry(
+    6, initial=0.1, maximum=5, classify=lambda error: isinstance(error, _Again | LedgerUnreachable)
+)
 
-def operate(turn: Turn, work: Work, scan_error: Exception | None) -> Result:
-    turn.lock()
-    upstreams = work.upstreams()
-    inputs = read_and_tighten(turn, upstreams)
-    if work.replay:
-        return replay(turn, work)
 
-    with tracing.span("kfm.resolve"):
-        recipe = resolve(turn, work, inputs, scan_error)
-    volatile = is_volatile(work, upstreams)
-    known = _look_up(turn, recipe)
-    if known and turn.state.bars(known.artifact):
-        return revoked(turn, known)
-    if volatile or known is None:
-        derived = run_body(turn, work, recipe, volatile=volatile)
-    elif turn.engine.store.intact(known.artifact):
-        derived = Derived(known)
-    else:
-        derived = rebuild(turn, work, recipe, known)
-    operation, head = derived.operation, turn.head_operation
+class _Again(Exception):
+    def __init__(self, result: Result) -> None:
+        self.result = result
 
-    if work.definition.plain and head and superseded(turn.session, recipe, head.recipe):
-        reason = "A result from newer inputs was published while this one was computed, and it stays."
-        return turn.end(turn.settled(Outcome.SUPERSEDED, reason))
-    if turn.state.bars(operation.artifact):
-        return revoked(turn, operation)
 
-    load = derived.staged.load if derived.staged else None
-    judgment = judge(
-        turn.engine, work.definition, turn.state, operation, inherited(inputs), recipe.care_label, load
+def run(engine: Engine, works: Sequence[Work], known_partitions: Collection[str] = ()) -> list[Result]:
+    """Bring slots of one dataset up to date. A slot's error comes back in its result, and stops no other."""
+    if len(works) > 1:
+        # A step over a range of partitions is a backfill, even if the orchestrator names none.
+        works = [
+            replace(each, run=replace(each.run, backfill=each.run.backfill or each.run.id)) for each in works
+        ]
+    try:
+        listed, heads, results = (
+            snapshots.list_source(engine, works, known_partitions),
+            _look_up_heads(engine, works),
+            [],
+        )
+        for work in works:
+            files = listed if isinstance(listed, Exception) else listed.get(work.slot, ())
+            try:
+                results.append(_STARTS.call(partial(_attempt, engine, work, files, heads.get(work.slot))))
+            except _Again as last:
+                results.append(last.result)
+        return results
+    finally:
+        failpoints.reached("unlocked")
+        # What is not delivered now stays in the outbox, so this must not hide how the slots ended.
+        with suppress(LedgerUnreachable, LockLost, sa.exc.DBAPIError):
+            engine.deliver([work.slot for work in works])
+            if works and tracing.wants_metrics():
+                objectives = objectives_of(engine, works[0].definition.pipeline)
+                with engine.session() as session:
+                    tracing.report_standing(recent_standing(engine, session, objectives))
+        tracing.flush()
+        failpoints.reached("delivered")
+
+
+def _attempt(
+    engine: Engine, work: Work, listed: Sequence[Revision] | Exception, head: Operation | None
+) -> Result:
+    slot = work.slot
+    with (
+        tracing.span("kfm.operation", dataset=slot.dataset, partition=slot.partition),
+        open_writer(engine, work.definition, slot, work.run, replay=work.replay) as writer,
+    ):
+        plan = refusal = None
+        try:
+            refusal = None if work.replay else wait_for_canary(writer)
+            writer, state = writer.lock()
+            with tracing.span("kfm.resolve"):
+                plan = plan_step(writer, work, state, listed, head)
+            result = (replay if work.replay else update)(writer, work, plan)
+        except BaseException as raised:
+            # Behind a failed canary a duplicate still passes, and nothing else may burn the budget.
+            error = refusal if refusal and isinstance(raised, Exception) else raised
+            lost = writer.session.connection.invalidated and isinstance(error, sa.exc.DBAPIError)
+            result = writer.failed(plan, error)
+            tracing.report(result.attempt, error)
+            if not isinstance(error, Exception):
+                raise
+            if lost or isinstance(error, LockLost | InputsMoved):
+                raise _Again(replace(result, error=error)) from None
+            return replace(result, error=error)
+        tracing.report(result.attempt)
+        return result
+
+
+def update(writer: Writer, work: Work, plan: Plan) -> Result:
+    """Carry out the plan that `plan_step` made under the slot's lock."""
+    definition, decider = work.definition, _decider(writer)
+    if plan.action is Action.CURRENT:
+        return writer.end(plan, Outcome.DUPLICATE, duplicate(plan), evaluation=plan.evaluation)
+    if plan.blocked_by is Block.ROLLBACK and plan.operation:
+        return _keep_head(writer, plan, plan.operation)
+
+    computed = (
+        Computed(plan.operation) if plan.operation and not plan.runs_body else execute(writer, work, plan)
     )
-    turn.validated = judgment.validated
-    if inputs and (turn.body_ran or judgment.ran) and not work.definition.plain:
-        recheck(turn.slot, inputs, read_inputs(turn.session, work.upstreams()))
-    if judgment.refusal:
-        return refuse(turn, derived, judgment)
-    return commit(turn, derived, judgment)
+    operation, recipe = computed.operation, plan.recipe
+    assert recipe
+    if plan.action is Action.ALWAYS:
+        plan = replace(plan, key=operation.key, recipe=operation.recipe)
+    if definition.plain and plan.head and superseded(writer.session, recipe, plan.head.recipe):
+        reason = "A result from newer inputs was published while this one was computed, and it stays."
+        return writer.end(plan, Outcome.SUPERSEDED, reason, writer.settled(plan, Outcome.SUPERSEDED, reason))
+    if plan.runs_body and decider.rolled_back(plan.state, operation):
+        return _keep_head(writer, plan, operation)
+
+    load = computed.staged.load if computed.staged else None
+    evaluation = evaluate(writer.engine, definition, plan.state, operation, Origin.of(recipe), load=load)
+    # The commit checks the inputs that are pinned by a checksum. The others can only be read again.
+    if not definition.plain and not all(each.argument and each.artifact for each in recipe.inputs):
+        recheck(plan.slot, recipe.inputs, read_inputs(writer.session, work.upstreams()))
+
+    if computed.staged:
+        keep(writer, retry_policy(writer, work, plan.protection(definition)), computed.staged)
+    return (
+        refuse(writer, plan, evaluation)
+        if evaluation.refusal
+        else publish(writer, plan, computed, evaluation)
+    )
 
 
-def _look_up(turn: Turn, recipe: Recipe) -> Operation | None:
-    """The operation that this recipe gave before. One that is held counts, so that it stays as shown."""
-    key, head, waiting = turn.set_recipe(recipe), turn.head_operation, turn.state.waiting
-    if head and head.key != key:
-        turn.changes = keys.changes(head.recipe, recipe)
-    known = turn.operation(key)
-    if known is None and waiting and waiting.outcome is Outcome.HELD and waiting.operation.key == key:
-        return waiting.operation if turn.engine.store.intact(waiting.operation.artifact) else None
-    return known
+def plan_step(
+    writer: Writer,
+    work: Work,
+    locked: SlotState,
+    listed: Sequence[Revision] | Exception,
+    head: Operation | None,
+) -> Plan:
+    """Read what the slot depends on, and plan it. A stricter label comes before anything that can fail.
+
+    `listed` is the source's files, or why they could not be listed. `head` may spare a look-up.
+    """
+    session, definition, upstreams = writer.session, work.definition, work.upstreams()
+    inputs = read_inputs(session, upstreams)
+    state = tighten(writer, locked, inherited(inputs), None)
+    if combined([definition.protection, inherited(inputs)]).sovereignty:
+        writer.lock_dataset()
+        inputs = read_inputs(session, upstreams)
+    if work.replay:
+        return plan_replay(writer, state, tightens=state.sequence != locked.sequence)
+    if isinstance(listed, Exception):
+        raise listed
+
+    source = warning = None
+    if definition.source:
+        kind = writer.engine.anchored(definition.source)
+        source = snapshots.choose(kind, work.slot, revisions.of_slot(session, work.slot), listed)
+        if source.care_label:
+            state = tighten(writer, state, inherited(inputs), source.care_label)
+        protection = combined([definition.protection, inherited(inputs), Protection(source.care_label)])
+        source, warning = snapshots.snapshot(
+            writer, retry_policy(writer, work, protection), kind, source, listed
+        )
+    if work.force and work.force not in state.forced:
+        who, reason = f"run {work.force}", "The run is tagged kfm/force."
+        state = writer.append(
+            Decided(action="invalidate", who=who, reason=reason, at=clock.now(), subject=work.force)
+        )
+
+    recipe = definition.recipe(work.slot, state, keys.config_digests(work.config), source, inputs)
+    if head is None or state.head is None or head.key != state.head.key:
+        head = head_operation(session, state)
+    volatile, tightens = definition.is_volatile(upstreams), state.sequence != locked.sequence
+    if warning:
+        work.warn(warning)
+    return replace(
+        _decider(writer).decide(state, head, recipe, volatile=volatile, tightens=tightens), warning=warning
+    )
+
+
+def publish(
+    writer: Writer,
+    plan: Plan,
+    computed: Computed,
+    evaluation: Evaluation,
+    *,
+    approval: Decided | None = None,
+    reported: tuple[Outcome, str] | None = None,
+) -> Result:
+    """Make a stored result the head. `reported` is how the step ends, if not as the head does."""
+    definition, operation, ruling = writer.definition, computed.operation, evaluation.ruling
+    stays, decisions = evaluation.is_head(plan.state), [approval] if approval else []
+    outcome, reason = outcome_of(plan, computed, relabelled=plan.tightens or not stays)
+    event = replace(
+        writer.settled(plan, outcome, reason),
+        protection=ruling.protection,
+        checks=evaluation.checks,
+        about=definition.about,
+    )
+    if stays:
+        unfinished = plan.runs_body and not reported
+        news = unfinished or approval or not evaluation.is_on_record(plan.state, definition)
+        events = [*decisions, replace(event, operation=operation, recipe=None) if computed.rebuilt else event]
+        return writer.end(
+            plan, *(reported or (outcome, reason)), *(events if news else ()), evaluation=evaluation
+        )
+
+    if not plan.runs_body and (refusal := after_failed_canary(writer)):
+        raise refusal
+    sha256 = None
+    if ruling.public:
+        sha256 = (
+            computed.staged.sha256() if computed.staged else writer.engine.store.sha256(operation.artifact)
+        )
+    attempt = writer.attempt(plan, *(reported or (outcome, reason)), evaluation)
+    change = Change(
+        slot=plan.slot,
+        event=replace(event, operation=operation),
+        before=plan.state,
+        definition=definition,
+        sha256=sha256,
+        areas=evaluation.areas,
+        inputs=evaluation.inputs,
+        fence=writer.fence,
+        decisions=decisions,
+        attempt=attempt,
+    )
+    with tracing.span("kfm.commit"):
+        state = commit(writer.engine, writer.session, [change])[plan.slot]
+    failpoints.reached("committed")
+    return Result(attempt=attempt, head=state.head, operation=operation, checks=evaluation.checks)
+
+
+def refuse(writer: Writer, plan: Plan, evaluation: Evaluation) -> Result:
+    """Keep a rejected or held result privately, without using up its key."""
+    outcome, operation = evaluation.refusal or Outcome.REJECTED, evaluation.operation
+    reason = explain(plan.slot, evaluation, of_head=operation.artifact.same_content(plan.state.artifact))
+    waiting = Waiting(
+        outcome=outcome,
+        operation=operation,
+        protection=evaluation.ruling.protection,
+        checks=evaluation.checks,
+        grounds=evaluation.grounds,
+    )
+    event = replace(writer.settled(plan, outcome, reason), checks=evaluation.checks, waiting=waiting)
+    return writer.end(plan, outcome, reason, event, evaluation=evaluation)
+
+
+def _keep_head(writer: Writer, plan: Plan, barred: Operation) -> Result:
+    """The result was rolled back. The head stays, and is looked after as a duplicate's would be."""
+    state, head, reason = plan.state, plan.head, why_revoked(plan.state, barred)
+    if plan.runs_body or (state.waiting and not head):
+        # With the operation on record, its body need not run again.
+        event = replace(writer.settled(plan, Outcome.REVOKED, reason), operation=barred, recipe=None)
+        writer.append(event if head else replace(event, about=writer.definition.about))
+        writer = replace(writer, id=str(uuid.uuid4()))
+    if head is None:
+        return writer.end(plan, Outcome.REVOKED, reason)
+    if not writer.engine.store.intact(head.artifact):
+        raise ArtifactDamaged(
+            f"The version that {plan.slot} was rolled back to is missing or damaged, and today's source and "
+            "code do not give it. Put it back from a backup, or go to another: "
+            f"{plan.slot.command('rollback')} --to N"
+        )
+    origin = _decider(writer).head_origin(state, head, barred)
+    evaluation = evaluate(writer.engine, writer.definition, state, head, origin)
+    if evaluation.refusal:
+        return refuse(writer, plan, evaluation)
+    return publish(writer, plan, Computed(head), evaluation, reported=(Outcome.REVOKED, reason))
+
+
+def _decider(writer: Writer) -> Decider:
+    reader = Reader(writer.session, [writer.slot])
+    return Decider(writer.engine, writer.definition, reader, writer.engine.store.intact)
+
+
+def _look_up_heads(engine: Engine, works: Sequence[Work]) -> dict[Slot, Operation]:
+    """What a range's duplicates will turn out to be, in bulk. Each is still confirmed under its lock."""
+    if len(works) > 1:
+        # The slots wait for a ledger that is away.
+        with suppress(LedgerUnreachable, sa.exc.DBAPIError), engine.session() as session:
+            return history.head_operations(session, (work.slot for work in works))
+    return {}

@@ -8,8 +8,10 @@ from typing import Any
 from kfm_dagster.engine.step import Step
 from kfm_dagster.governance.mask import H3Mask
 from kfm_dagster.governance.policy import Governance
+from kfm_dagster.governance.verifier import areas_digest
 from kfm_dagster.model.gate import Gate
 from kfm_dagster.model.journal import Run
+from kfm_dagster.model.keys import config_digests
 from kfm_dagster.model.labels import Protection
 from kfm_dagster.model.records import (
     About,
@@ -19,13 +21,17 @@ from kfm_dagster.model.records import (
     MaskSettings,
     Operation,
     Publication,
+    Recipe,
+    Revision,
     Slot,
     Verdict,
 )
 from kfm_dagster.model.retries import Retry
+from kfm_dagster.model.state import SlotState
 from kfm_dagster.sources.base import SourceKind
 
 DEFAULT_VERSION = "v1.0.0"
+_SETTINGS = TIME_WINDOWS, CHECK_SPECS = ("kfm/time_windows", "kfm/check_specs")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +47,10 @@ class Definition:
     dataset_version: str = DEFAULT_VERSION
     description: str = ""
     find_code_version: Callable[[], str] = str
+    find_code_parts: Callable[[], Mapping[str, str]] = dict
     find_declared_upstream: Callable[[], Protection] = Protection
+    # What else in the declaration changes the body's work, under the names in `_SETTINGS`.
+    settings: Mapping[str, Any] = field(default_factory=dict)
     source: SourceKind | None = None
     gates: Sequence[Gate] = ()
     governance: Governance | None = None
@@ -54,6 +63,10 @@ class Definition:
     @cached_property
     def code_version(self) -> str:
         return self.find_code_version()
+
+    @cached_property
+    def code_parts(self) -> Mapping[str, str]:
+        return self.find_code_parts()
 
     @cached_property
     def declared_upstream(self) -> Protection:
@@ -76,7 +89,34 @@ class Definition:
         """Changes whenever the protected areas do."""
         if not self.governance or self.governance.protected_areas is None:
             return None
-        return next(gate for gate in self.all_gates if gate.name == "locations").fingerprint()
+        return areas_digest(self.mask_settings, self.governance.protected_areas)
+
+    def is_volatile(self, upstreams: Sequence["Upstream"]) -> bool:
+        if self.plain or self.volatile is not None:
+            return self.plain or bool(self.volatile)
+        unversioned = any(not each.in_ledger and each.version is None for each in upstreams)
+        return unversioned or (self.source is None and not upstreams)
+
+    def recipe(
+        self,
+        slot: Slot,
+        state: SlotState,
+        config: Mapping[str, str],
+        source: Revision | None,
+        inputs: Sequence[Input],
+    ) -> Recipe:
+        """`config` has a digest for each field. Settings among them, from an earlier recipe, give way."""
+        given = {name: each for name, each in config.items() if name not in _SETTINGS}
+        return Recipe(
+            slot=slot,
+            dataset_version=self.dataset_version,
+            code_version=self.code_version,
+            config={**given, **config_digests(self.settings)},
+            source=source,
+            mask=self.mask_settings,
+            invalidations=state.invalidations,
+            inputs=tuple(inputs),
+        )
 
     @property
     def protection(self) -> Protection:

@@ -19,7 +19,7 @@ class FunctionGate:
     function: Callable[[Any], Any]
 
     def fingerprint(self) -> str:
-        from kfm_dagster.model.code_version import code_version
+        from kfm_dagster.versioning import code_version
 
         return code_version(self.function)
 

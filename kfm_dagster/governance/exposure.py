@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 
 from kfm_dagster.gates.area import shape
-from kfm_dagster.governance.sightings import FINEST, h3, in_columns, in_labels, is_centre, shapely, sightings
+from kfm_dagster.governance.positions import FINEST, h3, in_columns, in_labels, is_centre, positions, shapely
 from kfm_dagster.model.records import MaskSettings, Verdict
 from kfm_dagster.store.tables import as_pandas
 
 
 def exposure(value: Any, mask: MaskSettings | None, protected_areas: Any, sovereign: bool) -> Verdict:
-    problems = list(_mask_faults(value, mask)) if mask else []
+    problems = list(_mask_problems(value, mask)) if mask else []
     if not problems and (protected_areas is not None or not mask):
         area = None if protected_areas is None else shape(protected_areas)
         problems = list(_unmasked(value, area, sovereign and not mask))
@@ -24,17 +24,17 @@ def exposure(value: Any, mask: MaskSettings | None, protected_areas: Any, sovere
 def _unmasked(value: Any, area: Any, sovereign: bool) -> Iterator[str]:
     inside: set[bytes] = set()
     exact: set[bytes] = set()
-    for sighting in sightings(value):
-        if sighting.shapes is None:
+    for found in positions(value):
+        if found.shapes is None:
             yield (
                 "the value has a part that cannot be inspected for locations, such as an opaque file, "
                 "a geometry with no CRS, half a position or projected coordinates"
             )
             return
         if area is not None:
-            inside.update(_exact(_inside(area, sighting.shapes)))
-        if sovereign and sighting.certain:
-            exact.update(_exact(sighting.shapes))
+            inside.update(_exact(_inside(area, found.shapes)))
+        if sovereign and found.certain:
+            exact.update(_exact(found.shapes))
     if inside:
         yield f"{len(inside)} unmasked positions lie in a protected area"
     if exact:
@@ -56,7 +56,7 @@ def _exact(shapes: Any) -> Iterator[bytes]:
             yield each.wkb
 
 
-def _mask_faults(value: Any, mask: MaskSettings) -> Iterator[str]:
+def _mask_problems(value: Any, mask: MaskSettings) -> Iterator[str]:
     frame = as_pandas(value)
     if frame is None or "h3_cell" not in frame.columns or not frame.columns.is_unique:
         yield "the value is not a masked table"

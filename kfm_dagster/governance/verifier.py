@@ -1,12 +1,18 @@
 """The last look at locations before they become public. It shares no code with the mask."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from kfm_dagster.gates.area import outlines
 from kfm_dagster.model.gate import Candidate
-from kfm_dagster.model.keys import digest
+from kfm_dagster.model.keys import digest, mask_form
 from kfm_dagster.model.records import MaskSettings, Verdict
+
+
+def areas_digest(mask: MaskSettings | None, protected_areas: Any) -> str:
+    """What a public version was checked against. Publications store it, so its form may never change."""
+    areas = None if protected_areas is None else outlines(protected_areas)
+    return digest(["locations", mask_form(mask) if mask else None, areas])
 
 
 @dataclass(frozen=True)
@@ -16,8 +22,7 @@ class Locations:
     name: str = "locations"
 
     def fingerprint(self) -> str:
-        areas = None if self.protected_areas is None else outlines(self.protected_areas)
-        return digest(["locations", asdict(self.mask) if self.mask else None, areas])
+        return areas_digest(self.mask, self.protected_areas)
 
     def check(self, candidate: Candidate) -> Verdict:
         if not candidate.public:

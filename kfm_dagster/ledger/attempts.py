@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from kfm_dagster.ledger.schema import at_slot, attempts, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.ledger.slots import named
-from kfm_dagster.model.records import Attempt, Outcome, Slot
+from kfm_dagster.model.records import Attempt, Slot
 from kfm_dagster.model.text import from_text, to_text
 
 _ADD = attempts.insert().inline()
@@ -45,18 +45,11 @@ def recent(session: Session, slot: Slot, most: int) -> list[Attempt]:
     return list(_read(session, query.params(named(slot))))
 
 
-def latest(session: Session, dataset: str, *, triggered: bool = False) -> dict[Slot, Attempt]:
-    """The latest attempt at each of the dataset's slots, or the latest that has a trigger."""
-    newest = _NEWEST.where(_OTHER.c.record.contains('"trigger":"')) if triggered else _NEWEST
+def latest(session: Session, dataset: str, *, replays: bool = True) -> dict[Slot, Attempt]:
+    """The latest attempt at each of the dataset's slots."""
+    newest = _NEWEST if replays else _NEWEST.where(~_OTHER.c.record.contains('"replay":true'))
     ids = sa.select(newest.scalar_subquery()).select_from(slots).where(slots.c.dataset == dataset)
     return {each.slot: each for each in _read(session, _RECORDS.where(attempts.c.id.in_(ids)))}
-
-
-def troubled(session: Session) -> list[Attempt]:
-    """The latest attempt at each slot, where that failed its step."""
-    ids = sa.select(_NEWEST.scalar_subquery()).select_from(slots)
-    failing = attempts.c.outcome.in_([each.value for each in Outcome if not each.ok])
-    return list(_read(session, _RECORDS.where(attempts.c.id.in_(ids), failing)))
 
 
 def of_run(session: Session, run_id: str) -> list[Attempt]:

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from kfm_dagster.ledger.dialect import Dialect
+from kfm_dagster.ledger import rights
 from kfm_dagster.ledger.schema import REVISION, VERSION_TABLE
-from kfm_dagster.ledger.session import Session
+from kfm_dagster.ledger.session import Dialect, Session
 from kfm_dagster.model.errors import LedgerError, TransientError, UsageError
 
 _MOST_OPEN = 4
@@ -64,7 +64,8 @@ class Database:
             )
         config = Config(attributes={"connection": session.connection})
         config.set_main_option("script_location", "kfm_dagster.ledger:migrations")
-        command.upgrade(config, "head")
+        with rights.passed_on(session):
+            command.upgrade(config, "head")
 
 
 def open_database(url: str) -> Database:
@@ -80,6 +81,19 @@ def open_database(url: str) -> Database:
         for old in [each for each in _open if each[0] == key[0]][:-_MOST_OPEN]:
             _open.pop(old).dialect.engine.dispose()
         return database
+
+
+def database_exists(url: str) -> bool:
+    """Whether there is a ledger at `url`. Asking makes none."""
+    if is_embedded(url):
+        return Path(_parse(url).database or "").exists()
+    if (os.getpid(), url) in _open:
+        return True
+    database = Database(url, upgrade=False)
+    try:
+        return database.revision() is not None
+    finally:
+        database.dialect.engine.dispose()
 
 
 def safe_url(url: str) -> str:

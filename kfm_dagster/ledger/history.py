@@ -1,32 +1,24 @@
 """Reading operations and publications."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from datetime import datetime
-from itertools import groupby
 
 import sqlalchemy as sa
 
 from kfm_dagster.ledger.schema import at_slot, operations, publications, slots
 from kfm_dagster.ledger.session import Session
-from kfm_dagster.ledger.slots import named
+from kfm_dagster.ledger.slots import named, rows_of
 from kfm_dagster.model.labels import Protection, combined
 from kfm_dagster.model.records import Operation, Publication, Slot
 from kfm_dagster.model.text import from_text
 
-# Well under each database's limit on parameters.
-_CHUNK = 500
+_PUBLICATIONS = sa.select(publications.c.record)
 _OPERATION = sa.select(operations.c.record).where(operations.c.key == sa.bindparam("key"))
-_OF_SLOT = sa.select(publications.c.record).where(at_slot(publications))
-_LATEST = (
-    sa.select(publications.c.record)
-    .join(
-        slots,
-        sa.and_(*(slots.c[name] == publications.c[name] for name in ("dataset", "partition", "sequence"))),
-    )
-    .where(slots.c.dataset == sa.bindparam("d"))
+_OF_SLOT = _PUBLICATIONS.where(at_slot(publications))
+_LATEST = _PUBLICATIONS.join(
+    slots, sa.and_(*(slots.c[name] == publications.c[name] for name in ("dataset", "partition", "sequence")))
 )
-_SOME_LATEST = _LATEST.where(slots.c.partition.in_(sa.bindparam("partitions", expanding=True)))
-_SOME_HEADS = _SOME_LATEST.join(operations, operations.c.key == publications.c.key).with_only_columns(
+_HEADS = _LATEST.join(operations, operations.c.key == publications.c.key).with_only_columns(
     operations.c.record
 )
 
@@ -38,24 +30,16 @@ def operation(session: Session, key: str | None) -> Operation | None:
 
 def latest(session: Session, wanted: Iterable[Slot]) -> dict[Slot, Publication]:
     """Each slot's latest publication, which may have taken its head away. Slots with none are left out."""
-    return {each.slot: each for some in _in_chunks(wanted) for each in _read(session, _SOME_LATEST, some)}
+    return {slot: from_text(Publication, text) for slot, text in rows_of(session, _LATEST, slots, wanted)}
 
 
 def head_operations(session: Session, wanted: Iterable[Slot]) -> dict[Slot, Operation]:
     """The operation behind each slot's head. Slots with no head are left out."""
-    texts = (text for some in _in_chunks(wanted) for text in session.execute(_SOME_HEADS, some).scalars())
-    return {each.recipe.slot: each for each in (from_text(Operation, text) for text in texts)}
-
-
-def _in_chunks(wanted: Iterable[Slot]) -> Iterator[dict[str, object]]:
-    for dataset, group in groupby(sorted(set(wanted)), key=lambda slot: slot.dataset):
-        keys = [slot.partition for slot in group]
-        for start in range(0, len(keys), _CHUNK):
-            yield {"d": dataset, "partitions": keys[start : start + _CHUNK]}
+    return {slot: from_text(Operation, text) for slot, text in rows_of(session, _HEADS, slots, wanted)}
 
 
 def latest_of_dataset(session: Session, dataset: str) -> dict[Slot, Publication]:
-    return {each.slot: each for each in _read(session, _LATEST, {"d": dataset})}
+    return {each.slot: each for each in _read(session, _LATEST.where(slots.c.dataset == dataset), None)}
 
 
 def of_slot(session: Session, slot: Slot, after: int = 0) -> list[Publication]:

@@ -109,3 +109,11 @@ def endings(session: Session, slot: Slot) -> Iterator[tuple[datetime, Settled]]:
 
 def is_empty(session: Session) -> bool:
     return session.execute(sa.select(journal.c.position).limit(1)).first() is None
+
+
+def recent_decisions(session: Session, most: int) -> list[tuple[Slot, Decided]]:
+    """The latest governance events, newest first."""
+    query = sa.select(journal.c.record).where(journal.c.kind == "decided")
+    texts = session.execute(query.order_by(journal.c.at.desc(), journal.c.position.desc()).limit(most))
+    entries = [Sealed.parse(text).entry for text in texts.scalars()]
+    return [(each.slot, each.event) for each in entries if isinstance(each.event, Decided)]

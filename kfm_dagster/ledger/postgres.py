@@ -7,7 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from kfm_dagster.ledger.dialect import Release
+from kfm_dagster.ledger.session import Release
 from kfm_dagster.model.errors import LedgerError
 
 # A vanished host's locks are freed within about a minute, rather than the system's two hours.
@@ -55,12 +55,21 @@ class Postgres:
             )
 
     @contextmanager
-    def transaction(self, connection: sa.Connection) -> Iterator[None]:
-        connection.exec_driver_sql(_BEGIN)
+    def transaction(self, connection: sa.Connection, exclusive: bool) -> Iterator[None]:
+        # Advisory locks are granted in order. On a row, new readers would overtake a waiting writer for ever.
+        lock = (
+            f"pg_advisory_xact_lock{'' if exclusive else '_shared'}({_number('the order of transactions')})"
+        )
+        try:
+            connection.exec_driver_sql(f"{_BEGIN}; SELECT {lock}")
+        except BaseException:
+            if not connection.invalidated:
+                connection.exec_driver_sql("ROLLBACK")
+            raise
         yield
 
     def try_lock(self, connection: sa.Connection, name: str) -> Release | None:
-        number = int.from_bytes(hashlib.sha256(f"kfm:{name}".encode()).digest()[:8], signed=True)
+        number = _number(name)
         if not connection.exec_driver_sql(f"SELECT pg_try_advisory_lock({number})").scalar():
             return None
 
@@ -77,6 +86,10 @@ class Postgres:
 
     def replaced(self) -> bool:
         return False
+
+
+def _number(name: str) -> int:
+    return int.from_bytes(hashlib.sha256(f"kfm:{name}".encode()).digest()[:8], signed=True)
 
 
 def _backend(driver: Any) -> int:

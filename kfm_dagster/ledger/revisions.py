@@ -8,8 +8,8 @@ import sqlalchemy as sa
 from kfm_dagster.ledger.schema import at_slot, revisions
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.ledger.slots import named
+from kfm_dagster.model.keys import of_envelope, revision_id
 from kfm_dagster.model.records import Envelope, Revision, Slot
-from kfm_dagster.model.revisions import of_envelope, revision_id
 from kfm_dagster.model.text import from_text, to_text
 
 _INSERT = (

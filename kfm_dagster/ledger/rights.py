@@ -1,9 +1,23 @@
 """What a Postgres user needs to work on the ledger."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import sqlalchemy as sa
 
-from kfm_dagster.ledger.schema import VERSION_TABLE, journal, operations, publications
+from kfm_dagster.ledger.schema import VERSION_TABLE, journal, operations, outbox, publications
 from kfm_dagster.ledger.session import Session
+
+# Our tables and sequences. The append-only ones are those with a trigger. Postgres quotes the names.
+_RELATIONS = sa.text(
+    "SELECT oid::regclass::text, relkind, "
+    "EXISTS (SELECT FROM pg_trigger WHERE tgrelid = pg_class.oid AND NOT tgisinternal) FROM pg_class "
+    "WHERE starts_with(relname, 'kfm_') AND relkind IN ('r', 'S') AND pg_table_is_visible(oid)"
+)
+_GRANTS = sa.text(
+    "SELECT relname, privilege_type, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END "
+    "FROM pg_class, aclexplode(relacl) WHERE starts_with(relname, 'kfm_') AND pg_table_is_visible(oid)"
+)
 
 
 def lacking(session: Session) -> list[str]:
@@ -29,3 +43,20 @@ def lacking(session: Session) -> list[str]:
         for right in wanted
         if not session.execute(sa.select(sa.func.has_table_privilege(name, right))).scalar()
     ]
+
+
+@contextmanager
+def passed_on(session: Session) -> Iterator[None]:
+    """Give the tables that are made inside this the grants that the ledger's other tables have."""
+    if session.connection.dialect.name != "postgresql":
+        yield
+        return
+    before = set(session.execute(_RELATIONS).scalars())
+    yield
+    grants = session.execute(_GRANTS).all()
+    for name, kind, append_only in session.execute(_RELATIONS).all():
+        like = journal.name if append_only else outbox.name
+        for table, right, role in grants if name not in before else ():
+            if table == like and (kind == "r" or right == "INSERT"):
+                what = f"{right} ON TABLE" if kind == "r" else "USAGE ON SEQUENCE"
+                session.connection.exec_driver_sql(f"GRANT {what} {name} TO {role}".replace("%", "%%"))

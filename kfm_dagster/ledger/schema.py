@@ -111,7 +111,7 @@ breakers = sa.Table(
 )
 
 # Queue messages that could not be understood.
-set_aside = sa.Table(
+dead_letters = sa.Table(
     "kfm_set_aside",
     metadata,
     sa.Column("id", sa.Text, primary_key=True),

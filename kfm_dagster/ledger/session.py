@@ -1,14 +1,30 @@
 """One connection to the ledger, with its locks and transactions."""
 
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from typing import Any, Protocol
 
 import sqlalchemy as sa
 
-from kfm_dagster.ledger.dialect import Dialect
 from kfm_dagster.model.errors import LockBusy, LockLost, UsageError
+
+Release = Callable[[], None]
+
+
+class Dialect(Protocol):
+    """What differs between the databases. Connections run in autocommit, and do not wait for the disk."""
+
+    engine: sa.Engine
+
+    def transaction(self, connection: sa.Connection, exclusive: bool) -> AbstractContextManager[None]:
+        """Open a durable write transaction, which the caller ends with COMMIT or ROLLBACK."""
+
+    def try_lock(self, connection: sa.Connection, name: str) -> Release | None:
+        """Take a lock that the holder's death frees, or return None at once if it is taken."""
+
+    def replaced(self) -> bool:
+        """Whether the database that the connections point at is no longer the one at this URL."""
 
 
 class Session:
@@ -17,6 +33,8 @@ class Session:
     def __init__(self, dialect: Dialect, connection: sa.Connection) -> None:
         self._dialect = dialect
         self.connection = connection
+        # Whether the open transaction is exclusive, or None if there is none.
+        self._exclusive: bool | None = None
 
     def execute(self, statement: sa.Executable, parameters: Any = None) -> sa.CursorResult[*tuple[Any, ...]]:
         self._check_connected()
@@ -34,18 +52,34 @@ class Session:
             raise LockLost("The connection to the ledger was lost, and its locks with it.")
 
     @contextmanager
-    def transaction(self) -> Iterator[None]:
-        """All or nothing, and on disk when it ends. A write outside one may be lost in a power cut."""
+    def transaction(self, *, exclusive: bool = False) -> Iterator[None]:
+        """All or nothing, and on disk when it ends. A write outside one may be lost in a power cut.
+
+        An `exclusive` one waits for those that are open, and all later ones wait for it. Inside another
+        transaction, this joins that one.
+        """
         self._check_connected()
-        with self._dialect.transaction(self.connection):
-            try:
+        if self._exclusive is not None:
+            assert self._exclusive or not exclusive
+            yield
+            return
+        try:
+            self._exclusive = exclusive
+            with self._dialect.transaction(self.connection, exclusive), self._ended():
                 yield
-                self.connection.exec_driver_sql("COMMIT")
-            except BaseException:
-                if not self.connection.invalidated:
-                    with suppress(sa.exc.SQLAlchemyError):
-                        self.connection.exec_driver_sql("ROLLBACK")
-                raise
+        finally:
+            self._exclusive = None
+
+    @contextmanager
+    def _ended(self) -> Iterator[None]:
+        try:
+            yield
+            self.connection.exec_driver_sql("COMMIT")
+        except BaseException:
+            if not self.connection.invalidated:
+                with suppress(sa.exc.SQLAlchemyError):
+                    self.connection.exec_driver_sql("ROLLBACK")
+            raise
 
     @contextmanager
     def lent(self) -> Iterator[sa.Connection]:

@@ -1,5 +1,9 @@
 """Slots: their state and their fencing numbers."""
 
+from collections.abc import Iterable, Iterator
+from functools import cache
+from itertools import groupby
+
 import sqlalchemy as sa
 
 from kfm_dagster.ledger.schema import at_slot, slots
@@ -10,8 +14,11 @@ from kfm_dagster.model.records import Slot
 from kfm_dagster.model.state import SlotState
 from kfm_dagster.model.text import from_text
 
-_STATE = sa.select(slots.c.record).where(at_slot(slots))
-_SHARE = _STATE.with_for_update(read=True)
+# Well under each database's limit on parameters.
+_MOST_NAMED = 500
+
+_STATES = sa.select(slots.c.record)
+_STATE = _STATES.where(at_slot(slots))
 _OWN = sa.select(slots.c.fence, slots.c.record).where(at_slot(slots)).with_for_update()
 # Both databases spell this alike. It makes the row if need be, and on Postgres locks it.
 _TAKE = sa.text(
@@ -24,6 +31,31 @@ _TAKE = sa.text(
 def named(slot: Slot) -> dict[str, str]:
     """The parameters that `at_slot` takes."""
     return {"d": slot.dataset, "p": slot.partition}
+
+
+def rows_of(
+    session: Session, query: sa.Select[str], table: sa.Table, wanted: Iterable[Slot]
+) -> Iterator[tuple[Slot, str]]:
+    """The query's rows for these slots of the table, with one statement for each dataset."""
+    whole, some = _narrowed(query, table)
+    for dataset, group in groupby(sorted(set(wanted)), key=lambda slot: slot.dataset):
+        asked = {slot.partition: slot for slot in group}
+        if len(asked) > _MOST_NAMED:
+            rows = session.execute(whole, {"d": dataset})
+        else:
+            rows = session.execute(some, {"d": dataset, "partitions": list(asked)})
+        yield from ((asked[partition], text) for text, partition in rows.all() if partition in asked)
+
+
+@cache
+def _narrowed(query: sa.Select[str], table: sa.Table) -> tuple[sa.Executable, sa.Executable]:
+    whole = query.add_columns(table.c.partition).where(table.c.dataset == sa.bindparam("d"))
+    return whole, whole.where(table.c.partition.in_(sa.bindparam("partitions", expanding=True)))
+
+
+def states_of(session: Session, wanted: Iterable[Slot]) -> dict[Slot, SlotState]:
+    """Slots that have never been tried are left out."""
+    return {slot: from_text(SlotState, text) for slot, text in rows_of(session, _STATES, slots, wanted)}
 
 
 def state(session: Session, slot: Slot) -> SlotState:
@@ -75,6 +107,11 @@ def for_update(session: Session, slot: Slot, fence: int | None = None) -> SlotSt
 
 
 def controls(session: Session) -> SlotState:
-    """The freezes, purges and overrides in force. Inside a transaction, they stay so until it ends."""
-    text = session.execute(_SHARE, named(CONTROLS)).scalar()
-    return from_text(SlotState, text) if text else for_update(session, CONTROLS)
+    """The freezes, purges and overrides in force. Only an exclusive transaction changes them."""
+    return state(session, CONTROLS)
+
+
+def last_changes(session: Session) -> dict[Slot, float]:
+    """Every slot whose head is public, with the time of its last journal entry."""
+    query = sa.select(slots.c.dataset, slots.c.partition, slots.c.changed_at).where(slots.c.public == 1)
+    return {Slot(dataset, partition): at for dataset, partition, at in session.execute(query).all()}

@@ -1,18 +1,19 @@
 """The embedded ledger: SQLite in WAL mode, with lock files beside it."""
 
-import fcntl
 import hashlib
 import os
 import sqlite3
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 import sqlalchemy as sa
-from filelock import FileLock
+from filelock import FileLock, lock_descriptor, unlock_descriptor
 
-from kfm_dagster.ledger.dialect import Release
+from kfm_dagster.ledger.session import Release
+from kfm_dagster.model.errors import LockBusy
 
 _BUSY_SECONDS = 60
 # The descriptors of the lock files that this process holds, each with a token of its holder's.
@@ -46,20 +47,38 @@ class SQLite:
         return connection
 
     @contextmanager
-    def transaction(self, connection: sa.Connection) -> Iterator[None]:
+    def transaction(self, connection: sa.Connection, exclusive: bool) -> Iterator[None]:
         driver = connection.connection.dbapi_connection
         assert isinstance(driver, sqlite3.Connection)
         driver.execute("PRAGMA synchronous=FULL")
         try:
-            # A read that is upgraded to a write fails at once if another writer came between.
-            connection.exec_driver_sql("BEGIN IMMEDIATE")
+            self._begin(connection, exclusive)
             yield
         finally:
             with suppress(sqlite3.Error):
                 driver.execute("PRAGMA synchronous=NORMAL")
 
+    def _begin(self, connection: sa.Connection, exclusive: bool) -> None:
+        """SQLite has one writer and no queue, so all others give way while an exclusive one waits."""
+        deadline = time.monotonic() + _BUSY_SECONDS
+        while time.monotonic() < deadline:
+            if not exclusive:
+                # A read that is upgraded to a write fails at once if another writer came between.
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            if release := self.try_lock(connection, "the order of transactions"):
+                try:
+                    if exclusive:
+                        connection.exec_driver_sql("BEGIN IMMEDIATE")
+                finally:
+                    release()
+                return
+            if not exclusive:
+                connection.exec_driver_sql("ROLLBACK")
+            time.sleep(0.01)
+        raise LockBusy(f"A decision has kept the ledger busy for {_BUSY_SECONDS} s. Try again.")
+
     def try_lock(self, connection: sa.Connection, name: str) -> Release | None:
-        # A FileLock costs a fifth of a duplicate's whole time.
+        # A whole FileLock costs a fifth of a duplicate's time.
         path = self._locks / hashlib.sha256(name.encode()).hexdigest()[:32]
         try:
             descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, 0o666)
@@ -67,9 +86,7 @@ class SQLite:
             self._locks.mkdir(exist_ok=True)
             descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, 0o666)
         _held[descriptor] = token = object()
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not lock_descriptor(descriptor, blocking=False):
             _release(descriptor, token)
             return None
         return partial(_release, descriptor, token)
@@ -84,7 +101,7 @@ class SQLite:
 def _release(descriptor: int, token: object) -> None:
     if _held.get(descriptor) is token:
         del _held[descriptor]
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
+        unlock_descriptor(descriptor)
         os.close(descriptor)
 
 

@@ -6,7 +6,7 @@ class KfmError(Exception):
 
 
 class TransientError(KfmError):
-    """Raise this from a body or a sink for a fault that passes by itself, so that it is retried."""
+    """Raise this from a body or a sink for an error that will go away, so that it is retried."""
 
     def __init__(self, message: str = "", *, retry_after: float | None = None) -> None:
         super().__init__(message)
@@ -39,6 +39,10 @@ class ArtifactDamaged(KfmError):
 
 class SourceError(KfmError):
     """A source file cannot be chosen or read."""
+
+
+class NoSource(SourceError):
+    """No file or envelope has arrived for the slot yet."""
 
 
 class SourceGone(SourceError):
@@ -87,6 +91,9 @@ class Refused(KfmError):
 
 def describe(error: BaseException) -> str:
     """What may be recorded of an error. Other people's messages can quote data or credentials."""
-    if isinstance(error, KfmError) and type(error).__module__.startswith("kfm_dagster."):
-        return str(error) if type(error) is not TransientError else "TransientError was raised."
-    return f"{type(error).__name__} was raised."
+    return str(error) if is_quotable(error) else f"{type(error).__name__} was raised."
+
+
+def is_quotable(error: BaseException) -> bool:
+    ours = isinstance(error, KfmError) and type(error).__module__.startswith("kfm_dagster.")
+    return ours and type(error) is not TransientError

@@ -26,12 +26,16 @@ class Run:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Waiting:
-    """A result that was rejected or is held. Its operation is not in the ledger, so its key is still free."""
+    """A result that was rejected or is held. Its operation is not in the ledger, so its key is still free.
+
+    `grounds` are the codes of its holds. Format 1 has none, and gives them in the checks.
+    """
 
     outcome: Outcome
     operation: Operation
     protection: Protection
     checks: tuple[Check, ...]
+    grounds: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -108,8 +112,8 @@ class Decided:
 
     `subject` is what it applies to, beyond the entry's slot: a checksum (approve, reject, rollback, purge),
     a dataset (freeze; None for all), a pipeline (override), a revision's id (withdraw) or the run that
-    forced an invalidation. `grounds` are the holds that an approval lifts. `target` is the slot that a
-    decision was asked for, where that is not the entry's own.
+    forced an invalidation. `grounds` are the codes of the holds that an approval lifts. `target` is the
+    slot that a decision was asked for, where that is not the entry's own.
     """
 
     kind: Literal["decided"] = "decided"
@@ -137,7 +141,10 @@ Event = Began | Settled | Decided | Received
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Entry:
-    """An event at its place in a slot's chain. Positions start at 1, where `previous` is empty."""
+    """An event at its place in a slot's chain. Positions start at 1, where `previous` is empty.
+
+    Entries with the same `group` moved several heads as one, and are mirrored as one.
+    """
 
     format: Literal[1] = 1
     slot: Slot
@@ -145,6 +152,7 @@ class Entry:
     previous: str
     at: datetime
     pipeline: str
+    group: str | None = None
     event: Annotated[Event, Discriminator("kind")]
 
 

@@ -1,9 +1,9 @@
-"""The event key and the operation key. Both are stored data: their bytes may never change."""
+"""Keys, and the digests of masks and revisions. They are stored data: their bytes may never change."""
 
 import hashlib
 import re
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import replace
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -15,7 +15,7 @@ from uuid import UUID
 import rfc8785
 
 from kfm_dagster.model.errors import NotCanonical, UsageError
-from kfm_dagster.model.records import Input, Recipe, Slot
+from kfm_dagster.model.records import Envelope, Input, MaskSettings, Recipe, Revision, Slot
 
 MAX_DEPTH = 64
 
@@ -121,19 +121,40 @@ def operation_key(recipe: Recipe) -> str:
         "config": dict(recipe.config),
         "parameters": digest(recipe.parameters, "parameters") if recipe.parameters else None,
         "source": snapshot.checksum if snapshot else None,
-        "mask": digest(asdict(recipe.mask)) if recipe.mask else None,
+        "mask": digest(mask_form(recipe.mask)) if recipe.mask else None,
         "invalidations": recipe.invalidations,
-        "inputs": sorted([*_place(each), *_content(each)] for each in recipe.inputs),
+        "inputs": sorted([*input_place(each), *input_content(each)] for each in recipe.inputs),
         "result": recipe.result,
     }
     return "sha256:" + hashlib.sha256(rfc8785.dumps(parts)).hexdigest()
 
 
-def _place(read: Input) -> tuple[str, str, str]:
+def recipe_key(recipe: Recipe) -> str:
+    """The operation key before a volatile result enters it."""
+    return operation_key(replace(recipe, result=None))
+
+
+def config_digests(config: Mapping[str, Any]) -> dict[str, str]:
+    return {name: digest(value, f"config.{name}") for name, value in config.items()}
+
+
+def mask_form(mask: MaskSettings) -> dict[str, Any]:
+    """A mask as it enters a digest. A setting that is added later may appear only when it is used."""
+    return {
+        "resolution": mask.resolution,
+        "latitude": mask.latitude,
+        "longitude": mask.longitude,
+        "keep": mask.keep,
+        "min_count": mask.min_count,
+        "bounds": mask.bounds,
+    }
+
+
+def input_place(read: Input) -> tuple[str, str, str]:
     return read.argument, read.slot.dataset, read.slot.partition
 
 
-def _content(read: Input) -> tuple[str, str]:
+def input_content(read: Input) -> tuple[str, str]:
     # The codec counts because the bytes `1` and the number 1 share a checksum.
     return read.effect or read.version or "absent", read.artifact.codec if read.artifact else ""
 
@@ -143,34 +164,12 @@ def seed(slot: Slot) -> int:
     return int(digest([slot.dataset, slot.partition])[-8:], 16)
 
 
-def changes(old: Recipe, new: Recipe) -> tuple[str, ...]:
-    """The parts in which two recipes differ, in words. Config and parameters are named, never quoted."""
-    found = []
-    if old.source_uri != new.source_uri:
-        found.append(f"the source is now {new.source_uri or 'none'}")
-    elif old.source and new.source and old.source.snapshot != new.source.snapshot:
-        found.append(f"the content of {new.source_uri} changed")
-    if old.version != new.version or old.dataset_version != new.dataset_version:
-        found.append(f"the version is now {new.version}")
-    if old.code_version != new.code_version:
-        found.append("the code changed")
-    found += [f"config {name} changed" for name in _differing(old.config, new.config)]
-    found += [f"parameter {name} changed" for name in _differing(old.parameters, new.parameters)]
-    if old.mask != new.mask:
-        found.append("the mask changed")
-    if old.invalidations != new.invalidations:
-        found.append("the slot was invalidated")
-    before, after = ({_place(each): _content(each) for each in recipe.inputs} for recipe in (old, new))
-    moved = sorted({Slot(*place[1:]) for place in before | after if before.get(place) != after.get(place)})
-    found += [f"input {slot} changed" for slot in moved[:5]]
-    if len(moved) > 5:
-        found.append(f"{len(moved) - 5} more inputs changed")
-    return tuple(found)
+def revision_id(revision: Revision) -> str:
+    """Equal for two listings of one file, and for two envelopes that ask for the same work."""
+    parameters = revision.envelope.parameters if revision.envelope else None
+    parts = [revision.slot.dataset, revision.slot.partition, revision.uri, revision.revision, parameters]
+    return digest(parts).removeprefix("sha256:")[:24]
 
 
-def _differing(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    return [
-        name
-        for name in sorted({*old, *new})
-        if name not in old or name not in new or digest(old[name]) != digest(new[name])
-    ]
+def of_envelope(slot: Slot, envelope: Envelope) -> Revision:
+    return Revision(slot=slot, uri=envelope.source_uri, revision=envelope.version, envelope=envelope)

@@ -1,4 +1,4 @@
-"""Naming things: slots in paths and object keys, and counts in messages."""
+"""Naming things: slots in paths and object keys, and counts and times in messages."""
 
 import hashlib
 import re
@@ -23,3 +23,10 @@ def slot_path(slot: Slot) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.1f}".removesuffix(".0") + f" {unit}"
+    return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds:.2f} s"

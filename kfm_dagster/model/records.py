@@ -93,7 +93,8 @@ class Revision:
     """A source file that was seen, or named by an envelope.
 
     `stamp` is what the file's metadata said. On a revision with a `snapshot`, an equal stamp proves that
-    the file still has the snapshot's bytes; it is None when nothing could prove that.
+    the file still has the snapshot's bytes; it is None when nothing could prove that. `validator` is what a
+    web server said of the file when it was last read, which shows a change but proves nothing.
     """
 
     slot: Slot
@@ -102,6 +103,7 @@ class Revision:
     envelope: Envelope | None = None
     stamp: str | None = None
     snapshot: Artifact | None = None
+    validator: str | None = None
 
     @property
     def care_label(self) -> Label | None:
@@ -225,7 +227,11 @@ class Emitted:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Operation:
-    """A key, and the artifact that it gave. `config` is what a replay needs, with no secret in it."""
+    """A key, and the artifact that it gave.
+
+    `config` is what a replay needs, with no secret in it. `code` has a short digest for each function and
+    constant behind the code version, so that a change can be named.
+    """
 
     key: str
     event_key: str
@@ -241,6 +247,7 @@ class Operation:
     emitted: tuple[Emitted, ...] = ()
     checks: tuple[Check, ...] = ()
     log_digest: str = ""
+    code: Mapping[str, str] = field(default_factory=dict)
     # False for a body that the orchestrator ran by itself, which we cannot run again.
     replayable: bool = True
 
@@ -284,10 +291,11 @@ class Publication:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Attempt:
-    """One try at a slot, whatever came of it. Telemetry, objectives and sensors read these.
+    """One try at a slot, whatever came of it. Telemetry, objectives and the planner read these.
 
-    `trigger` is a digest of all that the try could see without reading the source. `validated` is None
-    unless a gate really ran. `saved_seconds` is how long the body took that did not have to run.
+    `recipe_key` is the key before a volatile result entered it, and `config` is as in a recipe. `validated`
+    is None unless a gate really ran.
+    `saved_seconds` is how long the body took that did not have to run.
     """
 
     id: str
@@ -301,7 +309,8 @@ class Attempt:
     key: str | None = None
     event_key: str | None = None
     event_id: str | None = None
-    trigger: str | None = None
+    recipe_key: str | None = None
+    config: Mapping[str, str] | None = None
     checksum: str | None = None
     protection: Protection = field(default_factory=Protection)
     changes: tuple[str, ...] = ()
@@ -312,4 +321,8 @@ class Attempt:
     seconds: float = 0.0
     cpu_seconds: float = 0.0
     saved_seconds: float = 0.0
+    # The body ended well, and gave nothing to publish.
+    no_result: bool = False
+    # It failed with an error whose text is not on record, since that may quote data.
+    error_withheld: bool = False
     replay: bool = False

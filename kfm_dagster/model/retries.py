@@ -1,4 +1,4 @@
-"""Which faults pass by themselves, and how long to wait. Libraries are recognised without importing them."""
+"""Which errors are transient, and how long to wait. Libraries are recognised without importing them."""
 
 import errno
 import logging
@@ -8,10 +8,8 @@ import socket
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
-from email.utils import mktime_tz, parsedate_tz
 from typing import Any, TypeVar
 
-from kfm_dagster.model import clock
 from kfm_dagster.model.errors import KfmError, TransientError, UsageError
 
 T = TypeVar("T")
@@ -28,7 +26,7 @@ _AWS_CODES = {
 _SQL_STATES = {"40001", "40P01", "55P03", "53300", "57P01", "57P02", "57P03", "08000", "08003", "08006"}
 # The drivers give no code for these.
 _SQL_UNREACHABLE = ("connection refused", "could not translate host name", "timeout expired")
-_SQL_PASSING = (
+_SQL_TRANSIENT = (
     *("database is locked", "database table is locked", "server closed the connection", "too many clients"),
     *("connection already closed", "the connection is closed", "the connection is lost", "ssl syscall error"),
     *("connection has been closed unexpectedly", "the database system is", "connection timed out"),
@@ -38,7 +36,7 @@ _UNREACHABLE = {
     *("httpx.ConnectError", "httpx.ConnectTimeout", "aiohttp.ClientConnectorError"),
     *("aiohttp.ConnectionTimeoutError", "botocore.EndpointConnectionError", "botocore.ConnectTimeoutError"),
 }
-_PASSING = {
+_TRANSIENT = {
     *("builtins.ConnectionError", "builtins.TimeoutError", "http.IncompleteRead", "ssl.SSLEOFError"),
     *("requests.ConnectionError", "requests.Timeout", "requests.ChunkedEncodingError"),
     *("urllib3.TimeoutError", "urllib3.ProtocolError", "urllib.ContentTooShortError"),
@@ -109,7 +107,7 @@ class Retry:
                 return None
             answer = self.classify(each) if self.classify else None
             if answer is None:
-                answer = _passes(each)
+                answer = _is_transient(each)
             if answer is not None:
                 return None if answer is False else retry_after(each) if answer is True else float(answer)
         return None
@@ -130,19 +128,21 @@ def unreachable(error: BaseException) -> bool:
 
 def retry_after(error: BaseException) -> float:
     """The seconds that the error or its Retry-After header asks us to wait, or 0."""
-    asked = getattr(error, "retry_after", None)
-    if asked is None:
-        response = getattr(error, "response", error)
-        headers = getattr(response, "headers", None) or _aws(error, "ResponseMetadata").get("HTTPHeaders")
-        asked = (headers.get("Retry-After") or headers.get("retry-after")) if headers else None
+    import urllib3
+
+    response = getattr(error, "response", error)
+    headers = getattr(response, "headers", None) or _aws(error, "ResponseMetadata").get("HTTPHeaders") or {}
     try:
-        date = parsedate_tz(str(asked))
-        return max(0.0, mktime_tz(date) - clock.now().timestamp() if date else float(asked or 0))
-    except (TypeError, ValueError, OverflowError):
+        if (asked := getattr(error, "retry_after", None)) is not None:
+            return max(0.0, float(asked))
+        return urllib3.Retry().parse_retry_after(
+            headers.get("Retry-After") or headers.get("retry-after") or "0"
+        )
+    except (TypeError, ValueError, urllib3.exceptions.InvalidHeader):
         return 0.0
 
 
-def _passes(error: BaseException) -> bool | None:
+def _is_transient(error: BaseException) -> bool | None:
     """None if this link of the chain says nothing either way."""
     if isinstance(error, TransientError) or _aws(error, "Error").get("Code") in _AWS_CODES:
         return True
@@ -150,14 +150,14 @@ def _passes(error: BaseException) -> bool | None:
         return status in _STATUSES
     if _untrusted(error):
         return False
-    passing = (
-        _kinds(error) & _PASSING
+    transient = (
+        _kinds(error) & _TRANSIENT
         or unreachable(error)
         or getattr(error, "connection_invalidated", False)
         or (getattr(error, "pgcode", None) or getattr(error, "sqlstate", None)) in _SQL_STATES
-        or _database_says(error, _SQL_PASSING)
+        or _database_says(error, _SQL_TRANSIENT)
     )
-    return True if passing else None
+    return True if transient else None
 
 
 def http_status(error: BaseException) -> int | None:

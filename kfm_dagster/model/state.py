@@ -45,6 +45,12 @@ class SlotState:
     def sequence(self) -> int:
         return self.latest.sequence if self.latest else 0
 
+    @property
+    def undecided(self) -> Waiting | None:
+        """The held or rejected result, unless an operator has turned it down."""
+        waiting = self.waiting
+        return None if waiting and self.decisions("reject", waiting.operation.artifact.checksum) else waiting
+
     def decisions(self, action: Decision, *subjects: str | None) -> list[Decided]:
         """The standing decisions of one kind that apply to any of the subjects."""
         return [each for each in self.standing if each.action == action and each.subject in subjects]

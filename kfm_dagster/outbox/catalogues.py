@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from kfm_dagster.ledger import history, public_heads, slots
+from kfm_dagster.ledger import history, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.errors import ArtifactDamaged, LedgerError, MissingExtra
 from kfm_dagster.model.journal import CONTROLS, Decided, Entry, Sealed, Settled
@@ -48,7 +48,7 @@ class Catalogues:
     def follow(self, entries: Sequence[Sealed], session: Session, store: Store) -> None:
         # The ledger is read under this lock, so a slow writer cannot put back what was withdrawn meanwhile.
         with session.locked(["the catalogues"], _LOCK_WAIT):
-            before, changes = _read_index(store), public_heads.last_changes(session)
+            before, changes = _read_index(store), slots.last_changes(session)
             # The entries' own slots are always looked at, since an update of theirs may have been cut short.
             stale = {each.entry.slot for each in entries} | (before.keys() - changes.keys())
             stale |= {

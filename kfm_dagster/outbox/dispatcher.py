@@ -24,9 +24,9 @@ from kfm_dagster.model.errors import LockBusy, LockLost
 from kfm_dagster.model.journal import Sealed
 from kfm_dagster.model.records import Slot
 from kfm_dagster.model.retries import Retry
-from kfm_dagster.outbox.courier import BACKOFF, IN_THE_STORE, TRIPS_AT, Courier
 from kfm_dagster.outbox.mirror import MIRROR
 from kfm_dagster.outbox.receivers import PUBLIC_COPIES, Follower, Sink
+from kfm_dagster.outbox.sender import BACKOFF, IN_THE_STORE, TRIPS_AT, Sender
 from kfm_dagster.store.store import Store
 
 _SLOTS_AT_ONCE = 100
@@ -52,14 +52,14 @@ def dispatch(
     budget = math.inf if seconds is None else seconds
     policy = replace(BACKOFF, classify=retry.classify) if retry else BACKOFF
     now, deadline = clock.now().timestamp(), time.monotonic() + budget
-    near: list[Courier] = []
-    far: list[Courier] = []
+    near: list[Sender] = []
+    far: list[Sender] = []
     for receiver in receivers:
         own = [each for each in queues if each.sink == receiver.name]
         if due := {each.slot for each in own if (at := due_at(each, receiver)) is not None and at <= now}:
             local = receiver.name in IN_THE_STORE or getattr(receiver, "_local", False)
             finishes = local and (slots is not None or receiver.name == PUBLIC_COPIES)
-            courier = Courier(
+            sender = Sender(
                 receiver=receiver,
                 store=store,
                 retry=policy,
@@ -67,7 +67,7 @@ def dispatch(
                 due=due,
                 deadline=math.inf if finishes else deadline,
             )
-            (near if local else far).append(courier)
+            (near if local else far).append(sender)
     _serve(session, near, "the store", _SLOTS_AT_ONCE, deadline)
     _serve_apart(session, far, budget)
     return sum(each.delivered for each in (*near, *far))
@@ -89,17 +89,17 @@ def _follows(receiver: Sink | Follower) -> bool:
     return hasattr(receiver, "follow") and hasattr(receiver, "wants")
 
 
-def _serve(session: Session, couriers: Sequence[Courier], lane: str, at_once: int, deadline: float) -> None:
-    """Work through the couriers' slots, coming back to those that another dispatcher has."""
-    todo = sorted({slot for each in couriers for slot in each.due})
-    if any(each.breaker.failures >= TRIPS_AT for each in couriers):
+def _serve(session: Session, senders: Sequence[Sender], lane: str, at_once: int, deadline: float) -> None:
+    """Work through the senders' slots, coming back to those that another dispatcher has."""
+    todo = sorted({slot for each in senders for slot in each.due})
+    if any(each.breaker.failures >= TRIPS_AT for each in senders):
         # Probing always with one entry would keep the breaker open for ever if that entry is the trouble.
         random.SystemRandom().shuffle(todo)
     began, pause = time.monotonic(), 0.002
     while todo:
         busy: list[Slot] = []
         for start in range(0, len(todo), at_once):
-            group = [slot for slot in todo[start : start + at_once] if _owed(couriers, slot)]
+            group = [slot for slot in todo[start : start + at_once] if _owed(senders, slot)]
             with ExitStack() as held:
                 ours = []
                 for slot in group:
@@ -109,87 +109,87 @@ def _serve(session: Session, couriers: Sequence[Courier], lane: str, at_once: in
                     except LockBusy:
                         busy.append(slot)
                 if ours:
-                    _deliver(session, couriers, ours)
+                    _deliver(session, senders, ours)
         now = time.monotonic()
         if now >= (began + _LONGEST_WAIT if deadline == math.inf else deadline):
-            public = [each for each in couriers if each.receiver.name == PUBLIC_COPIES]
+            public = [each for each in senders if each.receiver.name == PUBLIC_COPIES]
             busy = [slot for slot in busy if _owed(public, slot) and now < began + _PUBLIC_WAIT]
         if todo := busy:
             time.sleep(pause := min(pause * 2, 0.1))
 
 
-def _owed(couriers: Sequence[Courier], slot: Slot) -> bool:
-    return any(each.active and slot in each.due for each in couriers)
+def _owed(senders: Sequence[Sender], slot: Slot) -> bool:
+    return any(each.active and slot in each.due for each in senders)
 
 
-def _deliver(session: Session, couriers: Sequence[Courier], slots: Sequence[Slot]) -> None:
+def _deliver(session: Session, senders: Sequence[Sender], slots: Sequence[Slot]) -> None:
     """The caller holds the slots' locks, so what is read here is nobody else's to deliver."""
-    names = {PUBLIC_COPIES, *(each.receiver.name for each in couriers)}
+    names = {PUBLIC_COPIES, *(each.receiver.name for each in senders)}
     # For each slot, the first position whose public copies are not yet as they should be.
     unsafe: dict[Slot, int] = {}
     for page in outbox.undelivered(session, names, slots):
         parse = cache(Sealed.parse)
         taken: list[Row] = []
-        for courier in couriers:
-            if courier.receiver.name == PUBLIC_COPIES:
-                taken += courier.show(session, [row for row in page if row.sink == PUBLIC_COPIES], parse)
+        for sender in senders:
+            if sender.receiver.name == PUBLIC_COPIES:
+                taken += sender.show(session, [row for row in page if row.sink == PUBLIC_COPIES], parse)
         copied = {row.id for row in taken}
         for row in page:
             if row.sink == PUBLIC_COPIES and row.id not in copied:
                 unsafe.setdefault(row.slot, row.position)
-        for courier in couriers:
-            if (name := courier.receiver.name) != PUBLIC_COPIES:
+        for sender in senders:
+            if (name := sender.receiver.name) != PUBLIC_COPIES:
                 rows = [row for row in page if row.sink == name]
                 if name != MIRROR:
                     rows = [row for row in rows if row.position < unsafe.get(row.slot, math.inf)]
-                if _follows(courier.receiver):
-                    taken += courier.show(session, rows, parse)
+                if _follows(sender.receiver):
+                    taken += sender.show(session, rows, parse)
                 else:
-                    courier.send(session, rows)
+                    sender.send(session, rows)
         outbox.forget(session, taken)
-        if not any(each.active for each in couriers):
+        if not any(each.active for each in senders):
             return
 
 
-class _Errand(threading.Thread):
-    def __init__(self, session: Session, courier: Courier) -> None:
-        super().__init__(name=f"kfm outbox {courier.receiver.name}", daemon=True)
-        self.session, self.courier = session, courier
+class _SenderThread(threading.Thread):
+    def __init__(self, session: Session, sender: Sender) -> None:
+        super().__init__(name=f"kfm outbox {sender.receiver.name}", daemon=True)
+        self.session, self.sender = session, sender
         self.context = contextvars.copy_context()
         self.error: BaseException | None = None
 
     def run(self) -> None:
-        courier = self.courier
+        sender = self.sender
         try:
             # If the ledger is lost, the rows stay as they are for the next dispatcher.
             with suppress(LockLost, sa.exc.DBAPIError), self.session.another() as own:
-                self.context.run(_serve, own, [courier], f"sink {courier.receiver.name}", 1, courier.deadline)
+                self.context.run(_serve, own, [sender], f"sink {sender.receiver.name}", 1, sender.deadline)
         except BaseException as error:
             self.error = error
 
     def overdue(self) -> bool:
         now = time.monotonic()
-        return now > min(self.courier.deadline + _GRACE, (self.courier.since or now) + _LONGEST_CALL)
+        return now > min(self.sender.deadline + _GRACE, (self.sender.since or now) + _LONGEST_CALL)
 
 
-def _serve_apart(session: Session, couriers: Sequence[Courier], budget: float) -> None:
-    if not couriers:
+def _serve_apart(session: Session, senders: Sequence[Sender], budget: float) -> None:
+    if not senders:
         return
     # One call that never returns must not be followed by more, each with its thread and its connection.
-    stuck = [each.courier for each in threading.enumerate() if isinstance(each, _Errand)]
+    stuck = [each.sender for each in threading.enumerate() if isinstance(each, _SenderThread)]
     hanging = {(each.receiver.name, each.store.private.url("")) for each in stuck if each.abandoned}
-    errands = [
-        _Errand(session, each)
-        for each in couriers
+    threads = [
+        _SenderThread(session, each)
+        for each in senders
         if (each.receiver.name, each.store.private.url("")) not in hanging
     ]
-    for errand in errands:
-        errand.courier.deadline = time.monotonic() + budget
-        errand.start()
-    for errand in errands:
-        while errand.is_alive() and not errand.overdue():
-            errand.join(0.1)
-        if errand.is_alive():
-            errand.courier.abandon(session)
-        elif errand.error:
-            raise errand.error
+    for thread in threads:
+        thread.sender.deadline = time.monotonic() + budget
+        thread.start()
+    for thread in threads:
+        while thread.is_alive() and not thread.overdue():
+            thread.join(0.1)
+        if thread.is_alive():
+            thread.sender.abandon(session)
+        elif thread.error:
+            raise thread.error

@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import UTC
 
+from kfm_dagster.ledger import outbox
 from kfm_dagster.ledger.session import Session
-from kfm_dagster.model import faults
+from kfm_dagster.model import failpoints
 from kfm_dagster.model.journal import Entry, Sealed
 from kfm_dagster.model.keys import sha256
 from kfm_dagster.model.names import path_segment
@@ -22,12 +23,23 @@ KEYS_PREFIX = "keys/"
 class Mirror:
     name = MIRROR
 
+    def __init__(self) -> None:
+        # The entries that were written before their turn.
+        self._ahead: set[str] = set()
+
     def wants(self, entry: Entry) -> bool:
         return True
 
     def follow(self, entries: Sequence[Sealed], session: Session, store: Store) -> None:
-        write_wal(entries, store)
-        faults.reached("mirror.wal_written")
+        new = [each for each in entries if each.hash not in self._ahead]
+        if any(each.entry.group for each in new):
+            # Heads that moved as one go into one file with all that is owed, so a restore gets all or none.
+            owed = [Sealed.parse(row.text) for row in outbox.rows(session, ["pending"], MIRROR)]
+            _write_file(owed or new, store)
+            self._ahead = {each.hash for each in owed}
+        else:
+            write_wal(new, store)
+        failpoints.reached("mirror.wal_written")
         for sealed in entries:
             write_key(sealed.entry, store)
 
@@ -37,13 +49,17 @@ def write_wal(entries: Iterable[Sealed], store: Store) -> None:
     batches = defaultdict(list)
     for sealed in entries:
         batches[sealed.entry.pipeline].append(sealed)
-    for pipeline, batch in batches.items():
-        # An entry is a JSON string, so that no tool which rewrites the file changes what was hashed.
-        lines = ",\n".join(json.dumps({"hash": each.hash, "text": each.text}) for each in batch)
-        content = f'{{"format": 1, "entries": [\n{lines}\n]}}\n'
-        start = batch[0].entry.at.astimezone(UTC)
-        name = f"{start:%Y%m%dT%H%M%S.%f}Z-{sha256(content)[-16:]}.json"
-        store.private.put(f"{WAL_PREFIX}{path_segment(pipeline)}/{name}", content.encode())
+    for batch in batches.values():
+        _write_file(batch, store)
+
+
+def _write_file(batch: Sequence[Sealed], store: Store) -> None:
+    # An entry is a JSON string, so that no tool which rewrites the file changes what was hashed.
+    lines = ",\n".join(json.dumps({"hash": each.hash, "text": each.text}) for each in batch)
+    content = f'{{"format": 1, "entries": [\n{lines}\n]}}\n'
+    first = batch[0].entry
+    name = f"{first.at.astimezone(UTC):%Y%m%dT%H%M%S.%f}Z-{sha256(content)[-16:]}.json"
+    store.private.put(f"{WAL_PREFIX}{path_segment(first.pipeline)}/{name}", content.encode())
 
 
 def read_wal(key: str, store: Store) -> tuple[list[Sealed], bool]:

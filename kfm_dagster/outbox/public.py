@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 
 from kfm_dagster.ledger import history, slots
 from kfm_dagster.ledger.session import Session
-from kfm_dagster.model import faults
+from kfm_dagster.model import failpoints
 from kfm_dagster.model.journal import CONTROLS, Decided, Entry, Sealed, Settled
 from kfm_dagster.model.names import slot_path
 from kfm_dagster.model.records import Artifact, Publication, Slot
@@ -55,7 +55,7 @@ def reconcile(session: Session, store: Store, slot: Slot, after: int = 0) -> Non
             for blob in list(store.public.list(public_folder(slot))):
                 if blob.key not in wanted:
                     store.public.delete(blob.key)
-        faults.reached("public.before_copy")
+        failpoints.reached("public.before_copy")
         for key, artifact in wanted.items():
             if not store.public.exists(key) and store.intact(artifact):
                 store.copy_to(artifact, store.public, key)

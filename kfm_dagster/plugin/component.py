@@ -19,7 +19,9 @@ class KfmComponent(dg.Component, dg.Model, dg.Resolvable):
     Every attribute is optional. Those of the IO manager mean what they mean on `kfm.IdempotentIOManager`.
     """
 
-    home: str | None = Field(None, description="The folder for all that is local. Default: KFM_HOME, or .kfm")
+    home: str | None = Field(
+        None, description="The folder for all that is local. Default: KFM_HOME, or .kfm in the project"
+    )
     ledger_url: str | None = Field(None, description="Default: KFM_LEDGER_URL, or SQLite.", repr=False)
     store_url: str | None = Field(None, description="Default: KFM_STORE_URL, or <home>/store")
     public_url: str | None = Field(None, description="A place of its own for public/.")
@@ -36,13 +38,15 @@ class KfmComponent(dg.Component, dg.Model, dg.Resolvable):
     io_manager_key: str = Field("io_manager", description="The resource's key.")
     sensors: bool = Field(True, description="Add the sensors. They ask for runs of @kfm.asset only.")
     queue_url: str | None = Field(None, description="An SQS queue of envelopes, which gets a sensor too.")
-    jobs: bool = Field(True, description="Add the jobs to roll back, approve, reject, verify and freeze.")
+    jobs: bool = Field(
+        True, description="Add the jobs to plan, roll back, approve, reject, verify and freeze."
+    )
 
     def build_defs(self, context: dg.ComponentLoadContext) -> dg.Definitions:
         key = self.io_manager_key
         settings = {k: v for k, v in self if k in IdempotentIOManager.model_fields and v is not None}
         return dg.Definitions(
-            resources={key: IdempotentIOManager(**settings)},
+            resources={key: IdempotentIOManager(project=context.project_root, **settings)},
             sensors=sensors_of_all(key, self.queue_url) if self.sensors else None,
             jobs=jobs(io_manager_key=key) if self.jobs else None,
         )

@@ -6,9 +6,10 @@ from typing import Any
 
 import dagster as dg
 
-from kfm_dagster.engine.work import Definition
+from kfm_dagster.engine.work import CHECK_SPECS, TIME_WINDOWS, Definition
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.labels import Label, Protection
+from kfm_dagster.plugin.internals import function_of
 
 # Keys of an asset's metadata. They stay readable where only the asset's spec is at hand.
 DATASET_ID = "kfm/dataset_id"
@@ -34,6 +35,7 @@ class Declaration:
     context_argument: str | None
     wants_op_context: bool
     step_argument: str | None
+    config_type: type[dg.Config] | None
     input_types: Mapping[str, dg.DagsterType]
     output_type: dg.DagsterType
     output_required: bool
@@ -42,9 +44,7 @@ class Declaration:
 
 
 def declaration_of(assets: dg.AssetsDefinition) -> Declaration | None:
-    node = assets.node_def if assets.is_executable else None
-    function = getattr(getattr(node, "compute_fn", None), "decorated_fn", None)
-    return getattr(function, ATTRIBUTE, None)
+    return getattr(function_of(assets), ATTRIBUTE, None)
 
 
 def definition_of(assets: dg.AssetsDefinition, spec: dg.AssetSpec) -> Definition:
@@ -55,7 +55,20 @@ def definition_of(assets: dg.AssetsDefinition, spec: dg.AssetSpec) -> Definition
         dataset=dataset_id(spec.key, spec.metadata),
         pipeline=spec.group_name or "default",
         description=spec.description or "",
+        settings=_settings(declared, spec) if declared else {},
     )
+
+
+def _settings(declared: Declaration, spec: dg.AssetSpec) -> dict[str, Any]:
+    """The parts of the decorator that change what a body does or must report, and so enter the key."""
+    dimensions = [each.partitions_def for each in getattr(spec.partitions_def, "partitions_defs", ())]
+    windows = [
+        [each.cron_schedule, each.timezone]
+        for each in dimensions or [spec.partitions_def]
+        if isinstance(each, dg.TimeWindowPartitionsDefinition)
+    ]
+    found = {TIME_WINDOWS: windows, CHECK_SPECS: dict(declared.own_checks)}
+    return {name: value for name, value in found.items() if value}
 
 
 def dataset_id(key: dg.AssetKey, metadata: Mapping[str, Any] | None) -> str:

@@ -9,21 +9,21 @@ from typing import Any, overload
 
 import dagster as dg
 
-from kfm_dagster.engine.stages.judge import APPROVAL
-from kfm_dagster.engine.stages.replay import REPLAY
+from kfm_dagster.engine.evaluate import APPROVAL
+from kfm_dagster.engine.replay import REPLAY
 from kfm_dagster.engine.work import DEFAULT_VERSION, Definition
 from kfm_dagster.gates.function import as_gate, named_apart
 from kfm_dagster.governance.policy import Governance
-from kfm_dagster.model.code_version import code_version
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.gate import Gate
 from kfm_dagster.model.keys import event_key
 from kfm_dagster.model.retries import Retry
 from kfm_dagster.plugin import declaration as marks
+from kfm_dagster.plugin.execution import execute
 from kfm_dagster.plugin.signature import Signature
-from kfm_dagster.plugin.steps.execution import execute
 from kfm_dagster.plugin.steps.loading import lazy_input
 from kfm_dagster.sources.base import SourceKind
+from kfm_dagster.versioning import code_parts, code_version
 
 # The arguments of `dg.asset` that describe the asset, and those that describe the op behind it.
 _OF_THE_ASSET = {
@@ -92,7 +92,7 @@ def asset(
         volatile: Whether the body must always run. A body that takes a resource has to say.
         locks: Names that no two steps may hold at once, such as that of a table which they both write.
         on_publish: Called with a connection and the publication, inside the commit, when the bytes change.
-        retry: How passing faults are retried. Sensitive data is retried only if this is given.
+        retry: How transient errors are retried. Sensitive data is retried only if this is given.
         asset_arguments: Those of `dagster.asset`.
     """
     expected = (
@@ -139,11 +139,16 @@ def _build(function: Callable[..., Any], definition: Definition, arguments: Mapp
     input_types = {each.name: each.dagster_type for each in op.input_defs if not each.dagster_type.is_nothing}
     declared = marks.Declaration(
         function=function,
-        definition=replace(definition, find_code_version=lambda: stated or code_version(function)),
+        definition=replace(
+            definition,
+            find_code_version=lambda: stated or code_version(function),
+            find_code_parts=lambda: {} if stated else code_parts(function),
+        ),
         io_manager_key=io_manager_key,
         context_argument=signature.context,
         wants_op_context=signature.wants_op_context,
         step_argument=signature.step,
+        config_type=signature.config,
         input_types=input_types,
         output_type=op.output_def_named("result").dagster_type,
         output_required=arguments.get("output_required", True),

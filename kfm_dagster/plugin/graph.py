@@ -1,18 +1,17 @@
-"""The asset graph, as far as the ledger needs it. It rests on some of Dagster's private names."""
+"""The asset graph, as far as the ledger needs it."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import dagster as dg
-from dagster._core.definitions.assets.graph.asset_graph import AssetGraph
-from dagster._core.definitions.partitions.context import partition_loading_context
 
 from kfm_dagster.engine.work import Definition
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.labels import Protection, combined
+from kfm_dagster.plugin import internals
 from kfm_dagster.plugin.declaration import DATASET_VERSION, dataset_id, definition_of, protection_in
+from kfm_dagster.plugin.internals import Partitions, partitions_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,26 +30,26 @@ class Edge:
 
 
 class Graph:
-    def __init__(self, graph: Any) -> None:
-        # A job's own graph stops at the parents of what it selects.
-        self._graphs = (getattr(graph, "source_asset_graph", graph), graph)
+    def __init__(self, *graphs: Any) -> None:
+        """The first of Dagster's graphs that has an asset answers for it."""
+        self._graphs = graphs
         self._specs: dict[dg.AssetKey, dg.AssetSpec] = {}
 
     @classmethod
     def of_job(cls, job: dg.JobDefinition) -> "Graph":
-        return cls(job.asset_layer.asset_graph)
+        return cls(*internals.graphs_of_job(job))
 
     @classmethod
     def of_assets(cls, assets: list[dg.AssetsDefinition]) -> "Graph":
-        return cls(AssetGraph.from_assets(assets))
+        return cls(internals.graph_of_assets(assets))
 
     @staticmethod
     def fans_in(context: dg.InputContext) -> bool:
         """Whether a step's input takes all the upstream's partitions, however few there are."""
-        step = context.step_context
-        assets = step.job_def.asset_layer.get_assets_def_for_node(step.node_handle)
+        step = internals.step_of(context)
+        assets = step.assets if step else None
         mapping = assets.get_partition_mapping_for_dep(context.asset_key) if assets else None
-        whole = not (step.has_partition_key or step.has_partitions) or (assets and not assets.partitions_def)
+        whole = not (step and step.partitioned) or (assets and not assets.partitions_def)
         return context.has_asset_partitions and (
             isinstance(mapping, dg.AllPartitionMapping) or (mapping is None and bool(whole))
         )
@@ -77,10 +76,15 @@ class Graph:
         assets = self.assets(key)
         return [key] if assets.can_subset else sorted(assets.keys)
 
-    def partition_keys(self, key: dg.AssetKey, instance: dg.DagsterInstance) -> list[str]:
+    def has_checks_or_hooks(self, key: dg.AssetKey) -> bool:
+        """Whether a run of the asset does more than its own step."""
+        assets = self.assets(key)
+        return bool(assets.hook_defs or set(self._node(key).check_keys) - set(assets.check_keys))
+
+    def partition_keys(self, key: dg.AssetKey, store: Partitions) -> list[str]:
         """In order, or `[""]` if the asset has no partitions."""
         partitions = self.spec(key).partitions_def
-        with partitions_of(instance):
+        with partitions_of(store):
             return [str(each) for each in partitions.get_partition_keys()] if partitions else [""]
 
     def dataset(self, key: dg.AssetKey) -> str:
@@ -144,14 +148,14 @@ class Graph:
             yield Edge(argument, upstream, self.dataset(upstream), partitions, mapping)
 
     def upstream_partitions(
-        self, key: dg.AssetKey, partition: str, edge: Edge, instance: dg.DagsterInstance
+        self, key: dg.AssetKey, partition: str, edge: Edge, store: Partitions
     ) -> list[str]:
         if edge.partitions is None or edge.mapping is None:
             return [""]
         own = self.spec(key).partitions_def
         if partition and own == edge.partitions and isinstance(edge.mapping, dg.IdentityPartitionMapping):
             return [partition]
-        with partitions_of(instance):
+        with partitions_of(store):
             subset = own.subset_with_partition_keys([partition]) if own and partition else None
             mapped = edge.mapping.get_upstream_mapped_partitions_result_for_partitions(
                 subset, own, edge.partitions
@@ -159,8 +163,3 @@ class Graph:
             found = [str(each) for each in mapped.partitions_subset.get_partition_keys()]
         # Time windows come in order. Other subsets are sets, whose order would follow the hash seed.
         return found if isinstance(edge.partitions, dg.TimeWindowPartitionsDefinition) else sorted(found)
-
-
-def partitions_of(instance: dg.DagsterInstance) -> AbstractContextManager[object]:
-    """Inside this, dynamic partitions are looked up in the instance."""
-    return partition_loading_context(dynamic_partitions_store=instance)

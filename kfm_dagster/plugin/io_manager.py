@@ -13,8 +13,10 @@ from kfm_dagster.engine import op_outputs
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.records import Input, Slot
+from kfm_dagster.plugin import internals
 from kfm_dagster.plugin.declaration import LAZY
 from kfm_dagster.plugin.graph import Graph
+from kfm_dagster.plugin.home import calling_project, default_home
 from kfm_dagster.plugin.steps import plain
 from kfm_dagster.plugin.steps.loading import PromisedInput
 from kfm_dagster.store.aws import default_client
@@ -28,7 +30,9 @@ class IdempotentIOManager(dg.ConfigurableIOManager):
 
     __kfm_opaque__ = True
 
-    home: str | None = Field(None, description="The folder for all that is local. Default: KFM_HOME, or .kfm")
+    home: str | None = Field(
+        None, description="The folder for all that is local. Default: KFM_HOME, or .kfm in the project"
+    )
     ledger_url: str | None = Field(
         None,
         description="sqlite:///PATH or postgresql://... Default: KFM_LEDGER_URL, or SQLite in the home.",
@@ -57,11 +61,14 @@ class IdempotentIOManager(dg.ConfigurableIOManager):
     objectives: _Object = None
     # The IO manager that this one replaces. It is asked for assets that have not been published here yet.
     fallback: _Object = None
+    # The folder of the default home. Without it, that is found from the file which makes this object.
+    project: _Object = None
 
     _engine: Engine | None = PrivateAttr(None)
     _reads: dict[tuple[str, str], dict[str, dict[Slot, Input]]] = PrivateAttr(default_factory=dict)
 
     def __init__(self, **settings: Any) -> None:
+        settings["project"] = Path(settings.get("project") or calling_project()).absolute()
         super().__init__(
             **{k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in settings.items()}
         )
@@ -80,6 +87,8 @@ class IdempotentIOManager(dg.ConfigurableIOManager):
 
     def handle_output(self, context: dg.OutputContext, obj: Any) -> None:
         if isinstance(obj, plain.AlreadyPublished):
+            if obj.reported:
+                internals.without_materialization(context)
             return
         if context.has_asset_key:
             plain.publish(engine_of(self), context, obj, self._reads.get(_step_of(context), {}))
@@ -102,10 +111,8 @@ class IdempotentIOManager(dg.ConfigurableIOManager):
 
 def _step_of(context: dg.InputContext | dg.OutputContext) -> tuple[str, str]:
     """Empty outside a run."""
-    try:
-        return context.step_context.run_id, context.step_context.step.key
-    except dg.DagsterInvariantViolationError:
-        return "", ""
+    step = internals.step_of(context)
+    return (step.run.run_id, step.key) if step else ("", "")
 
 
 def engine_in(resources: object, key: str, user: str) -> Engine:
@@ -120,11 +127,15 @@ def engine_in(resources: object, key: str, user: str) -> Engine:
 
 def engine_of(manager: IdempotentIOManager) -> Engine:
     if manager._engine is None:
+        given, project = _setting(manager.home, "KFM_HOME"), Path(manager.project)
+        # With the default home, all other relative paths start at the project too.
+        folder = None if given or project == Path.cwd() else project
         manager._engine = Engine(
-            home=Path(_setting(manager.home, "KFM_HOME") or ".kfm").expanduser().absolute(),
-            ledger_url=_setting(manager.ledger_url, "KFM_LEDGER_URL"),
-            store_url=_setting(manager.store_url, "KFM_STORE_URL"),
-            public_url=_setting(manager.public_url, "KFM_PUBLIC_URL") or None,
+            home=Path(given).expanduser().absolute() if given else default_home(project),
+            folder=folder,
+            ledger_url=_within(folder, _setting(manager.ledger_url, "KFM_LEDGER_URL"), "sqlite:///"),
+            store_url=_within(folder, _setting(manager.store_url, "KFM_STORE_URL")),
+            public_url=_within(folder, _setting(manager.public_url, "KFM_PUBLIC_URL")) or None,
             s3_client=cache(partial(_s3_client, manager.s3)),
             allow_pickle=manager.allow_pickle,
             sinks=manager.sinks,
@@ -135,6 +146,11 @@ def engine_of(manager: IdempotentIOManager) -> Engine:
             contact=_setting(manager.contact) or None,
         )
     return manager._engine
+
+
+def _within(folder: Path | None, url: str, scheme: str = "") -> str:
+    path = url.removeprefix(scheme)
+    return f"{scheme}{folder / Path(path).expanduser()}" if folder and path and "://" not in path else url
 
 
 def _setting(value: str | None, variable: str = "") -> str:

@@ -1,21 +1,23 @@
-"""`kfm.jobs`: an operator's decisions as Dagster jobs, each with a form in the UI."""
+"""`kfm.jobs`: the plan and an operator's decisions as Dagster jobs, each with a form in the UI."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, get_type_hints
 
 import dagster as dg
-from dagster._check import CheckError
 from pydantic import Field
 
-from kfm_dagster.engine.operators import decisions
+from kfm_dagster.engine.admin import approvals, decisions
+from kfm_dagster.engine.admin.rollback import rollback
+from kfm_dagster.engine.queries import plans
 from kfm_dagster.model.errors import KfmError, UsageError
 from kfm_dagster.model.journal import Run
 from kfm_dagster.model.records import Slot
+from kfm_dagster.plugin import internals
 from kfm_dagster.plugin.graph import Graph
 from kfm_dagster.plugin.io_manager import engine_in
+from kfm_dagster.plugin.planning import plan_project
 from kfm_dagster.plugin.project import Project
-from kfm_dagster.plugin.rollbacks import roll_back
 from kfm_dagster.plugin.sensing.unreported import report_heads
 
 # Retried, a rollback could go back two versions.
@@ -46,6 +48,11 @@ class _Freeze(_Decision):
     dataset: str | None = Field(None, description="Default: everything.")
 
 
+class _Plan(dg.Config):
+    dataset: str | None = Field(None, description="Default: everything.")
+    partition: str | None = Field(None, description="Default: all of them.")
+
+
 class _Verify(dg.Config):
     dataset: str | None = Field(None, description="Default: everything.")
     deep: bool = Field(False, description="Read every version's bytes.")
@@ -54,14 +61,14 @@ class _Verify(dg.Config):
 def jobs(
     *, io_manager_key: str = "io_manager", assets: Iterable[dg.AssetsDefinition] = ()
 ) -> list[dg.JobDefinition]:
-    """The jobs kfm_rollback, kfm_approve, kfm_reject, kfm_verify, kfm_freeze and kfm_unfreeze.
+    """The jobs kfm_plan, kfm_rollback, kfm_approve, kfm_reject, kfm_verify, kfm_freeze and kfm_unfreeze.
 
     Args:
         io_manager_key: The key of the kfm.IdempotentIOManager. Any but the default ends the jobs' names.
         assets: Needed only for `execute_in_process`, where Dagster does not tell a job of the assets.
     """
     given = list(assets)
-    actions = (_rollback, _approve, _reject, _verify, _freeze, _unfreeze)
+    actions = (_plan, _rollback, _approve, _reject, _verify, _freeze, _unfreeze)
     return [_job(action, io_manager_key, given) for action in actions]
 
 
@@ -91,10 +98,8 @@ def _job(
 
 
 def _project(context: dg.OpExecutionContext, key: str, assets: list[dg.AssetsDefinition]) -> Project:
-    try:
-        graph = Graph(context.repository_def.asset_graph)
-    except CheckError:
-        graph = Graph.of_assets(assets)
+    whole = internals.graph_of_location(context)
+    graph = Graph.of_assets(assets) if whole is None else Graph(whole)
     return Project(engine_in(context.resources, key, "kfm.jobs"), graph, key)
 
 
@@ -106,6 +111,7 @@ class _Call:
     def asked(self, form: _Decision) -> decisions.Asked:
         if not form.who.strip():
             raise UsageError("A decision needs the name of who asks, for the record.")
+        self.project.engine.require_ledger()
         return decisions.Asked(form.who.strip(), form.reason, Run(self.context.run_id, self.context.job_name))
 
     def dataset(self, name: str | None) -> str | None:
@@ -120,11 +126,26 @@ class _Call:
         return slot
 
 
+def _plan(call: _Call, form: _Plan) -> None:
+    """Show what each slot needs, and why. It changes nothing."""
+    names = [name] if (name := call.dataset(form.dataset)) else []
+    found = plan_project(call.project, call.context.instance, names, partition=form.partition)
+    rows, summary = list(plans.rows(found)), plans.summary(found) if found else "There is no slot to plan."
+    for dataset, partitions, action, block, _, why in rows:
+        call.context.log.info(
+            f"{Slot(dataset, partitions)}: {action}{f', blocked by {block}' if block else ''}. {why}"
+        )
+    call.context.log.info(summary)
+    records = [dg.TableRecord(dict(zip(plans.HEADERS, map(str, row), strict=True))) for row in rows]
+    schema = dg.TableSchema([dg.TableColumn(name) for name in plans.HEADERS])
+    call.context.add_output_metadata({"summary": summary, "plan": dg.MetadataValue.table(records, schema)})
+
+
 def _rollback(call: _Call, form: _Rollback) -> None:
     """Go back to an earlier version of a dataset, or take back all that a run published."""
-    done = roll_back(
-        call.project,
-        call.context.instance,
+    done = rollback(
+        call.project.engine,
+        call.project.declared_or_bare,
         call.asked(form),
         slot=None if form.dataset is None else call.slot(form.dataset, form.partition),
         to=form.to,
@@ -132,6 +153,8 @@ def _rollback(call: _Call, form: _Rollback) -> None:
         downstream=form.downstream,
         dry_run=form.dry_run,
     )
+    if not form.dry_run:
+        report_heads(call.project, call.context.instance, [each.slot for each in done.moved])
     for line in done.lines():
         call.context.log.info(line)
 
@@ -139,7 +162,7 @@ def _rollback(call: _Call, form: _Rollback) -> None:
 def _approve(call: _Call, form: _Held) -> None:
     """Publish a result that is held for approval."""
     project, slot = call.project, call.slot(form.dataset, form.partition)
-    decisions.approve(project.engine, project.definition(slot.dataset), slot, form.checksum, call.asked(form))
+    approvals.approve(project.engine, project.definition(slot.dataset), slot, form.checksum, call.asked(form))
     report_heads(project, call.context.instance, [slot])
     call.context.log.info(f"Approved and published {slot}.")
 
@@ -147,13 +170,13 @@ def _approve(call: _Call, form: _Held) -> None:
 def _reject(call: _Call, form: _Held) -> None:
     """Turn down a result that is held for approval."""
     project, slot = call.project, call.slot(form.dataset, form.partition)
-    decisions.reject(project.engine, project.definition(slot.dataset), slot, form.checksum, call.asked(form))
+    approvals.reject(project.engine, project.definition(slot.dataset), slot, form.checksum, call.asked(form))
     call.context.log.info(f"Rejected the held result of {slot}.")
 
 
 def _verify(call: _Call, form: _Verify) -> None:
     """Check the ledger and the store against each other. It changes nothing."""
-    from kfm_dagster.engine.upkeep.verify import verify
+    from kfm_dagster.engine.maintenance.verify import verify
 
     faults = verify(call.project.engine, dataset=call.dataset(form.dataset), deep=form.deep)
     for each in faults:

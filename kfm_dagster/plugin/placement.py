@@ -3,10 +3,9 @@
 from logging import Logger
 
 import dagster as dg
-from dagster._core.instance.ref import InstanceRef
 
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.ledger.database import is_embedded
+from kfm_dagster.plugin.internals import InstanceRef
 from kfm_dagster.store.local import LocalBlobs
 
 _LOCAL_EXECUTORS = {
@@ -31,7 +30,7 @@ def misplaced(engine: Engine, job: dg.JobDefinition, instance: InstanceRef | Non
         return None
     folders = [half for half in (engine.store.private, engine.store.public) if isinstance(half, LocalBlobs)]
     local = {
-        "the ledger is SQLite (set KFM_LEDGER_URL to postgresql://...)": is_embedded(engine.ledger),
+        "the ledger is SQLite (set KFM_LEDGER_URL to postgresql://...)": engine.embedded,
         "the store is a folder (set KFM_STORE_URL, and any KFM_PUBLIC_URL, to s3://...)": bool(folders),
         "announcements go to a file in the home (give the IO manager sinks=)": engine.sinks is None,
     }

@@ -1,18 +1,18 @@
 """A code location's datasets, for those who work on them outside a step: commands, sensors and jobs."""
 
 import difflib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import dagster as dg
 
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.stages.tighten import tighten_dataset
 from kfm_dagster.engine.work import Definition
 from kfm_dagster.model.errors import UsageError
-from kfm_dagster.model.journal import Run
 from kfm_dagster.plugin.graph import Graph
+from kfm_dagster.plugin.internals import Partitions
+from kfm_dagster.sources.order import natural
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,20 @@ class Project:
     def definition(self, dataset: str) -> Definition:
         return self.graph.definition(self.keys[self.dataset(dataset)])
 
-    def tighten(self, dataset: str) -> None:
-        with self.engine.session() as session:
-            tighten_dataset(self.engine, session, self.definition(dataset), Run())
+    def declared_or_bare(self, dataset: str) -> Definition:
+        """A dataset that has left the definitions has no gate, and is not public."""
+        return self.definition(dataset) if dataset in self.keys else Definition(dataset=dataset)
 
-    def partitions(self, dataset: str, instance: dg.DagsterInstance) -> Sequence[str]:
+    def partitions(self, dataset: str, store: Partitions) -> Sequence[str]:
         """The dataset's partition keys in order, or `[""]` if it has none."""
-        return self.graph.partition_keys(self.keys[self.dataset(dataset)], instance)
+        return self.graph.partition_keys(self.keys[self.dataset(dataset)], store)
+
+    def dynamic_name(self, dataset: str) -> str | None:
+        partitions = self.graph.spec(self.keys[dataset]).partitions_def if dataset in self.keys else None
+        return partitions.name if isinstance(partitions, dg.DynamicPartitionsDefinition) else None
+
+    def add_partitions(self, instance: dg.DagsterInstance, dataset: str, keys: Iterable[str]) -> None:
+        """Tell Dagster of the dynamic partitions that files, envelopes or the ledger name."""
+        name = self.dynamic_name(dataset)
+        if name and (new := set(keys) - {"", *instance.get_dynamic_partitions(name)}):
+            instance.add_dynamic_partitions(name, sorted(new, key=natural))

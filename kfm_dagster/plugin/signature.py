@@ -32,6 +32,8 @@ class Signature:
         named = (each for each in parameters if each.kind is not each.VAR_KEYWORD)
         context = next((each for each in named if each.name in _CONTEXT_NAMES), None)
         parameters = [each for each in parameters if each is not context]
+        config = hints.get("config")
+        self.config = config if isinstance(config, type) and issubclass(config, dg.Config) else None
         self.context = context.name if context else None
         self.wants_op_context = context is not None and context.annotation is dg.OpExecutionContext
         first = inspect.Parameter("context", inspect.Parameter.POSITIONAL_OR_KEYWORD)

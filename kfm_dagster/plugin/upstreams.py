@@ -8,13 +8,14 @@ from functools import cached_property
 import dagster as dg
 
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.queries import versions
 from kfm_dagster.engine.work import Upstream
-from kfm_dagster.ledger import history
 from kfm_dagster.model.labels import Protection, combined
 from kfm_dagster.model.records import Publication, Slot
 from kfm_dagster.plugin import event_log
 from kfm_dagster.plugin.declaration import DATASET_ID, protection_in, text
 from kfm_dagster.plugin.graph import Edge, Graph
+from kfm_dagster.plugin.internals import Partitions
 
 
 @dataclass(kw_only=True)
@@ -53,6 +54,21 @@ class Upstreams:
             found += self._arguments[edge.argument, partitions]
         return found
 
+    def of_all(
+        self, partitions: Sequence[str], store: Partitions
+    ) -> dict[str, list[tuple[Edge, list[Upstream]]]]:
+        """Each partition's upstreams by edge, as they are now, with one look at each upstream asset."""
+        found: dict[str, list[tuple[Edge, list[Upstream]]]] = {each: [] for each in partitions}
+        for edge in self.edges:
+            mapped = {
+                each: self.graph.upstream_partitions(self.key, each, edge, store) for each in partitions
+            }
+            distinct = tuple(dict.fromkeys(key for keys in mapped.values() for key in keys))
+            along = dict(zip(distinct, self._along(edge, distinct), strict=True))
+            for partition, keys in mapped.items():
+                found[partition].append((edge, [along[key] for key in keys]))
+        return found
+
     def _along(self, edge: Edge, partitions: tuple[str, ...]) -> list[Upstream]:
         promised = self.promised.get(edge.argument)
         same_manager = self.graph.io_manager_key(edge.key) == self.graph.io_manager_key(self.key)
@@ -63,8 +79,7 @@ class Upstreams:
         named = (text(each.metadata, DATASET_ID) for each in logged.values())
         dataset = next(filter(None, named), edge.dataset)
         slots = [Slot(dataset, partition) for partition in partitions]
-        with self.engine.session() as session:
-            published = history.latest(session, slots) if same_manager else {}
+        published = versions.latest(self.engine, dataset, slots) if same_manager else {}
         return [
             self._ours(edge, slot)
             if promised is None
@@ -129,8 +144,7 @@ class Upstreams:
             key = waiting.pop()
             logged = event_log.materializations(self.instance, key, [""]).get("")
             metadata = logged.metadata if logged else {}
-            with self.engine.session() as session:
-                yield history.protection_ever(session, text(metadata, DATASET_ID) or self.graph.dataset(key))
+            yield versions.protection_ever(self.engine, text(metadata, DATASET_ID) or self.graph.dataset(key))
             yield protection_in(metadata)
             if not (self.graph.is_decorated(key) or (logged and logged.checksum)):
                 waiting += (new := (self.graph.readable(key) | (logged.inputs if logged else set())) - seen)

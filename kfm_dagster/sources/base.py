@@ -1,6 +1,7 @@
 """What the engine and the sensors ask of a source."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from pathlib import Path
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from kfm_dagster.model.errors import SourceError, TransientError
@@ -46,8 +47,14 @@ class SourceKind(Protocol):
     def probe(self, revision: Revision, s3_client: S3Client) -> str | None:
         """A cheap token that changes with the file, or None if there is none. Raises SourceGone."""
 
-    def choose(self, slot: Slot, on_record: Sequence[Revision]) -> Revision:
-        """The greatest revision that fits this source. Raises SourceError if there is no single one."""
+    def choose(self, slot: Slot, on_record: Sequence[Revision], listed: Collection[str]) -> Revision:
+        """The greatest revision that fits this source. `listed` are the URIs that a scan has just found.
+
+        Raises NoSource if there is none, and SourceError if there is no single one.
+        """
+
+    def within(self, folder: Path) -> "SourceKind":
+        """The same source, with relative paths starting at `folder`."""
 
     def read(
         self, revision: Revision, stage: Stage[Staged], s3_client: S3Client

@@ -1,5 +1,6 @@
 """A source whose files are named by event envelopes."""
 
+import copy
 import os
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -7,14 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from kfm_dagster.model.errors import BadEnvelope, SourceError, UsageError
-from kfm_dagster.model.keys import digest, normal_uri
+from kfm_dagster.model.errors import BadEnvelope, NoSource, SourceError, UsageError
+from kfm_dagster.model.keys import digest, normal_uri, of_envelope, revision_id
 from kfm_dagster.model.labels import strictest
 from kfm_dagster.model.records import Envelope, Revision, Slot
-from kfm_dagster.model.revisions import of_envelope, revision_id
 from kfm_dagster.sources import local, s3, web
 from kfm_dagster.sources.base import S3Client, Stage, Staged, trusted_stamp
-from kfm_dagster.sources.order import natural
+from kfm_dagster.sources.order import one_of_each_shape
 
 _PORTS = {"http": 80, "https": 443, "s3": None}
 
@@ -24,11 +24,12 @@ class EventSource:
 
     def __init__(self, allow: Iterable[str | os.PathLike[str]]) -> None:
         self._allow = [] if isinstance(allow, str | os.PathLike) else [os.fspath(each) for each in allow]
+        self._start = Path()
         if not self._allow:
             raise UsageError('EventSource needs a list of prefixes, such as allow=["s3://bucket/incoming/"].')
         for prefix in self._allow:
             try:
-                _segments(prefix)
+                _segments(prefix, self._start)
                 if "://" in prefix and set("?#") & set(prefix):
                     raise ValueError("it has a query or a fragment")
             except ValueError as error:
@@ -36,6 +37,11 @@ class EventSource:
 
     def __repr__(self) -> str:
         return f"EventSource(allow={self._allow!r})"
+
+    def within(self, folder: Path) -> "EventSource":
+        moved = copy.copy(self)
+        moved._start = folder
+        return moved
 
     def describe(self) -> str:
         return f"events under {', '.join(self._allow)}"
@@ -55,15 +61,24 @@ class EventSource:
     ) -> list[Revision]:
         return []
 
-    def choose(self, slot: Slot, on_record: Sequence[Revision]) -> Revision:
+    def choose(self, slot: Slot, on_record: Sequence[Revision], listed: Collection[str]) -> Revision:
         named = [(each.envelope, each) for each in on_record if each.envelope and each.slot == slot]
         fitting = [(envelope, each) for envelope, each in named if not self._problem(each.uri)]
         if not fitting:
-            raise SourceError(
+            raise NoSource(
                 f"No envelope names a file for {slot} under {', '.join(self._allow)}. "
                 "Send one with: kfm events submit FILE"
             )
-        version = max((envelope.version for envelope, _ in fitting), key=natural)
+        greatest, *others = one_of_each_shape(each for _, each in fitting)
+        if others:
+            names = ", ".join(f"{each.revision} (id {revision_id(each)})" for each in (greatest, *others[:9]))
+            raise SourceError(
+                f"{slot} is blocked, since versions of different shapes cannot be compared: {names}. "
+                "Take the stray one back with: kfm events withdraw ID --reason REASON"
+            )
+        version = greatest.revision
+        if _path(greatest.uri) and greatest.snapshot:
+            local.require_folder(Path(*self._allowed(_segments(greatest.uri, self._start))[1:]), slot)
         rivals = sorted(
             (pair for pair in fitting if pair[0].version == version), key=lambda pair: pair[0].event_id or ""
         )
@@ -83,7 +98,7 @@ class EventSource:
     def probe(self, revision: Revision, s3_client: S3Client) -> str | None:
         self._guard(revision.uri)
         if path := _path(revision.uri):
-            return local.probe(path)
+            return local.probe(str(self._start / path))
         if revision.uri.startswith("s3:"):
             return s3.probe(revision.uri, s3_client())
         return web.probe(revision.uri, self._guard_redirect)
@@ -94,7 +109,7 @@ class EventSource:
         self._guard(revision.uri)
         trusted = trusted_stamp(revision)
         if path := _path(revision.uri):
-            return local.read(path, trusted, stage, self._guard)
+            return local.read(str(self._start / path), trusted, stage, self._guard)
         if revision.uri.startswith("s3:"):
             return s3.read(revision.uri, trusted, stage, s3_client())
         return web.read(revision.uri, trusted, stage, self._guard_redirect)
@@ -109,12 +124,15 @@ class EventSource:
 
     def _problem(self, uri: str) -> str | None:
         try:
-            found = _segments(uri)
+            found = _segments(uri, self._start)
         except ValueError as error:
             return str(error)
-        if any(found[: len(prefix)] == prefix for prefix in map(_folder, self._allow)):
-            return None
-        return f"it lies outside {', '.join(self._allow)}"
+        return None if self._allowed(found) else f"it lies outside {', '.join(self._allow)}"
+
+    def _allowed(self, segments: tuple[str, ...]) -> tuple[str, ...]:
+        """The allowed folder that holds these segments, or nothing."""
+        folders = (_folder(each, self._start) for each in self._allow)
+        return next((each for each in folders if segments[: len(each)] == each), ())
 
 
 def _named(slot: Slot, envelope: Envelope) -> str:
@@ -129,18 +147,18 @@ def _path(uri: str) -> str | None:
     return None if re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", uri) else uri
 
 
-def _folder(prefix: str) -> tuple[str, ...]:
-    segments = _segments(prefix)
+def _folder(prefix: str, start: Path) -> tuple[str, ...]:
+    segments = _segments(prefix, start)
     return segments if segments[-1] else segments[:-1]
 
 
-def _segments(uri: str) -> tuple[str, ...]:
+def _segments(uri: str, start: Path) -> tuple[str, ...]:
     """Where a URI really leads, in whole segments, so that `incoming-old` is not under `incoming`."""
     path = _path(uri)
     if not uri.strip() or re.search(r"[\x00-\x1f\x7f]", path or uri):
         raise ValueError("it is empty or holds a control character")
     if path:
-        return ("file", *Path(os.path.realpath(path)).parts)
+        return ("file", *Path(os.path.realpath(start / path)).parts)
     try:
         url = urlsplit(uri)
         port = url.port or _PORTS.get(url.scheme)

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kfm_dagster.model.errors import SourceError, SourceGone
+from kfm_dagster.model.records import Slot
 from kfm_dagster.sources.base import CHUNK, SourceUnavailable, Stage, Staged
 from kfm_dagster.sources.pattern import PLACEHOLDER
 
@@ -16,7 +17,7 @@ SECOND = 10**9
 FINE_TICK, COARSE_TICK = SECOND // 50, 2 * SECOND + SECOND // 50
 
 
-def names(pattern: str) -> list[str]:
+def names(pattern: str, start: Path) -> list[str]:
     """Paths that may fit the pattern, spelled as it is. Only folders that hold a placeholder are listed."""
     found = [""]
     for index, segment in enumerate(pattern.split("/")):
@@ -25,7 +26,7 @@ def names(pattern: str) -> list[str]:
         found = [
             folder + name
             for folder in folders
-            for name in (_entries(folder or ".") if rest else [segment])
+            for name in (_entries(str(start / folder)) if rest else [segment])
             if name.startswith(first)
         ]
     return found
@@ -35,6 +36,15 @@ def _entries(folder: str) -> list[str]:
     with suppress(SourceGone), _explained(folder):
         return os.listdir(folder)  # noqa: PTH208
     return []
+
+
+def require_folder(folder: Path, slot: Slot) -> None:
+    """Without its folder, as when a disk is not mounted, nobody can tell what the newest file is."""
+    if not folder.exists():
+        raise SourceError(
+            f"{slot} is blocked, since its source folder {folder.absolute()} has gone. "
+            "Put the folder back, even if empty, or correct the source."
+        )
 
 
 def probe(path: str) -> str:

@@ -1,6 +1,9 @@
 """The order of revisions."""
 
 import re
+from collections.abc import Iterable
+
+from kfm_dagster.model.records import Revision
 
 _PART = re.compile(r"([0-9]+)|[^0-9]+")
 # A bare `a` or `b` is left out, because publishers use `2024a` for what follows `2024`.
@@ -20,3 +23,22 @@ def natural(revision: str) -> tuple[list[tuple[int, int, str]], str]:
             digits = part[0].lstrip("0")
             parts.append((_NUMBER, len(digits), digits) if part[1] else (_TEXT, 0, part[0]))
     return [*parts, (_END, 0, "")], revision
+
+
+def shape(revision: str) -> str:
+    """What is left without the numbers. Only revisions of one shape can be compared."""
+    text = re.sub(_PRERELEASE.pattern + "[0-9]*", "", re.sub(r"^v(?=[0-9])", "", revision.casefold()))
+    text = re.sub(r"[0-9]+(\.[0-9]+)*([a-z]$)?", "0", text)
+    return "a" if re.fullmatch("[a-z]", text) else text
+
+
+def oddness(revision: str) -> tuple[bool, int]:
+    """Least for the shape that is most like a plain number. Stray copies add words to a name."""
+    return "0" not in shape(revision), len(shape(revision))
+
+
+def one_of_each_shape(revisions: Iterable[Revision]) -> list[Revision]:
+    """The greatest of each shape, the plainest shape first."""
+    ordered = sorted(revisions, key=lambda each: natural(each.revision))
+    greatest = {shape(each.revision): each for each in ordered}
+    return sorted(greatest.values(), key=lambda each: (oddness(each.revision), each.revision))

@@ -1,5 +1,6 @@
 """A source that is found by its name."""
 
+import copy
 import os
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -8,13 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import quote
 
-from kfm_dagster.model.errors import SourceError, SourceGone, UsageError
-from kfm_dagster.model.keys import normal_uri
+from kfm_dagster.model.errors import NoSource, SourceError, SourceGone, UsageError
+from kfm_dagster.model.keys import normal_uri, revision_id
 from kfm_dagster.model.records import Revision, Slot
 from kfm_dagster.model.text import is_unicode
 from kfm_dagster.sources import local, s3, web
 from kfm_dagster.sources.base import S3Client, Stage, Staged, trusted_stamp
-from kfm_dagster.sources.order import natural
+from kfm_dagster.sources.order import oddness, one_of_each_shape, shape
 from kfm_dagster.sources.pattern import PARTITION, PLACEHOLDER, REVISION, fill, splitter
 
 
@@ -30,6 +31,7 @@ class Source:
         self._scheme, host = (url[1].lower(), url[2]) if url else ("", "")
         self._pattern = self._scheme + self._pattern[len(self._scheme) :]
         self._http = self._scheme in ("http", "https")
+        self._start = Path()
         problems = {
             "is empty": not self._pattern.strip(),
             "holds a NUL character": "\0" in self._pattern,
@@ -47,6 +49,14 @@ class Source:
 
     def __repr__(self) -> str:
         return f"Source({self.describe()!r})"
+
+    def within(self, folder: Path) -> "Source":
+        moved = copy.copy(self)
+        moved._start = folder
+        return moved
+
+    def _path(self, uri: str) -> str:
+        return str(self._start / uri)
 
     def describe(self) -> str:
         return normal_uri(self._pattern) if self._http else self._pattern
@@ -92,12 +102,12 @@ class Source:
         # A directory that is asked for by name is kept, so that reading it says what is wrong.
         by_name = REVISION not in pattern and (asked is not None or PARTITION not in pattern)
         found = []
-        for path in sorted(local.names(pattern)):
-            if (revisions := wanted(path)) and (by_name or Path(path).is_file()):
+        for path in sorted(local.names(pattern, self._start)):
+            if (revisions := wanted(path)) and (by_name or (self._start / path).is_file()):
                 if not is_unicode(path):
                     raise SourceError(f"The name of the file {os.fsencode(path)!r} is not UTF-8. Rename it.")
                 with suppress(SourceGone):
-                    found += [replace(each, stamp=local.probe(path)) for each in revisions]
+                    found += [replace(each, stamp=local.probe(self._path(path))) for each in revisions]
         return found
 
     def match(self, dataset: str, uri: str, *, known: Collection[str] | None = None) -> Revision | None:
@@ -105,7 +115,7 @@ class Source:
         found = None if self._http else splitter(self._pattern, known)(uri)
         return Revision(slot=Slot(dataset, found[0]), uri=uri, revision=found[1]) if found else None
 
-    def choose(self, slot: Slot, on_record: Sequence[Revision]) -> Revision:
+    def choose(self, slot: Slot, on_record: Sequence[Revision], listed: Collection[str]) -> Revision:
         found = [each for each in on_record if each.slot == slot and not each.envelope]
         if self._http:
             url = self._url(slot.partition)
@@ -113,8 +123,11 @@ class Source:
         else:
             split = splitter(self._pattern, [slot.partition])
             fitting = [replace(each, revision=parts[1]) for each in found if (parts := split(each.uri))]
+        present = [each for each in fitting if each.uri in listed]
+        if fitting and not present and not self._scheme:
+            local.require_folder(self._start / Path(PLACEHOLDER.split(self._pattern)[0] + "_").parent, slot)
         if fitting:
-            return max(fitting, key=lambda each: natural(each.revision))
+            return _greatest(slot, fitting, present)
         if fill(self._pattern, slot.partition) is None:
             advice = (
                 "Its partition key is not part of a file name, and may not lead to another folder."
@@ -123,14 +136,14 @@ class Source:
             )
         else:
             relative = not self._scheme and not Path(self._pattern).is_absolute()
-            start = f", which starts at {Path.cwd()}" if relative else ""
+            start = f", which starts at {self._start.absolute()}" if relative else ""
             advice = f"Deliver the file, or correct the pattern{start}."
-        raise SourceError(f"No file fits {self.describe()} for {slot}. {advice}")
+        raise NoSource(f"No file fits {self.describe()} for {slot}. {advice}")
 
     def probe(self, revision: Revision, s3_client: S3Client) -> str | None:
         if self._http:
             return web.probe(self._url(revision.slot.partition) or revision.uri)
-        return s3.probe(revision.uri, s3_client()) if self._scheme else local.probe(revision.uri)
+        return s3.probe(revision.uri, s3_client()) if self._scheme else local.probe(self._path(revision.uri))
 
     def read(
         self, revision: Revision, stage: Stage[Staged], s3_client: S3Client
@@ -140,10 +153,27 @@ class Source:
             return web.read(self._url(revision.slot.partition) or revision.uri, trusted, stage)
         if self._scheme:
             return s3.read(revision.uri, trusted, stage, s3_client())
-        return local.read(revision.uri, trusted, stage)
+        return local.read(self._path(revision.uri), trusted, stage)
 
     def _url(self, partition: str) -> str | None:
         """The URL to fetch, credentials and all. Some servers decode a slash before they resolve `..`."""
         if ".." in re.split(r"[/\\]", partition) and PARTITION in self._pattern.partition("?")[0]:
             return None
         return fill(self._pattern, quote(partition, safe=""))
+
+
+def _greatest(slot: Slot, on_record: Sequence[Revision], present: Sequence[Revision]) -> Revision:
+    """A file that has gone still counts among those of its shape, but a stray one is forgotten with it."""
+    read = [each for each in on_record if each.snapshot]
+    first, *others = one_of_each_shape(present) or one_of_each_shape(read or on_record)[:1]
+    problem = f"{slot} is blocked, since revisions of different shapes cannot be compared"
+    if others:
+        names = ", ".join(each.uri for each in (first, *others[:9]))
+        raise SourceError(f"{problem}: {names}. Delete or rename the stray file.")
+    usual = one_of_each_shape(read or [first])
+    if oddness(usual[0].revision) < oddness(first.revision):
+        raise SourceError(
+            f"{problem}: {first.uri}, and {usual[0].uri}, which was read before. Delete or rename the stray "
+            f"file, or if the naming has changed: kfm events withdraw {revision_id(usual[0])} --reason REASON"
+        )
+    return one_of_each_shape(each for each in on_record if shape(each.revision) == shape(first.revision))[0]

@@ -4,7 +4,6 @@ Every load gets a real copy, since a write through a link would reach the store.
 copies in one folder and holds a lock on it, so that later processes can tell when to remove it.
 """
 
-import fcntl
 import os
 import shutil
 import threading
@@ -14,6 +13,8 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path, PosixPath
+
+from filelock import lock_descriptor
 
 from kfm_dagster.model.records import Artifact
 from kfm_dagster.store.local import PRIVATE, make_folder
@@ -71,27 +72,25 @@ def _own_folder(scratch: Path) -> Path:
     root = scratch / "copies"
     make_folder(root, PRIVATE)
     # The lock on the root keeps others from sweeping a folder that is made but not yet locked.
-    guard = _locked(root, fcntl.LOCK_EX)
+    guard = _locked(root)
     try:
         for other in root.iterdir():
             with suppress(OSError):
-                os.close(_locked(other, fcntl.LOCK_EX | fcntl.LOCK_NB))
+                os.close(_locked(other, blocking=False))
                 shutil.rmtree(other)
         folder = _folders[os.getpid(), scratch] = root / uuid.uuid4().hex[:12]
         folder.mkdir()
-        _locked(folder, fcntl.LOCK_EX)
+        _locked(folder)
     finally:
         os.close(guard)
     return folder
 
 
-def _locked(folder: Path, how: int) -> int:
+def _locked(folder: Path, *, blocking: bool = True) -> int:
     descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, how)
-    except OSError:
+    if not lock_descriptor(descriptor, blocking=blocking, poll_interval=0.001):
         os.close(descriptor)
-        raise
+        raise BlockingIOError
     return descriptor
 
 

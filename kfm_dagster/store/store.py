@@ -90,6 +90,13 @@ class Store:
     def exists(self, artifact: Artifact) -> bool:
         return self.private.exists(_key(artifact.checksum))
 
+    def has_size(self, artifact: Artifact) -> bool:
+        """Whether the artifact is there, at its size. This reads no byte, and writes nothing."""
+        try:
+            return self.private.inspect(_key(artifact.checksum))[0] == artifact.size
+        except FileNotFoundError:
+            return False
+
     def intact(self, artifact: Artifact, *, deep: bool = False) -> bool:
         """Whether the bytes are there and right. Only `deep` is sure to read them all."""
         key, suspect = _key(artifact.checksum), _suspect(artifact.checksum)

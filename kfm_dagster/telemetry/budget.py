@@ -18,7 +18,7 @@ class Band(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Tally:
+class Count:
     events: int = 0
     bad: int = 0
 
@@ -29,7 +29,7 @@ class Budget:
 
     name: str
     target: float
-    periods: tuple[Tally, ...]
+    periods: tuple[Count, ...]
     enforce_after: int | None
 
     @property

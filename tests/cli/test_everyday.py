@@ -35,7 +35,7 @@ def test_status_history_and_why_tell_what_happened(revised):
     run("materialize total")
     assert "the body did not run" in run("why total")
     run("invalidate total --reason doubt")
-    assert "it has been invalidated" in run("why total")
+    assert "run. The slot was invalidated." in run("why total")
     assert outcomes("materialize total") == {"total": "unchanged"}
     run("freeze counts --reason audit")
     assert "counts is frozen" in run("status")
@@ -115,7 +115,7 @@ def test_rollback_names_what_it_leaves_stale_and_tells_dagster(revised, monkeypa
     with dg.DagsterInstance.get() as instance:
         told = instance.get_latest_materialization_event(dg.AssetKey("raw")).asset_materialization
     assert told.metadata["kfm/checksum"].value == revised.state("raw", "1").artifact.checksum
-    assert "its input raw[1] has changed" in run("why counts")
+    assert "reuse. Input raw[1] changed." in run("why counts")
     assert "rolled_back" in run("why raw")
     assert [each["revoked"] for each in run("history raw --json")] == [False, True, False]
     run("rollback raw --partition 1 --to 2 --reason fine")

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from kfm_dagster.cli.main import main
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.ledger import slots
-from kfm_dagster.model import faults
+from kfm_dagster.model import failpoints
 from tests.lab import write_definitions
 from tests.outbox.sending import Recorder, holding_back, publish
 
@@ -85,7 +85,7 @@ def test_a_new_export_can_be_given_the_heads_that_exist(outbox, engine, tmp_path
 
 def test_a_drain_closes_a_dead_attempt_but_not_one_whose_lock_is_held(outbox, engine):
     if not (child := os.fork()):
-        faults.observers.append(lambda point: point == "began" and os._exit(0))
+        failpoints.observers.append(lambda point: point == "began" and os._exit(0))
         try:
             publish(engine, 1)
         finally:

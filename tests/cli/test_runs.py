@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -163,4 +164,6 @@ def test_a_replay_needs_no_source(lab):
     shutil.rmtree("in")
     assert outcomes("replay raw") == {"raw[1]": "replayed", "raw[2]": "replayed"}
     assert len(lab.events()) == 2
+    assert "source folder" in run("materialize raw", code=1)
+    Path("in").mkdir()
     assert "its snapshot stands in" in run("materialize raw")

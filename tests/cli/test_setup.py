@@ -20,7 +20,7 @@ from dagster._core.remote_origin import (
 from dagster._core.scheduler.instigation import InstigatorState, InstigatorStatus
 from dagster._daemon.types import DaemonHeartbeat
 
-from kfm_dagster.engine.upkeep.doctor import ledger
+from kfm_dagster.engine.maintenance.doctor import ledger
 from kfm_dagster.store.s3 import S3Blobs
 from tests import servers
 from tests.cli.shell import run

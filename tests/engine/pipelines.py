@@ -5,8 +5,8 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 import kfm_dagster as kfm
-from kfm_dagster.engine import budgets, runner
-from kfm_dagster.engine.operators.decisions import Asked
+from kfm_dagster.engine import budgets, lifecycle
+from kfm_dagster.engine.admin.decisions import Asked
 from kfm_dagster.engine.work import Definition, Produced, Work
 from kfm_dagster.model import clock
 from kfm_dagster.model.journal import Run
@@ -56,7 +56,7 @@ class Pipeline:
             Work(definition=definition, partition=str(each), body=body, run=run, replay=replay)
             for each in partitions
         ]
-        return runner.run(self.engine, works)
+        return lifecycle.run(self.engine, works)
 
     def run(self, *partitions, **options):
         return " ".join(each.attempt.outcome for each in self.results(*partitions, **options))

@@ -8,14 +8,13 @@ import pytest
 import sqlalchemy as sa
 
 import kfm_dagster as kfm
-from kfm_dagster.engine import budgets
-from kfm_dagster.engine.operators import decisions, rollback_plan
-from kfm_dagster.engine.operators.rollback import rollback
-from kfm_dagster.engine.stages import canary
-from kfm_dagster.engine.upkeep.verify import verify
-from kfm_dagster.engine.watch.outlook import Outlook
+from kfm_dagster.engine import admission, budgets
+from kfm_dagster.engine.admin import decisions
+from kfm_dagster.engine.admin.rollback import rollback
+from kfm_dagster.engine.maintenance.verify import verify
 from kfm_dagster.engine.work import Definition
 from kfm_dagster.model.records import Slot
+from tests.engine.graphs import planned
 from tests.engine.pipelines import ASKED, Pipeline
 from tests.lab import Lab
 
@@ -43,9 +42,7 @@ def tries(pipeline, partition):
 
 
 def roll_back(pipeline, partition):
-    with pipeline.engine.session() as session:
-        plan = rollback_plan.of_slot(session, Slot("data", partition), None)
-    rollback(pipeline.engine, plan, lambda name: Definition(dataset=name), ASKED)
+    rollback(pipeline.engine, lambda name: Definition(dataset=name), ASKED, slot=Slot("data", partition))
 
 
 def load(pipeline, partition):
@@ -73,12 +70,15 @@ def test_a_pipeline_goes_green_yellow_red_and_back(each_lab, monkeypatch):
     [refused] = pipeline.results(5)
     assert (refused.attempt.outcome, pipeline.bodies) == ("frozen", [])
     assert "kfm override default --hours" in refused.attempt.reason
-    assert "budget of pipeline default is red" in Outlook(pipeline.engine, Definition(dataset="data")).frozen
+    assert (
+        "budget of pipeline default is red"
+        in planned(pipeline.engine, Definition(dataset="data")).reasons[-1]
+    )
     assert pipeline.run(5, dataset="elsewhere", pipeline="other") == "published"
     stands("red", 7, 3)
 
     decisions.override(pipeline.engine, "default", pipeline.now + timedelta(hours=1), ASKED)
-    assert Outlook(pipeline.engine, Definition(dataset="data")).frozen is None
+    assert planned(pipeline.engine, Definition(dataset="data")).blocked_by is None
     assert pipeline.run(5) == "published"
     fail(pipeline, "d")
     pipeline.wait(hours=1)
@@ -147,9 +147,10 @@ def test_behind_a_failed_canary_missing_sources_burn_nothing(lab, monkeypatch):
 )
 def test_in_yellow_the_runs_of_a_backfill_wait_for_one_canary(each_lab, monkeypatch, gives, outcomes):
     pipeline = yellow(Pipeline(each_lab, monkeypatch, **LAX))
-    arrived, wait_for_canary = threading.Barrier(4), canary.wait_for_canary
+    arrived, wait_for_canary = threading.Barrier(4), admission.wait_for_canary
     monkeypatch.setattr(
-        "kfm_dagster.engine.runner.wait_for_canary", lambda turn: (arrived.wait(60), wait_for_canary(turn))[1]
+        "kfm_dagster.engine.lifecycle.wait_for_canary",
+        lambda writer: (arrived.wait(60), wait_for_canary(writer))[1],
     )
     with ThreadPoolExecutor(4) as pool:
         found = pool.map(lambda key: pipeline.run(key, gives=gives, backfill="one"), range(4))

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 import kfm_dagster as kfm
-from kfm_dagster.engine.operators import decisions
+from kfm_dagster.engine.admin import decisions
 from kfm_dagster.ledger import attempts
 from kfm_dagster.model.records import Attempt, Outcome, Slot
-from kfm_dagster.telemetry.budget import Budget, Tally
+from kfm_dagster.telemetry.budget import Budget, Count
 from tests.engine.pipelines import ASKED, Pipeline
 
 BROKEN = ValueError("broken")
@@ -88,7 +88,7 @@ def test_the_figures_match_a_separate_calculation(each_lab, monkeypatch):
 
 @pytest.mark.parametrize(("bad", "band"), [(5, "green"), (6, "yellow"), (8, "yellow"), (9, "red")])
 def test_the_edges_of_the_bands_are_exact(bad, band):
-    assert Budget("success", 0.999, (Tally(10_000, bad),), None).band == band
+    assert Budget("success", 0.999, (Count(10_000, bad),), None).band == band
 
 
 def test_a_run_that_is_late_or_never_came_misses_its_deadline(each_lab, monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 import sqlalchemy as sa
 
 import kfm_dagster as kfm
-from kfm_dagster.engine import runner
+from kfm_dagster.engine import lifecycle
 from kfm_dagster.engine.work import Definition, Produced, Work
 from kfm_dagster.ledger import slots
 from kfm_dagster.model.errors import LockBusy
@@ -93,7 +93,7 @@ def test_a_holder_that_was_fenced_out_starts_again(each_lab):
                 slots.raise_fence(session, Slot("d"))
         return values.pop(0)
 
-    runner.run(each_lab.engine, [work(body)])
+    lifecycle.run(each_lab.engine, [work(body)])
     assert (each_lab.io.load("d"), each_lab.state("d").sequence) == ("fresh", 1)
     assert [getattr(each, "outcome", "began") for each in each_lab.journal("d")] == [
         "began",
@@ -115,10 +115,10 @@ def test_a_holder_whose_connection_is_cut_cannot_overwrite_its_successor(tmp_pat
             )
             session.execute(sa.text(f"SELECT pg_terminate_backend(pid, 5000) FROM ({holder}) AS holders"))
         source.write_text("new")
-        runner.run(lab.engine, [work(lambda: "new", **declared)])
+        lifecycle.run(lab.engine, [work(lambda: "new", **declared)])
         return "old"
 
-    [result] = runner.run(lab.engine, [work(slow, **declared)])
+    [result] = lifecycle.run(lab.engine, [work(slow, **declared)])
     assert (result.attempt.outcome, lab.io.load("d")) == ("duplicate", "new")
 
 
@@ -135,9 +135,9 @@ def test_which_steps_exclude_each_other(tmp_path, ledger_url, first, second, exc
     engine = Lab(tmp_path, ledger_url=ledger_url, lock_timeout=0.05).engine
     inside, done = threading.Event(), threading.Event()
     with ThreadPoolExecutor() as pool:
-        pool.submit(runner.run, engine, [work(lambda: inside.set() or done.wait(60), **first)])
+        pool.submit(lifecycle.run, engine, [work(lambda: inside.set() or done.wait(60), **first)])
         assert inside.wait(60)
-        [result] = runner.run(engine, [work(lambda: 1, **{**first, **second})])
+        [result] = lifecycle.run(engine, [work(lambda: 1, **{**first, **second})])
         done.set()
     assert isinstance(result.error, LockBusy) is excluded
 

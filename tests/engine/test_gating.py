@@ -4,7 +4,7 @@ import dagster as dg
 import pytest
 
 import kfm_dagster as kfm
-from kfm_dagster.engine.operators import decisions
+from kfm_dagster.engine.admin import approvals, decisions
 from kfm_dagster.model.errors import Refused
 from kfm_dagster.model.records import Slot
 from kfm_dagster.plugin.graph import Graph
@@ -107,7 +107,7 @@ def test_a_held_result_is_published_by_its_approval(each_lab):
     lab.write("n.txt", "5")
     assert "kfm approve n" in lab.run(held, ok=False).error
     assert not lab.run(held, ok=False).attempts[0].body_ran
-    decide(decisions.approve, lab, held)
+    decide(approvals.approve, lab, held)
     assert (lab.io.load("n"), len(lab.events())) == (5, 1)
     assert "the steward approved it" in lab.run(held).checks["small"].description
     lab.write("n.txt", "6")
@@ -122,11 +122,11 @@ def test_an_approval_of_a_replaced_result_publishes_nothing(lab):
     lab.write("n.txt", "6")
     lab.run(held, ok=False)
     with pytest.raises(Refused, match="newer result"):
-        decide(decisions.approve, lab, held, shown)
+        decide(approvals.approve, lab, held, shown)
     lab.write("n.txt", "1")
     lab.run(held)
     with pytest.raises(Refused, match="no result that waits"):
-        decide(decisions.approve, lab, held)
+        decide(approvals.approve, lab, held)
     assert lab.io.load("n") == 1
 
 
@@ -134,7 +134,7 @@ def test_an_approval_does_not_get_past_a_gate_that_was_added_since(lab):
     lab.write("n.txt", "5")
     lab.run(number(below(3, action="hold")), ok=False)
     with pytest.raises(Refused, match="Nothing was approved"):
-        decide(decisions.approve, lab, number(below(3)))
+        decide(approvals.approve, lab, number(below(3)))
     assert lab.state("n").head is None
 
 
@@ -142,9 +142,9 @@ def test_a_result_that_was_turned_down_is_not_held_again(lab):
     held = number(below(3, action="hold"))
     lab.write("n.txt", "5")
     lab.run(held, ok=False)
-    decide(decisions.reject, lab, held)
+    decide(approvals.reject, lab, held)
     assert "the steward rejected it" in lab.run(held, ok=False).error
-    decide(decisions.approve, lab, held)
+    decide(approvals.approve, lab, held)
     assert lab.run(held).outcomes == {"n": "duplicate"}
 
 
@@ -162,7 +162,7 @@ def test_drift_is_judged_against_the_head_and_not_again_on_a_duplicate(lab):
         "duplicate",
     ]
     assert lab.run(table(500), ok=False).outcomes == {"t": "held"}
-    decide(decisions.approve, lab, table(500))
+    decide(approvals.approve, lab, table(500))
     assert lab.run(table(500)).attempts[0].validated is None
 
 

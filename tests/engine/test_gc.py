@@ -7,14 +7,13 @@ from datetime import timedelta
 import pytest
 
 from kfm_dagster.engine import op_outputs
-from kfm_dagster.engine.operators import rollback_plan
-from kfm_dagster.engine.operators.rollback import rollback
-from kfm_dagster.engine.upkeep.gc import collect
-from kfm_dagster.engine.upkeep.restore import restore
+from kfm_dagster.engine.admin.rollback import rollback
+from kfm_dagster.engine.maintenance.gc import collect
+from kfm_dagster.engine.maintenance.restore import restore
 from kfm_dagster.gates.function import as_gate
 from kfm_dagster.model.errors import NotPublished, Refused
 from kfm_dagster.model.records import Verdict
-from tests.upkeep import ASKED, RAW, at, pipeline
+from tests.maintenance import ASKED, RAW, at, pipeline
 
 
 def gc(lab, days=0, **options):
@@ -94,9 +93,7 @@ def test_retention_keeps_what_a_rollback_a_replay_and_an_approval_need(tmp_path,
     restore(lab.engine)
     assert lab.public() == [b"CCC", b"DDDD"]
     assert lab.faults() == []
-    with lab.engine.session() as session:
-        plan = rollback_plan.with_downstream(session, rollback_plan.of_slot(session, RAW, None))
-    rollback(lab.engine, plan, lab.definitions.get, ASKED)
+    rollback(lab.engine, lab.definitions.get, ASKED, slot=RAW, downstream=True)
     assert [lab.step(name, replay=True).attempt.outcome for name in lab.definitions] == ["replayed"] * 2
     assert lab.run("a") == ["rebuilt", "rebuilt"]
     assert lab.faults() == []

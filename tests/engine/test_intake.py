@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import kfm_dagster as kfm
-from kfm_dagster.engine.operators import intake
-from kfm_dagster.engine.operators.decisions import Asked
+from kfm_dagster.engine.admin import intake
+from kfm_dagster.engine.admin.decisions import Asked
 from kfm_dagster.engine.work import Definition
-from kfm_dagster.ledger import revisions, set_aside
+from kfm_dagster.ledger import dead_letters, revisions
 from kfm_dagster.model.envelopes import parse_envelope
 from kfm_dagster.model.errors import Refused, UsageError
 from tests.plugin.ticks import Watch
@@ -59,7 +59,7 @@ def test_a_conflict_names_ids_that_end_it_and_a_withdrawn_envelope_does_not_come
         lab.write(f"in/{name}", name)
         send(lab, "v1", name)
     watch = Watch(lab, [raw])
-    assert watch.settle() == ["raw"]
+    assert (watch.settle(), "Two envelopes give version v1" in watch.last.skip_message) == ([], True)
     identifier = re.search(r"in/a, id (\w+)", lab.run(raw, ok=False).error)[1]
     intake.withdraw(lab.engine, identifier[:8], ASKED)
     assert send(lab, "v1", "a").status == "withdrawn"
@@ -87,7 +87,7 @@ def test_a_name_must_mean_exactly_one_revision(lab):
         intake.withdraw(lab.engine, "", ASKED)
 
 
-def test_a_sighted_file_can_be_withdrawn_unless_no_other_could_take_its_place(lab):
+def test_a_listed_file_can_be_withdrawn_unless_no_other_could_take_its_place(lab):
     def watching(pattern):
         return Watch(lab, [kfm.asset(name="raw", source=kfm.Source(pattern))(lambda: 1)])
 
@@ -96,7 +96,7 @@ def test_a_sighted_file_can_be_withdrawn_unless_no_other_could_take_its_place(la
     watch = watching("in/{revision}")
     watch.tick()
     mistake.unlink()
-    assert (watch.settle(), lab.state("raw").head) == (["raw"], None)
+    assert (watch.settle(), "needs in/99, which has gone" in watch.last.skip_message) == ([], True)
     intake.withdraw(
         lab.engine, next(each.id for each in on_record(lab) if each.revision.uri == "in/99"), ASKED
     )
@@ -122,7 +122,7 @@ def test_what_is_set_aside_is_short_and_holds_no_credential(each_lab):
     ]
     with each_lab.engine.session() as session:
         for body in [*bodies, *bodies, "plain"]:
-            set_aside.add(session, body, "Junk.")
-        kept = [each.body for each in set_aside.messages(session)]
+            dead_letters.add(session, body, "Junk.")
+        kept = [each.body for each in dead_letters.messages(session)]
     assert (len(kept), kept[-1]) == (len(bodies) + 1, "plain")
     assert all("hunter2" not in each and len(each) < 17_000 for each in kept)

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 import kfm_dagster as kfm
-from kfm_dagster.engine.operators import decisions, rollback, rollback_plan
-from kfm_dagster.model import faults
+from kfm_dagster.engine.admin import approvals, decisions, rollback
+from kfm_dagster.model import failpoints
 from kfm_dagster.model.records import Slot
 from kfm_dagster.plugin.declaration import definition_of
 from tests.engine.test_gating import ASKED, decide
@@ -68,9 +68,9 @@ def test_tightening_happens_whatever_the_outcome(lab, fate):
     tightened = sites("restricted", gates=[lambda _: fate != "rejected"], rows="x" if fate == "failed" else 2)
     if fate == "revoked":
         lab.run(asset := sites("public"))
-        with lab.engine.session() as session:
-            plan = rollback_plan.of_slot(session, Slot("sites"), None)
-        rollback.rollback(lab.engine, plan, lambda _: definition_of(asset, asset.get_asset_spec()), ASKED)
+        rollback.rollback(
+            lab.engine, lambda _: definition_of(asset, asset.get_asset_spec()), ASKED, slot=Slot("sites")
+        )
     if fate == "frozen":
         decisions.freeze(lab.engine, None, ASKED)
     assert lab.public()
@@ -99,7 +99,7 @@ def test_the_next_run_makes_good_a_crash_before_the_copy_or_the_withdrawal(
         lab.run(sites(first))
     before = lab.public()
     with monkeypatch.context() as patch:
-        patch.setattr(faults, "observers", [crash])
+        patch.setattr(failpoints, "observers", [crash])
         lab.run(sites(second), ok=False)
     assert lab.public() == before
     lab.run(sites(second))
@@ -186,7 +186,7 @@ def test_a_new_protected_area_withdraws_the_copies_inside_it(lab):
 
 def test_an_approval_covers_only_the_label_that_it_was_shown(lab):
     lab.run(sites("sensitive"), shown("public"), ok=False)
-    decide(decisions.approve, lab, shown("public"), upstream=[sites("sensitive")])
+    decide(approvals.approve, lab, shown("public"), upstream=[sites("sensitive")])
     assert lab.run(sites("sensitive"), shown("public")).outcomes["shown"] == "duplicate"
     assert len(lab.public()) == 1
     assert lab.run(sites("restricted"), shown("public"), ok=False).outcomes["shown"] == "held"
@@ -200,7 +200,7 @@ def test_sovereign_data_needs_both_a_mask_and_an_approval(lab):
     )
     assert "sovereignty of A nation" in lab.run(root, middle(dg.asset), masked, ok=False).error
     assert lab.public() == []
-    decide(decisions.approve, lab, masked, upstream=[root, middle(dg.asset)])
+    decide(approvals.approve, lab, masked, upstream=[root, middle(dg.asset)])
     assert len(lab.public()) == 1
     assert lab.state("shown").head.protection.sovereignty == ("A nation",)
 
@@ -235,7 +235,7 @@ def test_an_approval_heeds_what_is_declared_upstream_today(lab):
     )
     lab.run(sites("public"), held, ok=False)
     with pytest.raises(kfm.KfmError, match="built from restricted data"):
-        decide(decisions.approve, lab, held, upstream=[sites("restricted")])
+        decide(approvals.approve, lab, held, upstream=[sites("restricted")])
 
 
 def test_a_label_from_upstream_tightens_every_partition(lab):

@@ -11,8 +11,8 @@ import pytest
 from pydantic import Field
 
 import kfm_dagster as kfm
-from kfm_dagster.engine.operators import decisions
-from kfm_dagster.engine.stages import derive
+from kfm_dagster.engine import execute
+from kfm_dagster.engine.admin import decisions
 from kfm_dagster.model.records import Slot
 from tests.lab import Lab
 
@@ -226,8 +226,8 @@ def test_a_library_upgrade_is_no_change_of_data(lab, monkeypatch):
 
     table = kfm.asset(name="table")(lambda: pd.DataFrame({"a": range(100)}))
     lab.run(table)
-    checksum, tools, start = lab.state("table").artifact.checksum, derive._tools(), pq.ParquetWriter.__init__
-    monkeypatch.setattr(derive, "_tools", lambda: {**tools, "pyarrow": "99"})
+    checksum, tools, start = lab.state("table").artifact.checksum, execute._tools(), pq.ParquetWriter.__init__
+    monkeypatch.setattr(execute, "_tools", lambda: {**tools, "pyarrow": "99"})
     monkeypatch.setattr(
         pq.ParquetWriter, "__init__", lambda *a, **k: start(*a, **{**k, "compression": "gzip"})
     )

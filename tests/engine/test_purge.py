@@ -3,20 +3,19 @@ from dataclasses import replace
 import pytest
 
 from kfm_dagster.engine import op_outputs
-from kfm_dagster.engine.operators import purge
-from kfm_dagster.engine.upkeep.restore import restore
+from kfm_dagster.engine.admin import purge
+from kfm_dagster.engine.maintenance.restore import restore
 from kfm_dagster.engine.work import Produced
 from kfm_dagster.gates.function import as_gate
 from kfm_dagster.model.errors import KfmError, Refused, UsageError
 from kfm_dagster.model.records import Slot, Verdict
-from tests.upkeep import ASKED, RAW, TOTAL, Killed, at, kill, pipeline
+from tests.maintenance import ASKED, RAW, TOTAL, Killed, at, kill, pipeline
 
 SECRET = "the burial ground lies by the spring"
 
 
 def erase(lab, checksum=None, **options):
-    with lab.engine.session() as session:
-        planned = purge.plan(session, RAW, checksum, **options)
+    planned = purge.plan(lab.engine, RAW, checksum, **options)
     return purge.purge(lab.engine, RAW, [each.checksum for each in planned], lab.definitions, ASKED)
 
 

@@ -8,17 +8,17 @@ from unittest import mock
 import pytest
 
 import kfm_dagster as kfm
-from kfm_dagster.engine.operators import decisions, rollback_plan
-from kfm_dagster.engine.operators.rollback import rollback
-from kfm_dagster.engine.stages.snapshots import observe
-from kfm_dagster.engine.upkeep.gc import collect
-from kfm_dagster.engine.upkeep.restore import Gap, restore
-from kfm_dagster.engine.upkeep.verify import repair, verify
+from kfm_dagster.engine.admin import decisions
+from kfm_dagster.engine.admin.rollback import rollback
+from kfm_dagster.engine.maintenance.gc import collect
+from kfm_dagster.engine.maintenance.restore import Gap, restore
+from kfm_dagster.engine.maintenance.verify import repair, verify
+from kfm_dagster.engine.snapshots import put_on_record
 from kfm_dagster.ledger import journal, slots
 from kfm_dagster.model.errors import LedgerError, Refused
-from kfm_dagster.model.revisions import revision_id
+from kfm_dagster.model.keys import revision_id
 from kfm_dagster.outbox.mirror import write_wal
-from tests.upkeep import ASKED, RAW, Killed, at, kill, pipeline
+from tests.maintenance import ASKED, RAW, TOTAL, Killed, at, kill, pipeline
 
 
 @pytest.fixture
@@ -30,9 +30,7 @@ def three(tmp_path):
 
 
 def roll_back(lab):
-    with lab.engine.session() as session:
-        plan = rollback_plan.with_downstream(session, rollback_plan.of_slot(session, RAW, None))
-    rollback(lab.engine, plan, lab.definitions.get, ASKED)
+    rollback(lab.engine, lab.definitions.get, ASKED, slot=RAW, downstream=True)
 
 
 def test_a_restored_ledger_is_the_same_and_runs_no_body(tmp_path, ledger_url, store_url):
@@ -147,7 +145,8 @@ def test_the_latest_snapshot_stands_in_and_a_file_that_was_withdrawn_unread_stay
     lab.run("written over")
     roll_back(lab)
     lab.deliver("never wanted", 2)
-    unread = max(observe(lab.engine, lab.definitions["raw"], [""]), key=lambda each: each.revision)
+    put_on_record(lab.engine, listed := lab.definitions["raw"].source.scan("raw", [""], None))
+    unread = max(listed, key=lambda each: each.revision)
     with lab.engine.session() as session, session.transaction():
         decision = ASKED.to("withdraw", revision_id(unread))
         lab.engine.append(session, RAW, slots.for_update(session, RAW), decision)
@@ -211,3 +210,16 @@ def test_gc_keeps_the_versions_beyond_a_gap_for_when_the_file_is_found(three):
     three.new_ledger()
     restore(three.engine)
     assert (three.states(), three.faults()) == (before, [])
+
+
+def test_heads_that_were_rolled_back_as_one_are_restored_as_one(tmp_path):
+    lab = pipeline(tmp_path)
+    lab.run("good")
+    lab.run("wrong!", 2)
+    with pytest.raises(Killed), at("rollback.committed", kill):
+        roll_back(lab)
+    # Only one of the two slots has its turn before the ledger is lost.
+    lab.engine.deliver([RAW])
+    lab.new_ledger()
+    restore(lab.engine)
+    assert [lab.engine.load(lab.state(each).artifact) for each in (RAW, TOTAL)] == [b"GOOD", {"length": 4}]

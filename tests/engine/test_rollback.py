@@ -1,9 +1,11 @@
+from itertools import count
+
 import dagster as dg
 import pytest
 
 import kfm_dagster as kfm
-from kfm_dagster.engine.operators import decisions, rollback_plan
-from kfm_dagster.engine.operators.rollback import rollback
+from kfm_dagster.engine.admin import approvals, decisions
+from kfm_dagster.engine.admin.rollback import rollback
 from kfm_dagster.model import clock
 from kfm_dagster.model.errors import Refused
 from kfm_dagster.model.records import Slot
@@ -34,13 +36,10 @@ def publish(lab, *values, assets=ASSETS):
 def back(lab, dataset="n", *, to=None, run=None, downstream=False, assets=ASSETS, **options):
     graph = Graph.of_assets(list(assets))
     declared = {each.key.to_user_string(): graph.definition(each.key) for each in assets}
-    with lab.engine.session() as session:
-        plan = (
-            rollback_plan.of_run(session, run) if run else rollback_plan.of_slot(session, Slot(dataset), to)
-        )
-        plan = rollback_plan.with_downstream(session, plan) if downstream else plan
-    rollback(lab.engine, plan, declared.get, ASKED, **options)
-    return plan
+    slot = None if run else Slot(dataset)
+    return rollback(
+        lab.engine, declared.get, ASKED, slot=slot, to=to, run_id=run, downstream=downstream, **options
+    )
 
 
 def heads(lab):
@@ -62,8 +61,30 @@ def test_the_next_run_does_not_undo_a_rollback_and_a_newer_source_publishes(each
 def test_revoked_bytes_under_a_new_key_run_the_body_once(lab):
     publish(lab, 1, 2)
     back(lab)
-    runs = [publish(lab, "02").attempts[0] for _ in range(2)]
+    runs = [lab.run(number(code_version="new")).attempts[0] for _ in range(2)]
     assert [(each.outcome, each.body_ran) for each in runs] == [("revoked", True), ("revoked", False)]
+
+
+@pytest.mark.parametrize("pattern", ["n_{revision}.txt", "n_1.txt"], ids=["new revisions", "one file"])
+def test_barred_bytes_from_new_inputs_are_held_each_time_and_an_approval_publishes_them(each_lab, pattern):
+    lab, revisions = each_lab, count(1)
+
+    @kfm.asset(source=kfm.Source(pattern))
+    def n(step: kfm.Step):
+        return int(step.source.read_text())
+
+    def deliver(value, ok=True):
+        lab.write(pattern.format(revision=next(revisions)), str(value))
+        return lab.run(n, ok=ok).outcomes["n"]
+
+    deliver(3)
+    deliver(0)
+    for good in (7, 8):
+        back(lab, assets=[n])
+        assert lab.run(n).outcomes == {"n": "revoked"}
+        assert (deliver(good), deliver(0, ok=False), lab.io.load("n")) == ("published", "held", good)
+        decide(approvals.approve, lab, n)
+        assert (lab.io.load("n"), lab.run(n).outcomes) == (0, {"n": "duplicate"})
 
 
 def test_downstream_goes_back_and_forward_with_its_input(each_lab):
@@ -167,7 +188,7 @@ def test_a_held_result_from_input_that_was_rolled_back_cannot_be_approved(lab):
     lab.run(number(), held, ok=False)
     back(lab)
     with pytest.raises(Refused, match="has been rolled back"):
-        decide(decisions.approve, lab, held, upstream=[number()])
+        decide(approvals.approve, lab, held, upstream=[number()])
 
 
 def labelled(label):
@@ -184,7 +205,7 @@ def test_bytes_that_were_restricted_do_not_come_back_in_public_unasked(lab):
     back(lab, assets=[public])
     assert lab.run(public, ok=False).outcomes == {"n": "held"}
     assert (lab.io.load("n"), lab.public()) == (1, [])
-    decide(decisions.approve, lab, public)
+    decide(approvals.approve, lab, public)
     assert (lab.run(public).outcomes, len(lab.public())) == ({"n": "revoked"}, 1)
 
 

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import pytest
 
-from kfm_dagster.engine.operators.decisions import invalidate
-from kfm_dagster.engine.operators.purge import purge
-from kfm_dagster.engine.upkeep.restore import restore
-from kfm_dagster.engine.upkeep.verify import repair, verify
+from kfm_dagster.engine.admin.decisions import invalidate
+from kfm_dagster.engine.admin.purge import purge
+from kfm_dagster.engine.maintenance.restore import restore
+from kfm_dagster.engine.maintenance.verify import repair, verify
 from kfm_dagster.model.errors import Refused
 from kfm_dagster.model.keys import sha256
 from kfm_dagster.outbox.mirror import key_file, read_wal
-from tests.upkeep import ASKED, RAW, TOTAL, at, flip, pipeline
+from tests.maintenance import ASKED, RAW, TOTAL, at, flip, pipeline
 
 
 @pytest.fixture
@@ -150,7 +150,7 @@ def test_a_head_made_from_a_lost_operation_is_a_lineage_fault_until_it_is_built_
 def test_a_key_that_does_not_follow_from_its_recipe_is_a_fault(tmp_path, monkeypatch):
     lab = pipeline(tmp_path)
     with monkeypatch.context() as patch:
-        for name in ("model.keys", "engine.stages.turn"):
+        for name in ("model.keys",):
             patch.setattr(f"kfm_dagster.{name}.operation_key", lambda recipe: sha256(recipe.slot.dataset))
         lab.run("one")
     assert lab.faults() == [("key", "raw"), ("key", "total")]

@@ -6,6 +6,7 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import uuid
 from contextlib import closing
 
 import pytest
@@ -15,7 +16,7 @@ from alembic.migration import MigrationContext
 
 import kfm_dagster as kfm
 from kfm_dagster.ledger import history, journal, schema, slots
-from kfm_dagster.ledger.database import open_database, safe_url
+from kfm_dagster.ledger.database import Database, open_database, safe_url
 from kfm_dagster.model import clock
 from kfm_dagster.model.errors import LedgerError, LockBusy, LockLost, UsageError
 from kfm_dagster.model.journal import Decided, Entry, Sealed
@@ -219,3 +220,36 @@ def test_a_forked_worker_does_not_keep_a_dead_holders_lock(tmp_path):
             os.kill(process.pid, signal.SIGKILL)
             with session.locked(["a"], 30):
                 pass
+
+
+def test_a_migration_passes_the_grants_on_to_new_tables(postgres, monkeypatch):
+    from alembic import command
+
+    url, role = postgres.database(), f"Worker %{uuid.uuid4().hex[:8]}"
+    with open_database(url).session() as session:
+        for statement in (
+            f'CREATE ROLE "{role}"',
+            f'GRANT SELECT, INSERT ON kfm_journal TO "{role}"',
+            f'GRANT SELECT, INSERT, UPDATE, DELETE ON kfm_outbox TO "{role}"',
+            "UPDATE kfm_version SET version_num = '0000'",
+        ):
+            session.execute(sa.text(statement))
+
+    def next_migration(config, _):
+        config.attributes["connection"].exec_driver_sql(
+            "CREATE TABLE kfm_notes (id BIGSERIAL); CREATE TABLE kfm_log (id INT); "
+            "CREATE TRIGGER guard BEFORE UPDATE ON kfm_log EXECUTE FUNCTION kfm_append_only()"
+        )
+
+    monkeypatch.setattr(command, "upgrade", next_migration)
+    with Database(url).session() as session:
+        session.execute(sa.text(f'SET ROLE "{role}"'))
+        for allowed in (
+            "INSERT INTO kfm_notes DEFAULT VALUES",
+            "DELETE FROM kfm_notes",
+            "INSERT INTO kfm_log VALUES (1)",
+        ):
+            assert session.execute(sa.text(allowed)).rowcount == 1
+        for refused in ("DELETE FROM kfm_log", "SELECT * FROM kfm_slots"):
+            with pytest.raises(sa.exc.ProgrammingError, match="permission denied"):
+                session.execute(sa.text(refused))

@@ -7,10 +7,10 @@ from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import kfm_dagster as kfm
-from kfm_dagster.engine import runner
+from kfm_dagster.engine import lifecycle
+from kfm_dagster.engine.admin import rollback
+from kfm_dagster.engine.admin.decisions import Asked
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.operators import rollback, rollback_plan
-from kfm_dagster.engine.operators.decisions import Asked
 from kfm_dagster.engine.work import Definition, Produced, Work
 from kfm_dagster.ledger import outbox
 from kfm_dagster.model.delivery import OutboxEntry
@@ -50,15 +50,15 @@ def publish(engine, value, *partitions, label=None, dataset="storms", **more):
         Work(definition=declared, partition=each, body=lambda *_: Produced(value=value))
         for each in partitions or [""]
     ]
-    results = runner.run(engine, works)
+    results = lifecycle.run(engine, works)
     assert all(each.attempt.outcome.ok for each in results), [each.attempt.reason for each in results]
     return results[0].head
 
 
 def roll_back(engine, label="public"):
-    with engine.session() as session:
-        plan = rollback_plan.of_slot(session, Slot("storms"), None)
-    rollback.rollback(engine, plan, lambda _: definition(label), Asked("tests", "It was wrong."))
+    rollback.rollback(
+        engine, lambda _: definition(label), Asked("tests", "It was wrong."), slot=Slot("storms")
+    )
 
 
 def rows(engine, sink, statuses=("pending", "failed", "dispatched")):

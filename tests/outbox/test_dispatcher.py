@@ -7,9 +7,9 @@ import sqlalchemy as sa
 
 import kfm_dagster as kfm
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.upkeep.sweep import drain
+from kfm_dagster.engine.maintenance.drain import drain
 from kfm_dagster.ledger import outbox
-from kfm_dagster.model import clock, faults
+from kfm_dagster.model import clock, failpoints
 from kfm_dagster.model.records import Slot
 from kfm_dagster.outbox import dispatcher
 from tests.outbox.sending import Recorder, holding_back, publish, raising, rows, states
@@ -141,7 +141,7 @@ def test_nothing_is_announced_before_the_public_copy_exists(project, later, monk
 
     sink = Recorder()
     engine = project(sink)
-    monkeypatch.setattr(faults, "observers", [refuse])
+    monkeypatch.setattr(failpoints, "observers", [refuse])
     publish(engine, {"n": 1}, "a", label="public")
     publish(engine, {"n": 1}, "b", dataset="other")
     for _ in range(6):
@@ -150,7 +150,7 @@ def test_nothing_is_announced_before_the_public_copy_exists(project, later, monk
     assert states(engine, "public") == [("pending", 7)]
     assert rows(engine, "mirror") == []
 
-    faults.observers.clear()
+    failpoints.observers.clear()
     engine.deliver(seconds=None)
     assert sink.taken == [("b", 1), ("a", 1)]
     assert rows(engine, "public") == []

@@ -3,8 +3,8 @@ import json
 import pytest
 
 import kfm_dagster as kfm
+from kfm_dagster.engine.admin.decisions import Asked
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.operators.decisions import Asked
 from kfm_dagster.ledger import slots
 from tests.outbox.sending import holding_back, publish, roll_back
 

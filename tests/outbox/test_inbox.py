@@ -50,7 +50,7 @@ from pathlib import Path
 import requests
 import kfm_dagster as kfm
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.model import faults
+from kfm_dagster.model import failpoints
 
 home, ledger, url = sys.argv[1:]
 engine = Engine(home=Path(home), ledger_url=ledger, sinks=[kfm.WebhookSink(url, secret="hush")])
@@ -67,7 +67,7 @@ for line in sys.stdin:
             seen.append(reached)
             if seen.count("outbox." + point) >= int(count):
                 os.kill(os.getpid(), signal.SIGKILL)
-        faults.observers.append(observe)
+        failpoints.observers.append(observe)
         engine.deliver(seconds=None)
         os._exit(0)
     print(*(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children), flush=True)

@@ -8,7 +8,7 @@ import pytest
 import requests
 
 import kfm_dagster as kfm
-from kfm_dagster.ledger import journal, upkeep
+from kfm_dagster.ledger import journal, maintenance
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.outbox.lineage import Lineage
 from tests.cli.shell import PIPELINE, define, deliver, run
@@ -79,7 +79,7 @@ def test_a_server_s_error_is_raised_after_one_try(lab, kind):
 
 def owed(lab):
     with lab.engine.session() as session:
-        return len(list(upkeep.pending(session, Lineage.name)))
+        return len(list(maintenance.pending(session, Lineage.name)))
 
 
 def test_when_disabled_no_event_is_written_or_owed(lab, monkeypatch):

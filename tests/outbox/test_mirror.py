@@ -3,7 +3,7 @@ import json
 from kfm_dagster.ledger import journal
 from kfm_dagster.model.names import path_segment
 from kfm_dagster.outbox.mirror import Mirror, key_file
-from tests.upkeep import pipeline
+from tests.maintenance import pipeline
 
 
 def test_the_wal_holds_each_entrys_exact_text_by_pipeline_and_repeats_change_nothing(tmp_path, store_url):

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import dagster as dg
 import pytest
@@ -119,7 +120,8 @@ def test_the_components_sensors_run_decorated_assets_and_never_plain_ones():
         pass
 
     defs = dg.Definitions.merge(
-        dg.Definitions([ours, send_mail]), kfm.KfmComponent(home="h").build_defs(None)
+        dg.Definitions([ours, send_mail]),
+        kfm.KfmComponent(home="h").build_defs(SimpleNamespace(project_root=Path.cwd())),
     )
     with (
         dg.instance_for_test() as instance,
@@ -129,7 +131,9 @@ def test_the_components_sensors_run_decorated_assets_and_never_plain_ones():
     assert [each.asset_selection for each in requests] == [[ours.key]]
     assert Path("h/ledger.db").exists()
     assert "kfm_rollback" in {job.name for job in defs.jobs}
-    bare = kfm.KfmComponent(sensors=False, jobs=False, io_manager_key="kept").build_defs(None)
+    bare = kfm.KfmComponent(sensors=False, jobs=False, io_manager_key="kept").build_defs(
+        SimpleNamespace(project_root=Path.cwd())
+    )
     assert (bare.sensors, bare.jobs, list(bare.resources)) == (None, None, ["kept"])
 
 

@@ -78,3 +78,17 @@ def test_a_launched_job_finds_the_assets_in_its_code_location(lab, launch):
         assert result.success
     with pytest.raises(kfm.KfmError, match="no published version"):
         lab.io.load("total")
+
+
+def test_the_plan_job_shows_the_table(lab, launch):
+    deliver("1_2", 5)
+    job = runpy.run_path("definitions.py")["defs"].resolve_job_def("kfm_plan")
+    result = job.execute_in_process(SILENT, instance=lab.instance)
+    [output] = [each.step_output_data for each in result.all_events if each.is_successful_output]
+    rows = [each.data for each in output.metadata["plan"].records]
+    assert [(each["Dataset"], each["Action"]) for each in rows] == [
+        ("raw", "run"),
+        ("counts", "maybe"),
+        ("total", "maybe"),
+    ]
+    assert "in/1_2.csv" in rows[0]["Why"]

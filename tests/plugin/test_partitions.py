@@ -227,3 +227,23 @@ def test_a_range_follows_each_partition_of_another_io_manager(lab):
     lab.run(up, partition="b", resources=other)
     outcomes = lab.run(up, down, selection=[down], span=("a", "b"), resources=other).outcomes
     assert outcomes == {"down[a]": "duplicate", "down[b]": "unchanged"}
+
+
+@pytest.mark.parametrize("had_one", [True, False], ids=["b has a version", "b has none"])
+def test_a_slot_that_yields_nothing_stops_no_other_slots_readers(lab, had_one):
+    ranged = {"partitions_def": LETTERS, "backfill_policy": dg.BackfillPolicy.single_run()}
+
+    @kfm.asset(source=kfm.Source("{partition}.txt"), output_required=False, **ranged)
+    def up(step: kfm.Step):
+        if text := step.source.read_text():
+            yield dg.Output(text)
+
+    down = kfm.asset(name="down", **ranged)(lambda up: up * 2)
+    last = kfm.asset(name="last", **ranged)(lambda down: down + "!")
+    deliver(lab, a=1, b=2 if had_one else "", c=3)
+    lab.run(up, down, last, span=("a", "c"))
+    deliver(lab, a=5, b="")
+    lab.run(up, down, last, span=("a", "c"))
+    assert lab.io.load("last", "a") == "55!"
+    for each in (up, down, last):
+        assert lab.instance.get_materialized_partitions(each.key) == set("abc" if had_one else "ac")

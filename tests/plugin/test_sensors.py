@@ -9,15 +9,15 @@ import pytest
 import sqlalchemy as sa
 
 import kfm_dagster as kfm
-from kfm_dagster.engine.operators import decisions, purge, rollback_plan
-from kfm_dagster.engine.operators.decisions import Asked
-from kfm_dagster.engine.operators.rollback import rollback
+from kfm_dagster.engine import planner, source_check
+from kfm_dagster.engine.admin import decisions, purge
+from kfm_dagster.engine.admin.decisions import Asked
+from kfm_dagster.engine.admin.rollback import rollback
 from kfm_dagster.ledger.database import open_database
 from kfm_dagster.model import clock
 from kfm_dagster.model.records import Slot
 from kfm_dagster.plugin.graph import Graph
 from kfm_dagster.plugin.project import Project
-from kfm_dagster.plugin.sensing import watching
 from kfm_dagster.sources import local
 from tests.plugin.ticks import Watch, named
 
@@ -94,7 +94,7 @@ def test_a_lost_cursor_and_database_lose_and_double_nothing(lab):
 
     with lab.engine.session() as session:
         session.execute(sa.text("DELETE FROM kfm_attempts"))
-    assert watch.settle() == ["raw[x]", "raw[y]"]
+    assert watch.settle() == []
     assert len(lab.events()) == 2
 
 
@@ -170,14 +170,16 @@ def test_a_file_read_just_after_it_was_written_is_looked_at_again(lab, later, mo
     with monkeypatch.context() as coarse:
         coarse.setattr(local, "FINE_TICK", 3600 * local.SECOND)
         assert watch.settle() == ["raw"]
-    for expected in (["raw"], []):
-        later(minutes=5)
-        assert watch.settle() == expected
+    later(minutes=5)
+    assert watch.settle() == []
+    with monkeypatch.context() as known:
+        known.delattr(source_check, "blake3")
+        assert (watch.settle(), watch.last.skip_message) == ([], "Nothing is due.")
     lab.write("in/a.txt", "b")
     assert (watch.settle(), lab.io.load("raw")) == (["raw"], "b")
 
 
-def test_invalidation_damage_and_a_vanished_file_each_cause_one_run(lab, later):
+def test_invalidation_and_damage_each_cause_one_run_and_a_vanished_file_none(lab, later):
     watch = Watch(lab, [reader("in/a.txt")])
     drop(lab, "a")
     watch.settle()
@@ -185,12 +187,13 @@ def test_invalidation_damage_and_a_vanished_file_each_cause_one_run(lab, later):
     for change in (
         lambda: decisions.invalidate(lab.engine, [Slot("raw")], ASKED),
         lambda: next(lab.engine.home.rglob(f"*{stored[-20:]}*")).unlink(),
-        (lab.folder / "in/a.txt").unlink,
     ):
         change()
         assert watch.settle() == ["raw"]
         later(hours=2)
         assert (watch.settle(), lab.io.load("raw")) == ([], "a")
+    (lab.folder / "in/a.txt").unlink()
+    assert watch.settle() == []
 
 
 @pytest.fixture
@@ -204,11 +207,8 @@ def revised(lab):
 
 def roll_back(watch, *, to=None, downstream=False):
     engine = watch.lab.engine
-    with engine.session() as session:
-        plan = rollback_plan.of_slot(session, Slot("raw"), to)
-        plan = rollback_plan.with_downstream(session, plan) if downstream else plan
     project = Project(engine, Graph(watch.repository.asset_graph), "io_manager")
-    rollback(engine, plan, project.definition, ASKED)
+    rollback(engine, project.definition, ASKED, slot=Slot("raw"), to=to, downstream=downstream)
 
 
 def test_what_went_back_with_its_input_returns_when_that_rollback_is_undone(lab, revised, later):
@@ -318,7 +318,7 @@ def test_a_source_that_hangs_stops_no_other(lab, monkeypatch):
     def stuck():
         return 1
 
-    monkeypatch.setattr(watching, "SURVEY_SECONDS", 3)
+    monkeypatch.setattr(planner, "SOURCE_SECONDS", 3)
     drop(lab, "a")
     try:
         assert Watch(lab, [stuck, reader("in/a.txt")]).step() == ["raw"]
@@ -403,3 +403,30 @@ def test_a_stricter_label_reaches_a_partition_that_is_no_longer_defined(lab):
     Watch(lab, [labelled("public", ["a"])]).settle()
     assert lab.public()
     assert (Watch(lab, [labelled("restricted", ["b"])]).settle(), lab.public()) == ([], [])
+
+
+def test_config_that_a_run_was_given_is_no_change_to_the_sensor(lab, later):
+    class Trees(dg.Config):
+        trees: int = 10
+
+    @kfm.asset
+    def model(raw, config: Trees):
+        return config.trees
+
+    drop(lab, "a")
+    lab.run(*(assets := [reader("in/a.txt"), model]), config={"model": {"trees": 500}})
+    assert (Watch(lab, assets).settle(), lab.io.load("model")) == ([], 500)
+
+
+def test_a_body_that_gave_no_result_is_not_asked_for_again_until_something_changes(lab, later):
+    @kfm.asset(source=kfm.Source("in/a.txt"), output_required=False)
+    def nothing():
+        yield from ()
+
+    drop(lab, "a")
+    watch = Watch(lab, [nothing])
+    assert watch.settle() == ["nothing"]
+    later(hours=2)
+    assert watch.settle() == []
+    lab.write("in/a.txt", "new")
+    assert watch.settle() == ["nothing"]

@@ -1,9 +1,9 @@
 import dagster as dg
 
 import kfm_dagster as kfm
+from kfm_dagster.engine.admin import approvals, decisions
+from kfm_dagster.engine.admin.rollback import rollback
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.operators import decisions, rollback_plan
-from kfm_dagster.engine.operators.rollback import rollback
 from kfm_dagster.model.records import Slot
 from kfm_dagster.plugin.graph import Graph
 from kfm_dagster.plugin.project import Project
@@ -17,9 +17,7 @@ def project_of(watch):
 
 
 def roll_back(watch, slot):
-    with watch.lab.engine.session() as session:
-        plan = rollback_plan.of_slot(session, slot, None)
-    rollback(watch.lab.engine, plan, project_of(watch).definition, ASKED)
+    rollback(watch.lab.engine, project_of(watch).definition, ASKED, slot=slot)
 
 
 def reported(watch):
@@ -78,7 +76,7 @@ def test_a_held_result_waits_and_its_approval_is_reported_and_followed(lab):
     watch.settle()
     watch.cursors.clear()
     assert (watch.settle(), reported(watch)) == ([], [])
-    decisions.approve(lab.engine, project_of(watch).definition("raw"), Slot("raw"), None, ASKED)
+    approvals.approve(lab.engine, project_of(watch).definition("raw"), Slot("raw"), None, ASKED)
     assert reported(watch) == [(None, lab.state("raw").artifact.checksum)]
     assert watch.settle() == ["upper"]
 

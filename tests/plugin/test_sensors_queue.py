@@ -9,7 +9,7 @@ import pytest
 from moto.server import ThreadedMotoServer
 
 import kfm_dagster as kfm
-from kfm_dagster.ledger import revisions, set_aside
+from kfm_dagster.ledger import dead_letters, revisions
 from kfm_dagster.model.errors import LedgerError
 from kfm_dagster.plugin.sensing import sensors
 from kfm_dagster.store.aws import default_client
@@ -73,7 +73,7 @@ def listener(lab, queue, source=None):
 
 def on_record(lab):
     with lab.engine.session() as session:
-        return revisions.of_dataset(session, None), set_aside.messages(session)
+        return revisions.of_dataset(session, None), dead_letters.messages(session)
 
 
 def test_a_thousand_shuffled_messages_end_in_the_right_heads_and_no_key_runs_twice(lab, queue):
@@ -112,7 +112,7 @@ def test_a_message_stays_in_the_queue_until_the_ledger_has_it(lab, queue, monkey
     watch = listener(lab, queue)
     send(queue, [envelope("a", 1), "junk"])
     with monkeypatch.context() as broken:
-        broken.setattr(set_aside, "add", full_disk)
+        broken.setattr(dead_letters, "add", full_disk)
         with pytest.raises(LedgerError):
             watch.tick("queue")
     assert (left_in(queue), on_record(lab)) == (2, ([], []))

@@ -3,8 +3,7 @@
 import dagster as dg
 
 import kfm_dagster as kfm
-from kfm_dagster.plugin.graph import partitions_of
-from kfm_dagster.plugin.sensing.active_runs import RANGE_END, RANGE_START
+from kfm_dagster.plugin.internals import RANGE_END, RANGE_START, partitions_of
 from tests.lab import SILENT
 
 

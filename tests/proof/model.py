@@ -22,6 +22,8 @@ class Model:
     versions: list = field(default_factory=list)
     keys: set = field(default_factory=set)
     revoked: set = field(default_factory=set)
+    # The revoked values after which other data has been published.
+    overtaken: set = field(default_factory=set)
     approved: set = field(default_factory=set)
     held: tuple | None = None
     public: set = field(default_factory=set)
@@ -39,7 +41,8 @@ class Model:
             if self.frozen:
                 return "frozen"
             self.bodies += 1
-        if value in self.revoked:
+        given = [(*each[:2], each[3]) for each, gave, _ in self.versions if gave == value]
+        if value in self.revoked - self.overtaken and (*key[:2], key[3]) in given:
             self.keys.add(key)
             if self.head is None:
                 self.held = None
@@ -59,7 +62,7 @@ class Model:
         if value == 4:
             self.held = None
             return "rejected"
-        if looser or self._needs_approval(value):
+        if looser or value in self.revoked or self._needs_approval(value):
             self.held = (key, value, self.declared)
             return "held"
         if (key, self.declared) == (self.head_key, self.label):
@@ -79,6 +82,7 @@ class Model:
 
     def rollback(self):
         self.revoked.add(self.head)
+        self.overtaken.discard(self.head)
         self.public.discard(self.head)
         good = (each for each in reversed(self.versions) if each[1] not in self.revoked)
         key, value, label = next(good, (None, None, "restricted"))
@@ -86,8 +90,9 @@ class Model:
             label = "restricted"
         elif label == "public" and self._needs_approval(value):
             label = "sensitive"
+        overtaken = set(self.overtaken)
         self._move(key, value, label)
-        self.rolled_back = True
+        self.rolled_back, self.overtaken = True, overtaken
 
     def _needs_approval(self, value):
         return value == 5 and (value, self.declared) not in self.approved
@@ -95,6 +100,8 @@ class Model:
     def _move(self, key, value, label, keep_held=False):
         if value != self.head:
             self.announced.append(value)
+            self.revoked.discard(value)
+            self.overtaken |= self.revoked
         self.head, self.head_key, self.label, self.rolled_back = value, key, label, False
         self.held = self.held if keep_held else None
         self.public = self.public | {value} if label == "public" else set()

@@ -15,14 +15,14 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from kfm_dagster.engine import runner
+from kfm_dagster.engine import lifecycle
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.upkeep.sweep import drain
-from kfm_dagster.engine.upkeep.verify import verify
+from kfm_dagster.engine.maintenance.drain import drain
+from kfm_dagster.engine.maintenance.verify import verify
 from kfm_dagster.engine.work import Definition, Produced, Upstream, Work
 from kfm_dagster.governance.policy import Governance
 from kfm_dagster.ledger import history, slots
-from kfm_dagster.model import faults
+from kfm_dagster.model import failpoints
 from kfm_dagster.model.records import Slot
 from kfm_dagster.sources.source import Source
 from kfm_dagster.store.aws import default_client
@@ -112,7 +112,7 @@ class Pipeline:
         works = [
             Work(definition=self.definition(name), partition=partition, **parts[name]) for name in datasets
         ]
-        return [runner.run(engine, [work])[0] for work in works]
+        return [lifecycle.run(engine, [work])[0] for work in works]
 
     @property
     def bodies(self):
@@ -164,5 +164,5 @@ def killed_at(point, action, *arguments):
 
 
 def _die_at(point, action, arguments):
-    faults.observers.append(lambda reached: reached == point and os.kill(os.getpid(), signal.SIGKILL))
+    failpoints.observers.append(lambda reached: reached == point and os.kill(os.getpid(), signal.SIGKILL))
     action(*arguments)

@@ -9,7 +9,7 @@ import time
 import uuid
 from pathlib import Path
 
-from kfm_dagster.engine.upkeep.sweep import drain
+from kfm_dagster.engine.maintenance.drain import drain
 from kfm_dagster.ledger import history, journal
 from kfm_dagster.model.records import Slot
 from tests import servers

@@ -9,9 +9,9 @@ from dataclasses import replace
 
 import pytest
 
-from kfm_dagster.engine.operators import decisions, rollback_plan
-from kfm_dagster.engine.operators.rollback import rollback
-from kfm_dagster.model import faults
+from kfm_dagster.engine.admin import decisions
+from kfm_dagster.engine.admin.rollback import rollback
+from kfm_dagster.model import failpoints
 from kfm_dagster.model.records import Slot
 from tests import servers
 from tests.conftest import needs
@@ -41,7 +41,7 @@ def public(pipeline):
 
 def test_every_named_point_is_in_the_matrix():
     source = "".join(path.read_text() for path in (servers.ROOT / "kfm_dagster").rglob("*.py"))
-    points = set(re.findall(r'faults\.reached\("(.+?)"\)', source))
+    points = set(re.findall(r'failpoints\.reached\("(.+?)"\)', source))
     assert {each for each in points if not each.startswith(ELSEWHERE)} == {*BEFORE_COMMIT, *AFTER_COMMIT}
 
 
@@ -64,9 +64,13 @@ def test_a_kill_between_a_stricter_label_and_the_withdrawal_is_made_good_by_a_dr
 
 
 def roll_back(pipeline):
-    with pipeline.engine.session() as session:
-        plan = rollback_plan.with_downstream(session, rollback_plan.of_slot(session, Slot("raw", "a"), None))
-    rollback(pipeline.engine, plan, pipeline.definition, decisions.Asked("a test", "bad data"))
+    rollback(
+        pipeline.engine,
+        pipeline.definition,
+        decisions.Asked("a test", "bad data"),
+        slot=Slot("raw", "a"),
+        downstream=True,
+    )
 
 
 @pytest.mark.parametrize(("point", "version"), [("rollback.before_commit", 2), ("rollback.committed", 1)])
@@ -101,7 +105,7 @@ def _run_until_no_file_can_grow(pipeline, point):
             signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
             resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
 
-    faults.observers.append(fill)
+    failpoints.observers.append(fill)
     pipeline.run(datasets=["raw"])
 
 
@@ -148,7 +152,7 @@ def test_a_step_outlives_a_crash_of_postgres(tmp_path, own_postgres, monkeypatch
             own_postgres.start()
 
     pipeline.deliver(1)
-    monkeypatch.setattr(faults, "observers", [crash])
+    monkeypatch.setattr(failpoints, "observers", [crash])
     assert [result.attempt.outcome for result in pipeline.run()] == ["published", "published"]
     assert (len(crashes), pipeline.load("size")) == (1, 1)
     pipeline.check_settled()
@@ -163,7 +167,7 @@ def test_an_unreachable_s3_loses_nothing(tmp_path, ledger_url, bucket, monkeypat
     closed = f"http://127.0.0.1:{servers.free_port()}"
     with monkeypatch.context() as patch:
         patch.setattr(
-            faults, "observers", [lambda at: at == point and patch.setenv("AWS_ENDPOINT_URL", closed)]
+            failpoints, "observers", [lambda at: at == point and patch.setenv("AWS_ENDPOINT_URL", closed)]
         )
         [raw] = pipeline.run(datasets=["raw"])
     assert raw.attempt.outcome == ("published" if point == "committed" else "failed")

@@ -1,4 +1,4 @@
-"""Random histories: after every action, the engine and the model agree."""
+"""Random histories: after every action, the engine and the model agree, and each plan foretells its run."""
 
 import json
 import shutil
@@ -12,25 +12,58 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import kfm_dagster as kfm
-from kfm_dagster.engine import runner
+from kfm_dagster.engine import lifecycle
+from kfm_dagster.engine.admin import approvals, decisions
+from kfm_dagster.engine.admin.rollback import rollback
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.operators import decisions, rollback_plan
-from kfm_dagster.engine.operators.rollback import rollback
-from kfm_dagster.engine.upkeep import gc
-from kfm_dagster.engine.upkeep.restore import restore
-from kfm_dagster.engine.upkeep.verify import verify
-from kfm_dagster.engine.work import Definition, Produced, Work
+from kfm_dagster.engine.maintenance import gc
+from kfm_dagster.engine.maintenance.restore import restore
+from kfm_dagster.engine.maintenance.verify import verify
+from kfm_dagster.engine.work import Definition, Produced, Upstream, Work
 from kfm_dagster.gates.function import as_gate
 from kfm_dagster.model.records import Slot
+from tests.engine.graphs import Graph
 from tests.proof.model import Model
 
 SLOT, ASKED = Slot("d"), decisions.Asked("a test", "by chance")
+READER, READS = Definition(dataset="e"), [Upstream(argument="d", slot=SLOT)]
 SMALL = st.integers(0, 1)
 
 
 def gate(value):
     number = int(value)
     return kfm.Verdict(number not in (4, 5), "unlucky", "hold" if number == 5 else "reject")
+
+
+def foretells(plan, attempt, surely=True):
+    """Whether the step ended as its plan said. Only a body or a gate can bring news."""
+    if plan.action == "maybe" or not surely:
+        return True
+    ended, ran = attempt.outcome, attempt.body_ran
+    if plan.blocked_by == "rollback":
+        return not ran and (ended == "revoked" or plan.due or plan.evaluation.refusal == ended)
+    by_gates = {"held", "rejected"} if plan.evaluation and plan.evaluation.unknown else set()
+    if plan.blocked_by == "freeze":
+        return not ran and ended in {"frozen", *by_gates}
+    if plan.blocked_by:
+        return (ended, ran) == (
+            {"hold": "held", "rejection": "rejected"}[plan.blocked_by],
+            plan.action == "run",
+        )
+    if plan.action == "run":
+        return ran
+    possible = {
+        "current": {"duplicate"},
+        "check": {"duplicate", "relabelled"},
+        "reuse": {"reused", "unchanged", "published"},
+    }
+    return not ran and ended in possible[plan.action] | by_gates
+
+
+def contents(home):
+    # Readers of a SQLite database note their place in its shared-memory file.
+    files = (each for each in home.rglob("*") if each.is_file() and not each.name.endswith("-shm"))
+    return {each: (each.read_bytes(), each.stat().st_mtime_ns) for each in files}
 
 
 class OneSlot(RuleBasedStateMachine):
@@ -86,8 +119,33 @@ class OneSlot(RuleBasedStateMachine):
             return Produced(value=str(content + self.model.code + self.model.config).encode())
 
         work = Work(definition=self.definition(), body=body, config={"n": self.model.config})
-        [result] = runner.run(self.engine, [work])
+        plans = self.plan()
+        [result] = lifecycle.run(self.engine, [work])
         assert result.attempt.outcome == self.model.run(), result
+        assert foretells(plans[0], result.attempt), (plans[0], result.attempt)
+        if result.attempt.outcome.ok and result.head:
+            [read] = lifecycle.run(
+                self.engine, [Work(definition=READER, body=self.parity, upstreams=lambda: READS)]
+            )
+            assert foretells(plans[1], read.attempt, surely=plans[0].blocked_by is None), (
+                plans[1],
+                read.attempt,
+            )
+            after = self.plan()
+            assert after[0].action == "current" or after[0].blocked_by == "rollback", after[0]
+            assert not after[0].due
+
+    def parity(self, step, inputs, config):
+        return Produced(value=int(self.engine.load(inputs[0].artifact)) % 2)
+
+    def plan(self):
+        """Planning must leave every byte of the ledger and the store as it is."""
+        graph = Graph({"d": self.definition(), "e": READER}, {"e": READS}, {"d": {"n": self.model.config}})
+        with self.engine.session():
+            before = contents(self.engine.home)
+            plans = graph.plan(self.engine)
+            assert contents(self.engine.home) == before
+        return plans
 
     @rule()
     def invalidate(self):
@@ -103,15 +161,13 @@ class OneSlot(RuleBasedStateMachine):
     @precondition(lambda self: not self.model.frozen)
     @rule()
     def approve(self):
-        decisions.approve(self.engine, self.definition(), SLOT, None, ASKED)
+        approvals.approve(self.engine, self.definition(), SLOT, None, ASKED)
         self.model.approve()
 
     @precondition(lambda self: self.model.head is not None)
     @rule()
     def roll_back(self):
-        with self.engine.session() as session:
-            plan = rollback_plan.of_slot(session, SLOT, None)
-        rollback(self.engine, plan, self.definition, ASKED)
+        rollback(self.engine, self.definition, ASKED, slot=SLOT)
         self.model.rollback()
 
     @rule()
@@ -137,7 +193,9 @@ class OneSlot(RuleBasedStateMachine):
         assert store.public.exists("dcat.ttl") == (model.head is not None and model.label == "public")
         events = map(json.loads, sent.read_text().splitlines() if sent.exists() else [])
         assert [
-            each["payload"]["checksum"] for each in events if each["event_name"] != "artifact_relabelled"
+            each["payload"]["checksum"]
+            for each in events
+            if each["event_name"] != "artifact_relabelled" and each["dataset_id"] == "d"
         ] == [value and f"blake3:{blake3(str(value).encode()).hexdigest()}" for value in model.announced]
 
 

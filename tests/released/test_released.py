@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from kfm_dagster.model.code_version import code_version
+from kfm_dagster.versioning import code_version
 from tests.cli.shell import outcomes, run
 from tests.lab import Lab
 from tests.released.reached import reached
@@ -49,3 +49,15 @@ def test_results_that_waited_are_approved_at_the_first_try(old):
     run("approve overruled --reason checked --yes")
     assert (old.io.load("waiting"), len(old.public())) == ({"sum": 6}, 4)
     assert set(outcomes("materialize waiting overruled").values()) == {SAME}
+
+
+def test_it_plans_as_it_was_left_and_a_change_of_code_is_not_named(old):
+    def plan():
+        return {each["dataset"]: each for each in run("plan --json")["slots"]}
+
+    blocked = {name: each["blocked_by"] for name, each in plan().items() if each["action"] != "current"}
+    if SAME == "duplicate":
+        assert blocked == {"waiting": "hold", "overruled": "rejection", "rain": "rollback"}
+    path = Path("definitions.py")
+    path.write_text(path.read_text().replace("[1, 2, 3]", "[1, 2, 3, 4]"))
+    assert plan()["theirs"]["reasons"][0] == "The code changed."

@@ -59,9 +59,9 @@ def test_envelopes_conflict_until_one_is_outranked():
     source = EventSource(["in"])
     record = [named("in/a", "v9", event_id="one"), named("in/b", "v9", event_id="two"), named("out", "v11")]
     with pytest.raises(SourceError, match=r"one .* two .*kfm events withdraw"):
-        source.choose(SLOT, record)
+        source.choose(SLOT, record, ())
     repeats = [named("in/c", "v10"), named("in/c", "v10", care_label=Label.RESTRICTED)]
-    assert source.choose(SLOT, record + repeats) == repeats[1]
+    assert source.choose(SLOT, record + repeats, ()) == repeats[1]
 
 
 def test_published_notifications_are_understood(shared):

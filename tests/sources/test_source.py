@@ -9,7 +9,7 @@ from kfm_dagster.model.errors import SourceError, SourceGone, TransientError, Us
 from kfm_dagster.model.records import Artifact, Revision, Slot
 from kfm_dagster.model.retries import Retry
 from kfm_dagster.sources import local
-from kfm_dagster.sources.order import natural
+from kfm_dagster.sources.order import natural, shape
 from kfm_dagster.sources.source import Source
 from tests.servers import wait_for
 
@@ -31,7 +31,8 @@ def scan(pattern, partitions, **options):
 
 
 def chosen(source, partition="", client=None):
-    return source.choose(Slot("d", partition), source.scan("d", [partition], client))
+    listed = source.scan("d", [partition], client)
+    return source.choose(Slot("d", partition), listed, [each.uri for each in listed])
 
 
 def kept(revision, stamp):
@@ -63,7 +64,7 @@ def test_partition_keys_are_only_text():
 
 def test_the_choice_ignores_what_an_earlier_pattern_recorded():
     record = [Revision(slot=Slot("d"), uri=uri) for uri in ("v10.csv", "v9.csv", "old/v11.csv")]
-    assert Source("v{revision}.csv").choose(Slot("d"), record).uri == "v10.csv"
+    assert Source("v{revision}.csv").choose(Slot("d"), record, ()).uri == "v10.csv"
 
 
 @pytest.mark.parametrize(
@@ -90,7 +91,7 @@ def test_a_stamp_from_the_tick_of_the_last_write_is_not_trusted(stage, monkeypat
     assert local.read("a", None, stage)[0] is None
 
 
-def test_a_file_that_changes_while_read_is_a_passing_fault():
+def test_a_file_that_changes_while_read_is_a_transient_error():
     put("a")
 
     def meddle(chunks, name):
@@ -170,3 +171,8 @@ def test_a_file_whose_name_is_not_utf_8_is_named():
     with pytest.raises(SourceError, match=r"in/caf\\xe9.txt' is not UTF-8. Rename it"):
         source.scan("raw", None, None)
     assert [each.uri for each in source.scan("raw", ["a"], None)] == ["in/a.txt"]
+
+
+def test_revisions_that_the_manual_orders_have_one_shape():
+    assert len({shape(each) for each in ["1.0.0-rc.10", "1.0-beta", "V1.9", "v02", "2024", "2024a"]}) == 1
+    assert len({shape(each) for each in ["1", "2024-01-05", "old", "new", "1 (copy)", "1.bak", "r1"]}) == 7

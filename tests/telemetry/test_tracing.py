@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 import kfm_dagster as kfm
-from kfm_dagster.engine.operators import decisions
+from kfm_dagster.engine.admin import decisions
 from kfm_dagster.model.records import Slot
 from kfm_dagster.telemetry import tracing
 from tests.engine.pipelines import ASKED, Pipeline
@@ -21,12 +21,12 @@ STAGES = {"operation", "lock", "resolve", "body", "encode", "gate", "store", "co
 ONE_SLOT = """
     from pathlib import Path
     from kfm_dagster.engine import core
-    from kfm_dagster.engine import runner
+    from kfm_dagster.engine import lifecycle
     from kfm_dagster.engine import work
 
     def run():
         one = work.Work(definition=work.Definition(dataset="data"), body=lambda *_: work.Produced(value=1))
-        assert runner.run(core.Engine(home=Path("home").absolute()), [one])[0].attempt.outcome.ok
+        assert lifecycle.run(core.Engine(home=Path("home").absolute()), [one])[0].attempt.outcome.ok
 """
 
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from kfm_dagster.cli.report.heat import Condition
 from kfm_dagster.cli.report.wording import budget_left
-from kfm_dagster.engine.stages.admission import KILL_SWITCH, kill_switch_is_set
+from kfm_dagster.engine.admission import KILL_SWITCH, kill_switch_is_set
+from kfm_dagster.engine.plan import Plan
 from kfm_dagster.model.journal import Decided
 from kfm_dagster.model.names import counted
 from kfm_dagster.model.records import Attempt, Slot
@@ -18,6 +19,7 @@ _MOST_NAMED = 8
 # What is said of one slot and of several, and the command that helps.
 _TROUBLES = {
     Condition.FAILED: ("failed", "failed", "why"),
+    Condition.BLOCKED: ("is blocked", "are blocked", "plan"),
     Condition.REJECTED: ("was rejected by a gate", "were rejected by a gate", "why"),
     Condition.HELD: ("waits for approval", "wait for approval", "approve"),
     Condition.ROLLED_BACK: ("was rolled back", "were rolled back", "history"),
@@ -64,7 +66,7 @@ def budget(standing: Standing, override: Decided | None) -> Iterator[Item]:
 
 
 def slots(
-    conditions: Mapping[Slot, Condition], states: Mapping[Slot, SlotState], troubles: Mapping[Slot, Attempt]
+    conditions: Mapping[Slot, Condition], plans: Mapping[Slot, Plan], troubles: Mapping[Slot, Attempt]
 ) -> Iterator[Item]:
     """One item for each dataset and kind of trouble, however many partitions share it."""
     for wanted, (one, several, verb) in _TROUBLES.items():
@@ -73,7 +75,7 @@ def slots(
             if condition is wanted:
                 by_dataset[slot.dataset].append(slot)
         for dataset, (first, *others) in by_dataset.items():
-            title, detail = f"{first} {one}", _cause(wanted, states[first], troubles.get(first))
+            title, detail = f"{first} {one}", _cause(wanted, plans[first], troubles.get(first))
             if others:
                 title = f"{counted(len(others) + 1, 'partition')} of {dataset} {several}"
                 named = ", ".join(each.partition for each in others[:_MOST_NAMED])
@@ -86,7 +88,10 @@ def sink(name: str, error: str | None) -> Item:
     return Item(Condition.FAILED, f"Deliveries to {name} are failing", error or "", "kfm outbox list")
 
 
-def _cause(condition: Condition, state: SlotState, trouble: Attempt | None) -> str:
+def _cause(condition: Condition, plan: Plan, trouble: Attempt | None) -> str:
+    state = plan.state
+    if condition is Condition.BLOCKED:
+        return plan.reasons[-1]
     if condition is Condition.FAILED and trouble:
         return trouble.reason
     if condition is Condition.ROLLED_BACK:

@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
 
-from kfm_dagster.engine.operators.promotion import undecided
+from kfm_dagster.engine.plan import Block, Plan
 from kfm_dagster.model.records import Attempt, Outcome
-from kfm_dagster.model.state import SlotState
 
 _MOST_CELLS = 200
 _LINE = 40
@@ -18,11 +17,13 @@ class Condition(Enum):
     """The worst comes first. Each has a sign of its own, for readers who see no colour."""
 
     FAILED = ("failed", "✕")
+    BLOCKED = ("blocked", "⊘")
     REJECTED = ("rejected", "!")
     HELD = ("held for approval", "?")
     FROZEN = ("frozen", "‖")
     ROLLED_BACK = ("rolled back", "←")
     RUNNING = ("running", "▸")
+    STALE = ("out of date", "↻")
     MISSING = ("not published", "")
     PUBLISHED = ("published", "✓")
 
@@ -53,13 +54,15 @@ class Strip:
     lines: list[list[Cell]]
 
 
-def condition(state: SlotState, trouble: Attempt | None) -> Condition:
+def condition(plan: Plan, trouble: Attempt | None) -> Condition:
     """`trouble` is the slot's latest attempt, if that failed its step."""
-    waiting = undecided(state)
+    state, waiting = plan.state, plan.state.undecided
     if state.running:
         return Condition.RUNNING
     if trouble and trouble.outcome in (Outcome.FAILED, Outcome.DIVERGED):
         return Condition.FAILED
+    if plan.blocked_by in (Block.SOURCE, Block.DECLARATION, Block.PURGE):
+        return Condition.BLOCKED
     if waiting:
         return Condition.HELD if waiting.outcome is Outcome.HELD else Condition.REJECTED
     if any(check.fails("reject") for check in state.checks):
@@ -68,7 +71,9 @@ def condition(state: SlotState, trouble: Attempt | None) -> Condition:
         return Condition.FROZEN
     if state.latest and state.latest.outcome is Outcome.ROLLED_BACK:
         return Condition.ROLLED_BACK
-    return Condition.PUBLISHED if state.head else Condition.MISSING
+    if not state.head:
+        return Condition.MISSING
+    return Condition.STALE if plan.due or plan.blocked_by else Condition.PUBLISHED
 
 
 def strip(dataset: str, label: str | None, conditions: Mapping[str, Condition], *, frozen: bool) -> Strip:

@@ -5,7 +5,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from kfm_dagster.cli.report import wording
 from kfm_dagster.cli.report.heat import Condition
 from kfm_dagster.cli.report.overview import Overview
-from kfm_dagster.model.names import counted
+from kfm_dagster.model.names import counted, duration
 from kfm_dagster.telemetry.budget import Budget
 
 
@@ -17,7 +17,7 @@ def render(overview: Overview) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    for each in (wording.percent, wording.budget_left, wording.duration, counted, _burn_line):
+    for each in (wording.percent, wording.budget_left, duration, counted, _burn_line):
         pages.filters[each.__name__.lstrip("_")] = each
     return pages.get_template("page.html").render(overview=overview, conditions=list(Condition))
 

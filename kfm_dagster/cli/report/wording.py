@@ -11,10 +11,3 @@ def percent(share: float | None) -> str:
 
 def budget_left(budget: Budget) -> str:
     return f"{math.floor(round(max(budget.remaining, 0) * 100, 6))}%"
-
-
-def duration(seconds: float) -> str:
-    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:,.1f}".removesuffix(".0") + f" {unit}"
-    return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds:.2f} s"

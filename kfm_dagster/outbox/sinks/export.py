@@ -21,8 +21,13 @@ class ExportSink(HeadSink):
     def __init__(self, folder: str | os.PathLike[str], *, name: str = "export") -> None:
         if "://" in os.fspath(folder):
             raise UsageError("ExportSink writes to a folder. For a bucket, set the IO manager's public_url.")
-        self.folder = Path(folder).expanduser().absolute()
+        self._given = Path(folder).expanduser()
+        self.folder = self._given.absolute()
         self.name = name
+
+    def within(self, folder: Path) -> "ExportSink":
+        """The same sink, with a relative path starting at `folder`."""
+        return ExportSink(folder / self._given, name=self.name)
 
     def hold(self, slot: Slot, head: Publication | None, store: Store) -> None:
         folder, kept = self.folder / slot_path(slot), None

@@ -1,8 +1,9 @@
 """Announcements as lines of a file."""
 
-import fcntl
 import os
 from pathlib import Path
+
+from filelock import lock_descriptor, unlock_descriptor
 
 from kfm_dagster.model.delivery import OutboxEntry
 from kfm_dagster.model.text import to_text
@@ -18,8 +19,13 @@ class JsonLinesSink:
     _local = True
 
     def __init__(self, path: str | os.PathLike[str], *, name: str = "json_lines") -> None:
-        self.path = Path(path).expanduser().absolute()
+        self._given = Path(path).expanduser()
+        self.path = self._given.absolute()
         self.name = name
+
+    def within(self, folder: Path) -> "JsonLinesSink":
+        """The same sink, with a relative path starting at `folder`."""
+        return JsonLinesSink(folder / self._given, name=self.name)
 
     def send(self, entry: OutboxEntry) -> None:
         append_lines(self.path, to_text(entry).encode() + b"\n", _OURS)
@@ -29,7 +35,7 @@ def append_lines(path: Path, lines: bytes, ours: bytes) -> None:
     """Add whole lines durably. `ours` is how each of them starts."""
     make_folder(path.parent)
     with path.open("a+b") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+        lock_descriptor(file.fileno(), poll_interval=0.001)
         size = file.seek(0, os.SEEK_END)
         start = _last_line_start(file.fileno(), size)
         unfinished = os.pread(file.fileno(), len(ours), start)
@@ -40,7 +46,7 @@ def append_lines(path: Path, lines: bytes, ours: bytes) -> None:
             file.write(b"\n")
         file.write(lines)
         file.flush()
-        fcntl.flock(file, fcntl.LOCK_UN)
+        unlock_descriptor(file.fileno())
         os.fsync(file.fileno())
     if not size:
         sync(path.parent)

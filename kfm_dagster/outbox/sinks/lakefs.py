@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from kfm_dagster.model import faults
+from kfm_dagster.model import failpoints
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.extras import require
 from kfm_dagster.model.keys import sha256
@@ -81,18 +81,18 @@ class _Promotion:
         if self._mark(self.main) != mark:
             if not self._committed(mark):
                 self._new_branch()
-                faults.reached("lakefs.branched")
+                failpoints.reached("lakefs.branched")
                 with tempfile.TemporaryDirectory() as folder:
                     if artifact and mark:
                         store.copy_to(artifact, LocalBlobs(Path(folder)), name)
                         Path(folder, _MARK).write_bytes(mark)
                     self._replace(sorted(Path(folder).iterdir()))
-                faults.reached("lakefs.uploaded")
+                failpoints.reached("lakefs.uploaded")
                 self._call(self.commits.commit, self.branch, self.sdk.CommitCreation(**about))
-                faults.reached("lakefs.committed")
+                failpoints.reached("lakefs.committed")
             merge = self.sdk.Merge(**about, strategy="source-wins", squash_merge=True)
             self._call(self.refs.merge_into_branch, self.branch, self.main, merge)
-            faults.reached("lakefs.merged")
+            failpoints.reached("lakefs.merged")
         self._drop_branch()
 
     def _call(self, function: Any, *arguments: Any, **options: Any) -> Any:

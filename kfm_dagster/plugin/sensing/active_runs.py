@@ -6,10 +6,9 @@ from contextlib import suppress
 import dagster as dg
 
 from kfm_dagster.model import clock
-from kfm_dagster.plugin.graph import partitions_of
+from kfm_dagster.plugin.internals import RANGE_END, RANGE_START, asset_keys_of, partitions_of
 from kfm_dagster.plugin.project import Project
 
-RANGE_START, RANGE_END = "dagster/asset_partition_range_start", "dagster/asset_partition_range_end"
 # Seconds after which a run that is still in this state counts as lost. Locks make a wrong guess harmless.
 _PATIENCE = {
     dg.DagsterRunStatus.QUEUED: float("inf"),
@@ -38,7 +37,7 @@ def busy(
     for run in active_runs(instance):
         keys = run.asset_selection
         if keys is None and repository.has_job(run.job_name):
-            keys = set(repository.get_job(run.job_name).asset_layer.executable_asset_keys)
+            keys = asset_keys_of(repository.get_job(run.job_name))
         for key in datasets.keys() & (keys or ()):
             found[datasets[key]].update(_partitions(run, project.graph.spec(key), instance))
     return found

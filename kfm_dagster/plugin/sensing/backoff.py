@@ -1,4 +1,4 @@
-"""What a sensor has asked for in vain. This is all that its cursor holds, so losing that costs one retry."""
+"""Backoff for runs that a sensor asked for and that left work to do. Its cursor holds nothing else."""
 
 import random
 from collections.abc import Collection
@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
-from kfm_dagster.engine.stages.triggers import covers
 from kfm_dagster.model import clock
 from kfm_dagster.model.records import Slot
 
@@ -15,7 +14,7 @@ FIRST_WAIT, LONGEST_WAIT = 30, 3600
 
 
 class _Asked(NamedTuple):
-    trigger: str
+    work: str
     wait: int
     not_before: int
 
@@ -24,6 +23,8 @@ _CURSOR = TypeAdapter(dict[str, dict[str, _Asked]])
 
 
 class Backoff:
+    """`work` names what was asked for, so that a new change ends the wait."""
+
     def __init__(self, cursor: str | None) -> None:
         self._asked: dict[str, dict[str, _Asked]] = {}
         with suppress(ValidationError):
@@ -36,20 +37,20 @@ class Backoff:
     def partitions(self, dataset: str) -> Collection[str]:
         return self._asked.get(dataset, {}).keys()
 
-    def allows(self, slot: Slot, trigger: str) -> bool:
-        earlier = self._earlier(slot, trigger)
+    def allows(self, slot: Slot, work: str) -> bool:
+        earlier = self._earlier(slot, work)
         return earlier is None or earlier.not_before <= clock.now().timestamp()
 
-    def note(self, slot: Slot, trigger: str) -> None:
-        earlier = self._earlier(slot, trigger)
+    def note(self, slot: Slot, work: str) -> None:
+        earlier = self._earlier(slot, work)
         wait = min(earlier.wait * 2, LONGEST_WAIT) if earlier else FIRST_WAIT
         not_before = int(clock.now().timestamp() + wait * random.uniform(0.8, 1))
-        self._asked.setdefault(slot.dataset, {})[slot.partition] = _Asked(trigger, wait, not_before)
+        self._asked.setdefault(slot.dataset, {})[slot.partition] = _Asked(work, wait, not_before)
 
     def keep_only(self, dataset: str, partitions: Collection[str]) -> None:
         asked = self._asked.get(dataset, {})
         self._asked[dataset] = {key: each for key, each in asked.items() if key in partitions}
 
-    def _earlier(self, slot: Slot, trigger: str) -> _Asked | None:
+    def _earlier(self, slot: Slot, work: str) -> _Asked | None:
         found = self._asked.get(slot.dataset, {}).get(slot.partition)
-        return found if found and covers(found.trigger, trigger) else None
+        return found if found and found.work == work else None

@@ -5,9 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from kfm_dagster.engine.admin import intake
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.operators import intake
-from kfm_dagster.ledger import revisions, set_aside
 from kfm_dagster.model.errors import BadEnvelope
 from kfm_dagster.model.records import Revision
 from kfm_dagster.model.text import to_text
@@ -54,10 +53,6 @@ def _record(engine: Engine, reception: Reception, bodies: Sequence[str]) -> Coun
             except BadEnvelope as error:
                 # Unwrapped, so that `kfm events submit` takes it once the cause is mended.
                 refused.append((to_text(each), str(error)))
-    with engine.session() as session, session.transaction():
-        receipts = intake.record(engine, session, admitted)
-        revisions.see(session, seen)
-        for body, reason in refused:
-            set_aside.add(session, body, reason)
+    receipts = intake.receive(engine, admitted, seen, refused)
     statuses = Counter[str](each.status for each in receipts)
     return statuses + Counter({"objects seen": len(seen), "set aside": len(refused)})

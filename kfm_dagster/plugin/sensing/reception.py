@@ -4,10 +4,9 @@ from functools import cache
 
 import dagster as dg
 
-from kfm_dagster.engine.operators import intake
+from kfm_dagster.engine.admin import intake
 from kfm_dagster.model.errors import BadEnvelope
 from kfm_dagster.model.records import Envelope, Revision
-from kfm_dagster.plugin.dynamic import dynamic_name
 from kfm_dagster.plugin.project import Project
 from kfm_dagster.sources.events import EventSource
 from kfm_dagster.sources.source import Source
@@ -21,7 +20,7 @@ class Reception:
         # None where any key will do.
         self._partitions = cache(
             lambda dataset: (
-                None if dynamic_name(project, dataset) else {*project.partitions(dataset, instance)}
+                None if project.dynamic_name(dataset) else {*project.partitions(dataset, instance)}
             )
         )
 

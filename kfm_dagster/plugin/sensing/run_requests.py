@@ -10,8 +10,8 @@ from typing import Any
 import dagster as dg
 
 from kfm_dagster.model.records import Slot
+from kfm_dagster.plugin.internals import RANGE_END, RANGE_START
 from kfm_dagster.plugin.project import Project
-from kfm_dagster.plugin.sensing.active_runs import RANGE_END, RANGE_START
 
 
 @dataclass(frozen=True, slots=True)

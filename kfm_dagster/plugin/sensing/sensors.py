@@ -7,8 +7,8 @@ from typing import Any
 
 import dagster as dg
 
-from kfm_dagster.engine.upkeep.sweep import drain
-from kfm_dagster.ledger import history
+from kfm_dagster.engine.maintenance.drain import drain
+from kfm_dagster.engine.queries import versions
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.keys import sha256
 from kfm_dagster.plugin.declaration import declaration_of
@@ -146,8 +146,7 @@ class _Watched:
         # The cursor has a mark for each dataset on which both sides agreed, to spare reading the event log.
         agreed, marks, count = (context.cursor or "").split(), [], 0
         for dataset in self._datasets(project):
-            with project.engine.session() as session:
-                latest = history.latest_of_dataset(session, dataset)
+            latest = versions.latest(project.engine, dataset)
             settled = [each for _, each in sorted(latest.items()) if each.run_id not in running]
             newest = instance.fetch_materializations(project.keys[dataset], limit=1).cursor
             marks.append(sha256(repr((dataset, newest, [each.at for each in settled])))[-16:])

@@ -4,12 +4,11 @@ from collections.abc import Collection, Iterator, Sequence
 
 import dagster as dg
 
+from kfm_dagster.engine.queries import versions
 from kfm_dagster.engine.work import Result
-from kfm_dagster.ledger import history
 from kfm_dagster.model.records import Attempt, Publication, Slot
 from kfm_dagster.plugin import event_log
 from kfm_dagster.plugin.declaration import protection_in, text
-from kfm_dagster.plugin.dynamic import add_partitions
 from kfm_dagster.plugin.project import Project
 from kfm_dagster.plugin.sensing.active_runs import active_runs
 from kfm_dagster.plugin.steps import reporting
@@ -24,11 +23,7 @@ def report_heads(
     running = {run.run_id for run in active_runs(instance)} if slots is None else set()
     reported: list[Slot] = []
     for dataset in project.keys:
-        with project.engine.session() as session:
-            if slots is None:
-                latest = history.latest_of_dataset(session, dataset)
-            else:
-                latest = history.latest(session, (slot for slot in slots if slot.dataset == dataset))
+        latest = versions.latest(project.engine, dataset, slots)
         settled = [each for each in latest.values() if each.run_id not in running]
         reported += report(project, instance, dataset, settled)
     return reported
@@ -43,7 +38,7 @@ def report(
     latest = [each for each in latest if bool(each.slot.partition) == partitioned]
     logged = event_log.materializations(instance, key, [each.slot.partition for each in latest])
     news = [each for each in latest if not _heard(instance, key, each, logged.get(each.slot.partition))]
-    add_partitions(project, instance, dataset, (each.slot.partition for each in news))
+    project.add_partitions(instance, dataset, (each.slot.partition for each in news))
     for each in news:
         instance.report_runless_asset_event(
             _materialization(project, key, each) if each.artifact else _taken_back(key, each)
@@ -72,8 +67,6 @@ def _heard(
 
 def _materialization(project: Project, key: dg.AssetKey, head: Publication) -> dg.AssetMaterialization:
     assert head.artifact
-    with project.engine.session() as session:
-        operation = history.operation(session, head.key)
     attempt = Attempt(
         id="",
         slot=head.slot,
@@ -84,7 +77,7 @@ def _materialization(project: Project, key: dg.AssetKey, head: Publication) -> d
         key=head.key,
         checksum=head.artifact.checksum,
     )
-    result = Result(attempt=attempt, head=head, operation=operation)
+    result = Result(attempt=attempt, head=head, operation=versions.operation(project.engine, head))
     return reporting.materialization(project.engine, key, result)
 
 

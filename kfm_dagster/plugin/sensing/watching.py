@@ -1,133 +1,130 @@
-"""One tick of the sensor that asks for runs."""
+"""One tick of the sensor that asks for runs. The planner says what is due; this says what can start now."""
 
+import random
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass, field
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 import dagster as dg
 
-from kfm_dagster.engine.watch.outlook import Outlook
-from kfm_dagster.engine.watch.survey import Seen, survey
-from kfm_dagster.engine.work import Definition
-from kfm_dagster.model.errors import SourceError, UsageError, describe
-from kfm_dagster.model.records import Slot
-from kfm_dagster.plugin.dynamic import add_partitions, dynamic_name
+from kfm_dagster.engine.plan import Action, Block, Plan
+from kfm_dagster.engine.planner import Planner
+from kfm_dagster.engine.source_check import remember
+from kfm_dagster.engine.tighten import tighten_dataset
+from kfm_dagster.model.errors import UsageError, describe
+from kfm_dagster.model.keys import operation_key, sha256
+from kfm_dagster.model.records import Artifact, Slot
+from kfm_dagster.plugin.planning import ProjectGraph
 from kfm_dagster.plugin.project import Project
 from kfm_dagster.plugin.sensing.active_runs import busy
 from kfm_dagster.plugin.sensing.backoff import Backoff
-from kfm_dagster.plugin.sensing.readiness import Readiness
 from kfm_dagster.plugin.sensing.run_requests import Shape, batches, selection
 
 MOST_RUNS = 50
-# Dagster gives up on a tick after a minute.
-SURVEY_SECONDS = 25.0
+# How many of a dataset's slots have their bytes checked, each tick.
+SPOT_CHECKS = 10
+_MOST_PROBLEMS = 5
 
 
-@dataclass(kw_only=True)
 class Tick:
     """`datasets` come upstream first."""
 
-    project: Project
-    datasets: Sequence[str]
-    instance: dg.DagsterInstance
-    repository: dg.RepositoryDefinition
-    run_config: Mapping[str, Any]
-    backoff: Backoff
-    problems: list[str] = field(default_factory=list)
-    # The slots to ask for, with their triggers. One that only follows its inputs' run has none.
-    _wanted: dict[Slot, str | None] = field(default_factory=dict)
-    _shapes: dict[str, Shape] = field(default_factory=dict)
+    def __init__(
+        self,
+        *,
+        project: Project,
+        datasets: Sequence[str],
+        instance: dg.DagsterInstance,
+        repository: dg.RepositoryDefinition,
+        run_config: Mapping[str, Any],
+        backoff: Backoff,
+    ) -> None:
+        self.project, self.datasets, self.instance, self.repository = project, datasets, instance, repository
+        self.run_config, self.backoff = run_config, backoff
+        self.problems: list[str] = []
+        # Before the ledger is read, so that a run which ends meanwhile shows in one or the other.
+        self._busy = busy(project, instance, repository)
+        self._graph = ProjectGraph(project, instance)
+        self._shapes = {each: Shape.of(project, project.keys[each]) for each in datasets}
+        self._planner = Planner(
+            engine=project.engine, graph=self._graph, quick=True, expects=self._wants, stored=self._stored
+        )
+        self._wanted: dict[Slot, Plan] = {}
+        self._checked: set[str] = set()
 
     def requests(self) -> list[dg.RunRequest]:
-        project = self.project
-        # Before the ledger is read, so that a run which ends meanwhile shows in one or the other.
-        self._busy = busy(project, self.instance, self.repository)
-        definitions = [project.definition(dataset) for dataset in self.datasets]
-        sightings = self._survey([each for each in definitions if each.source])
-        for definition in definitions:
+        self._planner.check_sources(self.datasets)
+        self._graph.add_assumed_partitions()
+        for dataset in self.datasets:
             try:
-                self._plan(definition, sightings.get(definition.dataset, {}))
+                self._plan(dataset)
             except Exception as error:
-                self.problems.append(f"{definition.dataset}: {describe(error)}")
-        chosen = list(islice(batches(project, self.instance, self._wanted), MOST_RUNS))
-        for slot in (slot for batch in chosen for slot in batch.slots):
-            if trigger := self._wanted[slot]:
-                self.backoff.note(slot, trigger)
-        return [batch.request(project, self.run_config) for batch in chosen]
-
-    def _survey(self, definitions: Sequence[Definition]) -> dict[str, dict[str, Seen]]:
-        """Each source has a thread, so that one which hangs holds up no other."""
-        pool = ThreadPoolExecutor(len(definitions) or 1)
-        looks = {each.dataset: self._look(pool, each) for each in definitions}
-        wait(looks.values(), SURVEY_SECONDS)
-        pool.shutdown(wait=False)
-        found = {}
-        for dataset, look in looks.items():
-            late = SourceError(f"Its source did not answer within {SURVEY_SECONDS:g} s.")
-            if error := look.exception() if look.done() else late:
                 self.problems.append(f"{dataset}: {describe(error)}")
-            else:
-                found[dataset] = look.result()
-                add_partitions(self.project, self.instance, dataset, list(found[dataset]))
-        return found
+                self._wanted = {slot: each for slot, each in self._wanted.items() if slot.dataset != dataset}
+                self._planner.forget(dataset)
+        chosen = list(islice(batches(self.project, self.instance, self._wanted), MOST_RUNS))
+        for plan in (self._wanted[slot] for batch in chosen for slot in batch.slots):
+            # One that only follows its inputs' run has not been tried by itself.
+            if plan.tightens or not plan.after:
+                self.backoff.note(plan.slot, self._work(plan))
+        return [batch.request(self.project, self.run_config) for batch in chosen]
 
-    def _look(self, pool: ThreadPoolExecutor, definition: Definition) -> Future[dict[str, Seen]]:
-        assert definition.source
-        project, dataset = self.project, definition.dataset
-        known = project.partitions(dataset, self.instance)
-        discover = dynamic_name(project, dataset) is not None
-        return pool.submit(survey, project.engine, dataset, definition.source, known, discover=discover)
-
-    def _plan(self, definition: Definition, sightings: Mapping[str, Seen]) -> None:
-        project, dataset = self.project, definition.dataset
-        self._shapes[dataset] = Shape.of(project, project.keys[dataset])
-        outlook = Outlook(project.engine, definition, self.backoff.partitions(dataset))
-        defined = project.partitions(dataset, self.instance)
-        if {slot.partition for slot in outlook.states} - set(defined):
+    def _plan(self, dataset: str) -> None:
+        engine, defined = self.project.engine, self._graph.partitions(dataset)
+        self._checked = {
+            *self.backoff.partitions(dataset),
+            *random.sample(defined, min(SPOT_CHECKS, len(defined))),
+        }
+        plans = self._planner.plan(dataset)
+        if any(each.action is Action.ORPHAN for each in plans):
             # No run can be asked for there.
-            project.tighten(dataset)
-        partitions = [
-            key
-            for key in defined
-            if key not in self._busy[dataset]
-            and (key in sightings or not definition.source or Slot(dataset, key) in outlook.states)
-        ]
-        needs = Readiness(project, self.instance, dataset)
-        wanted: dict[Slot, str | None] = {}
-        unfinished = set(self._busy[dataset])
-        for slot, inputs in needs.inputs(partitions):
-            need = outlook.need(slot, sightings.get(slot.partition), inputs)
-            allowed = need is not None and self.backoff.allows(slot, need.trigger)
-            coming = {each.slot for each in inputs if each.slot in self._wanted or each.slot in wanted}
-            if need:
-                unfinished.add(slot.partition)
-            if need and need.urgent and allowed:
-                wanted[slot] = need.trigger
-            elif any(
-                each.slot.partition in self._busy[each.slot.dataset] for each in inputs
-            ) or not needs.met(inputs, coming):
-                continue
-            elif coming:
-                sourced = slot.partition in sightings or not definition.source
-                if sourced and outlook.cheap_to_repeat(slot) and self._share_a_run(slot, coming):
-                    wanted[slot] = None
-            elif need and allowed:
-                # Nothing tells when the partitions of an asset that reads nothing are due.
-                fed = definition.source or any(each.version for each in inputs) or not slot.partition
-                if fed or slot in outlook.states:
-                    wanted[slot] = need.trigger
-        self.backoff.keep_only(dataset, unfinished)
-        if wanted:
+            tighten_dataset(engine, self._graph.definition(dataset))
+        if source := self._planner.sources.get(dataset):
+            remember(engine, source)
+        stuck = [each.reasons[-1] for each in plans if each.blocked_by in (Block.SOURCE, Block.DECLARATION)]
+        stuck += [describe(source.error)] if source and source.error else []
+        self.problems += [f"{dataset}: {each}" for each in list(dict.fromkeys(stuck))[:_MOST_PROBLEMS]]
+        unfinished = {each.slot.partition for each in plans if each.due or each.tightens}
+        self.backoff.keep_only(dataset, unfinished | self._busy[dataset])
+        if any(each.slot in self._wanted for each in plans):
             self._check_config(dataset)
-        self._wanted |= wanted
 
-    def _share_a_run(self, slot: Slot, upstreams: set[Slot]) -> bool:
+    def _stored(self, slot: Slot, artifact: Artifact) -> bool:
+        return slot.partition not in self._checked or self.project.engine.store.intact(artifact)
+
+    def _wants(self, plan: Plan) -> bool:
+        if wanted := self._can_start(plan):
+            self._wanted[plan.slot] = plan
+        return wanted
+
+    def _can_start(self, plan: Plan) -> bool:
+        slot = plan.slot
+        if not (plan.due or plan.tightens) or slot.partition in self._busy[slot.dataset]:
+            return False
+        allowed = self.backoff.allows(slot, self._work(plan))
+        if plan.tightens and allowed:
+            return True
+        inputs = plan.recipe.inputs if plan.recipe else ()
+        if not plan.due or any(each.slot.partition in self._busy[each.slot.dataset] for each in inputs):
+            return False
+        if not plan.after:
+            return allowed
+        # It joins its inputs' run, if a step that finds nothing new would end well and run no body.
+        cheap = plan.action is not Action.ALWAYS and (plan.last is None or plan.last.outcome.ok)
         shape = self._shapes[slot.dataset]
-        return all(
-            each.partition == slot.partition and self._shapes[each.dataset] == shape for each in upstreams
+        return cheap and all(
+            each.partition == slot.partition and self._shapes[each.dataset] == shape for each in plan.after
         )
+
+    def _work(self, plan: Plan) -> str:
+        """Names what a run is asked to do. It stays the same when a run that fails has read the file."""
+        source, recipe = self._planner.sources.get(plan.slot.dataset), plan.recipe
+        file = source.files.get(plan.slot.partition) if source else None
+        if recipe and recipe.source:
+            recipe = replace(recipe, source=replace(recipe.source, snapshot=None))
+        key = recipe and operation_key(replace(recipe, config={}))
+        return sha256(f"{key} {file and file.seen} {plan.tightens}")[-16:]
 
     def _check_config(self, dataset: str) -> None:
         """Dagster drops all of a tick's requests after one whose config is wrong."""

@@ -4,18 +4,20 @@ import asyncio
 import hashlib
 import inspect
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
 import dagster as dg
 
-from kfm_dagster.engine.stages.replay import timeless
+from kfm_dagster.engine.replay import timeless
 from kfm_dagster.engine.step import Step
 from kfm_dagster.engine.work import Produced
 from kfm_dagster.model.errors import NoResult, UsageError
-from kfm_dagster.model.records import Input, Verdict
+from kfm_dagster.model.records import Input, Slot, Verdict
+from kfm_dagster.plugin import internals
 from kfm_dagster.plugin.declaration import Declaration
 from kfm_dagster.plugin.graph import Edge
 from kfm_dagster.plugin.steps import config, metadata
@@ -36,6 +38,8 @@ class Body:
     # The upstream partitions of an input, for the whole step.
     loaded: Callable[[str], Sequence[str]]
     partition: str | None
+    # The slots that ended well in this run, and have no published version.
+    empty: Callable[[], Collection[Slot]]
     # What the last call gave beside its value, as it gave it.
     metadata: dict[str, Any] = field(default_factory=dict)
     tags: dict[str, str] = field(default_factory=dict)
@@ -43,11 +47,12 @@ class Body:
 
     def __call__(self, step: Step, inputs: Sequence[Input], recorded: Mapping[str, Any] | None) -> Produced:
         declared, arguments = self.declared, dict(self.values)
+        self._skip_after_no_result(inputs)
         for name in declared.input_types:
             arguments[name] = self._input(name, [each for each in inputs if each.argument == name])
         settings = self.context.op_execution_context.op_config
         if recorded:
-            settings = config.restored(recorded, config.resolved(self.context, arguments.get("config")))
+            settings = config.restored(recorded, config.resolved(settings, arguments.get("config")))
             settings = settings.get("", settings)
             if (given := arguments.get("config")) is not None:
                 arguments["config"] = type(given)(**settings) if isinstance(given, dg.Config) else settings
@@ -58,7 +63,7 @@ class Body:
             )
         if declared.step_argument:
             arguments[declared.step_argument] = step
-        with context.current(), _log_digest(context.log) as logged:
+        with internals.as_current(context), _log_digest(context.log) as logged:
             events = _finish(declared.function(**arguments))
         self.metadata = context.added_metadata
         value = self._gather(events)
@@ -70,6 +75,15 @@ class Body:
             log_digest=logged.hexdigest()[:32],
             borrowed=arguments,
         )
+
+    def _skip_after_no_result(self, inputs: Sequence[Input]) -> None:
+        """Dagster skips a step whose input gave no result. In a range, that holds slot by slot."""
+        if all(each.version for each in inputs):
+            return
+        for _, group in groupby(inputs, key=lambda each: (each.argument, each.slot.dataset)):
+            reads = list(group)
+            if all(not each.version and each.slot in self.empty() for each in reads):
+                raise NoResult(f"Its input {reads[0].slot} gave no result, so the body did not run.")
 
     def _input(self, name: str, reads: Sequence[Input]) -> Any:
         value, edge = self.values[name], self.edges[name]
@@ -98,10 +112,7 @@ class Body:
                 self.metadata.update(event.metadata or {})
                 self.tags.update(event.tags or {})
                 checks += getattr(event, "check_results", ())
-                # MaterializeResult marks a missing value with a class.
-                outputs.append(
-                    None if getattr(event.value, "__name__", "") == "NoValueSentinel" else event.value
-                )
+                outputs.append(None if event.value is internals.NoValueSentinel else event.value)
             elif isinstance(event, dg.AssetCheckResult):
                 checks.append(event)
             else:
@@ -134,10 +145,7 @@ class Body:
         return found
 
     def _check_type(self, what: str, kind: dg.DagsterType, value: Any) -> None:
-        if (
-            not kind.is_any
-            and not kind.type_check(self.context.get_step_execution_context().for_type(kind), value).success
-        ):
+        if not kind.is_any and not internals.has_type(self.context, kind, value):
             # Dagster's own description quotes the value.
             raise UsageError(
                 f"{what} of {self.declared.function.__name__} is a {type(value).__name__}, "

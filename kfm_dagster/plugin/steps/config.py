@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import dagster as dg
@@ -17,16 +17,26 @@ _SECRET_TEXT = re.compile(
 _ENVIRONMENT, _WITHHELD = "kfm/env", "kfm/withheld"
 
 
-def resolved(context: dg.AssetExecutionContext, config: object) -> Mapping[str, Any]:
-    """`config` is the object that the body is given. Dagster's own view lacks what default factories made."""
-    values = context.op_execution_context.op_config
+def resolved(values: Any, config: object) -> Mapping[str, Any]:
+    """`values` is Dagster's view, which lacks what default factories made. `config` is the body's object."""
     values = values if isinstance(values, Mapping) else {} if values is None else {"": values}
     return {**(config.model_dump() if isinstance(config, dg.Config) else {}), **values}
 
 
-def keyed(context: dg.AssetExecutionContext, config: object) -> Mapping[str, Any]:
+def keyed(values: Any, config: object) -> Mapping[str, Any]:
     """Default factories of nested config show only in the object."""
-    return {**resolved(context, config), **(config.model_dump() if isinstance(config, dg.Config) else {})}
+    return {**resolved(values, config), **(config.model_dump() if isinstance(config, dg.Config) else {})}
+
+
+def problem(errors: Sequence[Any]) -> str:
+    """Dagster's own message quotes the values, which may be secrets."""
+    found = [
+        each.message
+        if each.reason.name.startswith("MISSING")
+        else f"{'.'.join(each.stack.levels)}: {each.reason.name.lower().replace('_', ' ')}."
+        for each in errors
+    ]
+    return f"The config is not valid. {' '.join(found)} Give it with --config FILE."
 
 
 def recorded(context: dg.AssetExecutionContext, config: object) -> Mapping[str, Any]:
@@ -42,7 +52,9 @@ def recorded(context: dg.AssetExecutionContext, config: object) -> Mapping[str, 
     written = written.get(context.op_execution_context.op.name, {}).get("config")
     written = {**defaults, **written} if isinstance(written, Mapping) else {**defaults, "": written}
     hidden: Mapping[str, Any] = _hide(
-        "", to_jsonable_python(resolved(context, config), serialize_unknown=True), written
+        "",
+        to_jsonable_python(resolved(context.op_execution_context.op_config, config), serialize_unknown=True),
+        written,
     )
     return hidden
 

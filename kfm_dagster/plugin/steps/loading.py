@@ -8,8 +8,7 @@ from typing import Any, get_origin
 import dagster as dg
 
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.stages.inputs import read_inputs
-from kfm_dagster.engine.work import Upstream
+from kfm_dagster.engine.queries import versions
 from kfm_dagster.model.errors import NotPublished
 from kfm_dagster.model.records import Input, Slot
 from kfm_dagster.plugin.declaration import LAZY, dataset_id
@@ -29,10 +28,7 @@ class PromisedInput:
         metadata = context.upstream_output.definition_metadata if context.upstream_output else None
         dataset = dataset_id(context.asset_key, metadata)
         partitions = context.asset_partition_keys if context.has_asset_partitions else [""]
-        with self.engine.session() as session:
-            return read_inputs(
-                session, [Upstream(argument="", slot=Slot(dataset, str(key))) for key in partitions]
-            )
+        return versions.as_inputs(self.engine, [Slot(dataset, str(key)) for key in partitions])
 
     def load(self, inputs: Sequence[Input], *, fans_in: bool) -> Any:
         """One partition's value, or a dict by partition for several, as Dagster's own IO managers give."""

@@ -84,11 +84,11 @@ def of_range(results: Sequence[Result]) -> dict[str, Any]:
     """Counts by outcome, and a digest of the slots' checksums."""
     counts = Counter(result.attempt.outcome.value for result in results)
     ordered = sorted((each.attempt for each in results), key=lambda attempt: attempt.slot)
-    tally = ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common())
+    summary = ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common())
     ran = sum(attempt.body_ran for attempt in ordered)
     return {
         "kfm/outcome": next(iter(counts)) if len(counts) == 1 else "mixed",
-        "kfm/reason": f"Of {len(results)} partitions, the body ran for {ran}: {tally}.",
+        "kfm/reason": f"Of {len(results)} partitions, the body ran for {ran}: {summary}.",
         "kfm/outcomes": dict(counts),
         "kfm/key": sha256(" ".join(attempt.key or "" for attempt in ordered)),
         CHECKSUM: sha256(" ".join(attempt.checksum or "" for attempt in ordered)),

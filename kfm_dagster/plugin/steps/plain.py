@@ -7,14 +7,13 @@ from typing import Any
 
 import dagster as dg
 
-from kfm_dagster.engine import runner
+from kfm_dagster.engine import lifecycle
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.stages.inputs import as_input
+from kfm_dagster.engine.queries import versions
 from kfm_dagster.engine.work import Definition, Produced, Upstream, Work
-from kfm_dagster.ledger import history
 from kfm_dagster.model.errors import UsageError
-from kfm_dagster.model.records import Input, Outcome, Publication, Slot
-from kfm_dagster.plugin import tags
+from kfm_dagster.model.records import Input, Outcome, Slot
+from kfm_dagster.plugin import internals, tags
 from kfm_dagster.plugin.declaration import dataset_id
 from kfm_dagster.plugin.graph import Graph
 from kfm_dagster.plugin.placement import warn_if_misplaced
@@ -30,6 +29,8 @@ class AlreadyPublished:
     """The output of a `@kfm.asset`'s step. Its value may never have been computed in this run."""
 
     dataset: str
+    # Only some slots of a range have a result, and the step has reported those itself.
+    reported: bool = False
 
     def __repr__(self) -> str:
         return f"<published: read it with IdempotentIOManager.load({self.dataset!r})>"
@@ -37,9 +38,7 @@ class AlreadyPublished:
 
 def publish(engine: Engine, context: dg.OutputContext, value: Any, reads: Reads) -> None:
     values = _by_partition(context, value)
-    try:
-        step = context.step_context
-    except dg.DagsterInvariantViolationError:
+    if (step := internals.step_of(context)) is None:
         # A context that a test has built belongs to no run.
         definition = Definition(
             dataset=dataset_id(context.asset_key, context.definition_metadata), plain=True
@@ -49,8 +48,8 @@ def publish(engine: Engine, context: dg.OutputContext, value: Any, reads: Reads)
             for key, item in values.items()
         ]
     else:
-        warn_if_misplaced(engine, step.job_def, step.instance, context.log)
-        graph, key, run = Graph.of_job(step.job_def), context.asset_key, step.dagster_run
+        warn_if_misplaced(engine, step.job, step.instance, context.log)
+        graph, key, run = Graph.of_job(step.job), context.asset_key, step.run
         definition = graph.definition(key)
         upstreams = Upstreams(
             engine=engine,
@@ -69,11 +68,11 @@ def publish(engine: Engine, context: dg.OutputContext, value: Any, reads: Reads)
                 upstreams=partial(_as_read, upstreams, partition, read),
                 run=tags.run_of(run),
                 replay=tags.is_set(run, tags.REPLAY),
-                retried_outside=step.op_retry_policy is not None,
+                retried_outside=step.retried,
             )
             for partition, item in values.items()
         ]
-    results = runner.run(engine, works)
+    results = lifecycle.run(engine, works)
     if failed := [each for each in results if not each.attempt.outcome.ok]:
         raise reporting.failure(failed)
     for result in results:
@@ -101,10 +100,8 @@ def _by_partition(context: dg.OutputContext, value: Any) -> dict[str, Any]:
 
 
 def _walks_ranges(context: dg.OutputContext) -> bool:
-    try:
-        policy = Graph.of_job(context.step_context.job_def).assets(context.asset_key).backfill_policy
-    except dg.DagsterInvariantViolationError:
-        return False
+    step = internals.step_of(context)
+    policy = step.assets.backfill_policy if step and step.assets else None
     return policy is not None and policy.max_partitions_per_run != 1
 
 
@@ -117,22 +114,8 @@ def _as_read(upstreams: Upstreams, partition: str, read: Mapping[Slot, Input]) -
     found = upstreams.of(partition)
     known = {each.slot: read[each.slot] for each in found if each.slot in read}
     if unseen := [each.slot for each in found if each.in_ledger and each.slot not in known]:
-        known |= _at_the_start(upstreams, unseen)
+        known |= versions.inputs_at(upstreams.engine, unseen, upstreams.run_id, upstreams.started)
     return [
         replace(each, read=replace(known[each.slot], argument=each.argument)) if each.slot in known else each
         for each in found
     ]
-
-
-def _at_the_start(upstreams: Upstreams, slots: Sequence[Slot]) -> dict[Slot, Input]:
-    """Where others have published since this run began, the body may have read the version before."""
-
-    def visible(publication: Publication) -> bool:
-        return publication.run_id == upstreams.run_id or publication.at.timestamp() <= upstreams.started
-
-    found = {}
-    with upstreams.engine.session() as session:
-        for slot, head in history.latest(session, slots).items():
-            if not visible(head) and (earlier := list(filter(visible, history.of_slot(session, slot)))):
-                found[slot] = as_input(Upstream(argument="", slot=slot), earlier[-1])
-    return found

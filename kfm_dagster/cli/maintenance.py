@@ -1,0 +1,178 @@
+"""`kfm verify`, `restore`, `gc` and `purge`."""
+
+import os
+from datetime import timedelta
+
+import click
+import dagster as dg
+
+from kfm_dagster.cli import options
+from kfm_dagster.cli.output import print_json, print_table, say
+from kfm_dagster.cli.workspace import Workspace
+from kfm_dagster.engine.admin import purge
+from kfm_dagster.engine.maintenance.gc import collect
+from kfm_dagster.engine.maintenance.restore import restore
+from kfm_dagster.engine.maintenance.verify import repair, verify
+from kfm_dagster.model.errors import UsageError
+
+_UNFINISHED = ("QUEUED", "NOT_STARTED", "STARTING", "STARTED", "CANCELING")
+
+
+@click.command("verify")
+@options.optional_dataset
+@click.option("--deep", is_flag=True, help="Also read the bytes of every version and public copy.")
+@click.option("--repair", "mend", is_flag=True, help="First write mirrors and public copies again.")
+@options.as_json
+@options.workspace
+def verify_command(workspace: Workspace, dataset: str | None, deep: bool, mend: bool, as_json: bool) -> None:
+    """Check the hash chains, heads, lineage, mirrors and public copies."""
+    dataset = None if dataset is None else workspace.dataset(dataset)
+    if mend:
+        repair(workspace.engine, dataset=dataset, deep=deep)
+    faults = verify(workspace.engine, dataset=dataset, deep=deep)
+    if as_json:
+        print_json({"ok": not faults, "deep": deep, "faults": faults})
+    else:
+        for fault in faults:
+            say(f"{fault.kind}: {f'{fault.slot}: ' if fault.slot else ''}{fault.problem}")
+            say(f"  Repair: {fault.repair}")
+        say(f"Faults found: {len(faults)}." if faults else "No fault found.")
+    workspace.context.exit(1 if faults else 0)
+
+
+@click.command("restore")
+@options.as_json
+@options.workspace
+def restore_command(workspace: Workspace, as_json: bool) -> None:
+    """Rebuild an empty ledger from the store's WAL."""
+    project = workspace.project
+    restored = restore(workspace.engine, [project.definition(name) for name in project.keys])
+    if as_json:
+        print_json(restored)
+    else:
+        say(f"Restored {restored.entries} journal entries, in {restored.slots} slots. Nothing was announced.")
+        if restored.superseded:
+            say(f"Left out {restored.superseded} entries whose places were taken after an earlier restore.")
+        for key in restored.damaged_files:
+            say(f"The WAL file {key} is damaged. Only its sound entries were used.")
+        for gap in restored.gaps:
+            say(
+                f"{gap.slot if gap.slot.dataset else 'The controls (freezes, purges, overrides)'}: the WAL "
+                f"lacks entry {gap.position}, so the {gap.left_out} after it were left out."
+            )
+        if restored.gaps or restored.damaged_files:
+            say(
+                "If a backup has the files, put them back and restore into an empty ledger "
+                "before anything runs. "
+                "New entries will take those places, and any decision that was left out must be taken again."
+            )
+    workspace.context.exit(1 if restored.gaps or restored.damaged_files else 0)
+
+
+@click.command("gc")
+@click.option(
+    "--older-than",
+    type=click.IntRange(0, 36_500),
+    default=7,
+    show_default=True,
+    metavar="DAYS",
+    help="Leave whatever is younger.",
+)
+@click.option(
+    "--keep-versions",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Also remove versions, beyond each slot's latest N. Default: keep all.",
+)
+@click.option("--yes", is_flag=True, help="Remove them. Without this, they are only listed.")
+@options.as_json
+@options.workspace
+def gc_command(
+    workspace: Workspace, older_than: int, keep_versions: int | None, yes: bool, as_json: bool
+) -> None:
+    """List, and with --yes remove, what nothing needs."""
+    if yes:
+        workspace.engine.require_ledger()
+    unfinished = dg.RunsFilter(statuses=[dg.DagsterRunStatus(each) for each in _UNFINISHED])
+    runs = workspace.instance.get_runs(unfinished) if os.environ.get("DAGSTER_HOME") else []
+    found = collect(
+        workspace.engine,
+        older_than=timedelta(days=older_than),
+        keep_versions=keep_versions,
+        # A re-execution loads what its earlier runs put out.
+        active_runs={
+            each for run in runs for each in (run.run_id, run.parent_run_id, run.root_run_id) if each
+        },
+        remove=yes,
+    )
+    size = sum(each.size for each in found.garbage)
+    if as_json:
+        print_json(
+            {"removed": yes, "bytes": size, "garbage": found.garbage, "outbox_rows": found.outbox_rows}
+        )
+    elif found.garbage or found.outbox_rows:
+        print_table(["kind", "bytes", "name"], [(each.kind, each.size, each.name) for each in found.garbage])
+        total = f"{len(found.garbage)} files ({size:,} bytes) and {found.outbox_rows} delivered outbox rows"
+        say(f"Removed {total}." if yes else f"{total} can go. Add --yes to remove them.")
+    else:
+        say("There is nothing to remove.")
+
+
+@click.command("purge")
+@options.dataset
+@options.partition
+@click.option("--checksum", metavar="C", help="The bytes, by the start of their checksum. Default: the head.")
+@click.option("--source", is_flag=True, help="Also erase the source snapshots that they were made from.")
+@click.option("--lift", is_flag=True, help="Allow purged bytes again. This does not bring them back.")
+@options.reason
+@options.yes
+@options.as_json
+@options.workspace
+def purge_command(
+    workspace: Workspace,
+    dataset: str,
+    partition: str | None,
+    checksum: str | None,
+    source: bool,
+    lift: bool,
+    reason: str,
+    yes: bool,
+    as_json: bool,
+) -> None:
+    """Erase an artifact's bytes for good, and keep the record of it."""
+    engine, decision, slot = workspace.engine, workspace.asked(reason), workspace.slot(dataset, partition)
+    if lift and source:
+        raise UsageError("--lift takes no --source. Without --checksum, it lifts all of the slot's purges.")
+    if lift:
+        lifted = purge.lift(engine, slot, checksum, decision)
+        if as_json:
+            print_json({"lifted": lifted})
+        else:
+            say(f"A run may store these again: {', '.join(lifted)}")
+        return
+    if as_json and not yes:
+        raise UsageError("--json cannot ask before it erases. Add --yes.")
+    erasures = purge.plan(engine, slot, checksum, source=source)
+    if not as_json:
+        for erasure in erasures:
+            _show(erasure)
+    if not yes:
+        click.confirm("Erase these bytes? It cannot be undone.", abort=True)
+    project = workspace.project
+    definitions = {name: project.definition(name) for name in project.keys}
+    erasures = purge.purge(engine, slot, [each.checksum for each in erasures], definitions, decision)
+    if as_json:
+        print_json({"purged": erasures})
+    else:
+        say("Purged. Backups, older S3 object versions and the source's own files are out of reach.")
+
+
+def _show(erasure: purge.Erasure) -> None:
+    say(f"Erases {erasure.checksum}, with its public copies.")
+    for title, found in (
+        ("Held by", erasure.holders),
+        ("Left with no published version", erasure.heads),
+        ("Made from it, and not erased with it", erasure.derived),
+    ):
+        if found:
+            say(f"  {title}: {', '.join(map(str, found))}")

@@ -1,0 +1,258 @@
+"""Plan the slots of one dataset ahead of their steps: with inputs still to come, and files not yet read."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from functools import cache, partial
+
+from kfm_dagster.engine.admission import frozen, refuse_purged, why_stopped
+from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.inputs import inherited, read_inputs, with_effect
+from kfm_dagster.engine.plan import Action, Block, Decider, Plan
+from kfm_dagster.engine.source_check import SourceCheck, SourceFile
+from kfm_dagster.engine.tighten import tightening
+from kfm_dagster.engine.work import Definition, Upstream
+from kfm_dagster.ledger import attempts, history, slots
+from kfm_dagster.ledger.reader import Reader
+from kfm_dagster.ledger.session import Session
+from kfm_dagster.model import clock, keys
+from kfm_dagster.model.errors import KfmError, NoSource, Refused, describe
+from kfm_dagster.model.labels import combined
+from kfm_dagster.model.records import Artifact, Input, Outcome, Recipe, Slot
+from kfm_dagster.model.state import SlotState
+
+# How often a file is fetched whose server cannot prove that it is the same.
+POLL = timedelta(hours=1)
+
+
+@dataclass(frozen=True, slots=True)
+class Requirement:
+    """The slots of one input. All must exist if it takes the `whole`, and otherwise one.
+
+    If it is `optional`, a step can run without them, though nobody should start one unasked.
+    """
+
+    slots: Sequence[Slot]
+    whole: bool
+    optional: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Dependencies:
+    upstreams: Sequence[Upstream] = ()
+    requirements: Sequence[Requirement] = ()
+
+
+class DatasetPlan:
+    """All that the ledger has on some slots, read at once.
+
+    `config` gives the digests of a step's config. Without it, each slot keeps the one that it last ran with.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        session: Session,
+        definition: Definition,
+        *,
+        dependencies: Mapping[str, Dependencies],
+        source: SourceCheck,
+        config: Callable[[], Mapping[str, str]] | None,
+        stored: Callable[[Slot, Artifact], bool],
+    ) -> None:
+        self._engine, self._definition, self._dependencies = engine, definition, dependencies
+        self._source, self._config, self._stored = source, config, stored
+        wanted = [Slot(definition.dataset, each) for each in dependencies]
+        self.states = slots.states(session, definition.dataset)
+        self._controls = slots.controls(session)
+        self._heads = history.head_operations(session, wanted)
+        self._attempts = attempts.latest(session, definition.dataset, replays=False)
+        self._reader = Reader(session, wanted)
+        self._stopped = cache(partial(why_stopped, engine, session, self._controls, definition))
+        upstreams = list({each for found in dependencies.values() for each in found.upstreams})
+        self._inputs = dict(zip(upstreams, read_inputs(session, upstreams), strict=True))
+
+    def plan(self, slot: Slot, expected: Mapping[Slot, Plan]) -> Plan:
+        """`expected` are the plans of slots that are taken to be run before this one."""
+        state, dependencies = self.states.get(slot, SlotState()), self._dependencies[slot.partition]
+        file = self._source.files.get(slot.partition) or SourceFile(error=self._source.error)
+        label = file.revision.care_label if file.revision else None
+        now = [self._inputs[each] for each in dependencies.upstreams]
+        stricter = tightening(self._definition, state, inherited(now), label)
+        before = {each.slot: expected[each.slot] for each in now if each.slot in expected}
+        bare = Plan(
+            slot=slot,
+            action=Action.RUN if state.head else Action.ABSENT,
+            tightens=stricter is not None,
+            after=tuple(before),
+            state=state,
+            head=self._heads.get(slot) if state.head else None,
+            last=self._attempts.get(slot),
+        )
+        if file.error:
+            if isinstance(file.error, NoSource) and not state.head:
+                return replace(bare, reasons=(str(file.error),))
+            action = bare.action if self._source.error else Action.RUN
+            return replace(bare, action=action).blocked(Block.SOURCE, describe(file.error))
+        inputs = [
+            _as_expected(each, self._inputs[each], before.get(each.slot)) for each in dependencies.upstreams
+        ]
+        if before:
+            stricter = tightening(self._definition, state, inherited(inputs), label)
+        if stricter and state.head:
+            state = replace(state, latest=replace(state.head, protection=stricter, public=False, areas=None))
+        decider = Decider(self._engine, self._definition, self._reader, partial(self._stored, slot))
+        try:
+            config = self._config() if self._config else _last_config(bare)
+            recipe = self._definition.recipe(slot, state, config, file.revision, inputs)
+            volatile = self._definition.is_volatile(dependencies.upstreams)
+            plan = decider.decide(state, bare.head, recipe, volatile=volatile, tightens=stricter is not None)
+        except KfmError as error:
+            return replace(bare, action=Action.RUN).blocked(Block.DECLARATION, describe(error))
+        plan = replace(plan, after=bare.after, last=bare.last, warning=file.warning)
+        plan = self._given_source(self._given_last_attempt(plan), file)
+        plan = self._given_inputs(plan, dependencies, inputs, before)
+        return replace(self._given_controls(plan), state=bare.state, tightens=bare.tightens)
+
+    def _given_last_attempt(self, plan: Plan) -> Plan:
+        """A slot is not due if its last step had this very recipe, and another would end the same way."""
+        last, state = plan.last, plan.state
+        if last is None or last.recipe_key != plan.key or not (plan.due or plan.runs_body) or plan.blocked_by:
+            return plan
+        if last.outcome is Outcome.FAILED:
+            retried = (
+                self._definition.retry or self._engine.retry or not plan.protection(self._definition).guarded
+            )
+            return replace(
+                plan, reasons=(*plan.reasons, f"Its last attempt failed: {last.reason}"), due=bool(retried)
+            )
+        if last.outcome is Outcome.DIVERGED and plan.runs_body:
+            return replace(plan, reasons=(*plan.reasons, last.reason), due=False)
+        if last.no_result and plan.runs_body:
+            return replace(plan, action=Action.ALWAYS, reasons=(last.reason,), due=False)
+        if last.outcome is Outcome.FROZEN:
+            return replace(plan, due=True)
+        if plan.action is Action.ALWAYS and last.outcome.ok and plan.due:
+            barred = last.checksum in state.revoked and last.checksum not in state.revoked_with_input
+            answered = barred or self._controls.decisions("purge", last.checksum)
+            return replace(
+                plan, due=not answered and last.outcome not in (Outcome.REVOKED, Outcome.SUPERSEDED)
+            )
+        return plan
+
+    def _given_source(self, plan: Plan, file: SourceFile) -> Plan:
+        revision, last = file.revision, plan.last
+        if revision is None or revision.snapshot is None:
+            return plan
+        old = last is None or clock.now() - last.at > POLL
+        if file.touched or (
+            file.unproven and old and (last is None or last.outcome.ok or not revision.validator)
+        ):
+            reason = f"{revision.uri} may have changed, which only reading it will show."
+            action = Action.ALWAYS if plan.action is Action.ALWAYS else Action.MAYBE
+            return replace(plan, action=action, blocked_by=None, reasons=(reason,), due=True, operation=None)
+        had = plan.head.recipe.source if plan.head else None
+        if had and had.snapshot == revision.snapshot and not self._stored(plan.slot, revision.snapshot):
+            reason = f"The snapshot of {revision.uri} is missing or damaged."
+            if file.warning:
+                return replace(plan, action=Action.RUN).blocked(
+                    Block.SOURCE, f"{reason} The file has gone too."
+                )
+            if plan.action is Action.CURRENT:
+                return replace(plan, action=Action.CHECK, reasons=(reason,), due=True)
+        return plan
+
+    def _given_inputs(
+        self, plan: Plan, dependencies: Dependencies, inputs: Sequence[Input], before: Mapping[Slot, Plan]
+    ) -> Plan:
+        unknown = {slot for slot, each in before.items() if not _gives_known_bytes(each)}
+        if unknown and plan.recipe:
+            plan = self._with_unknown(plan, plan.recipe, unknown)
+        if failing := next((each for each in before.values() if _fails(each)), None):
+            reason = f"Its input {failing.slot} is blocked. See: {failing.slot.command('plan')}"
+            return plan if plan.blocked_by else plan.blocked(Block.INPUT, reason)
+        present = {each.slot for each in inputs if each.version} | unknown
+        for needed in dependencies.requirements if plan.runs_body else ():
+            missing = [each for each in needed.slots if each not in present]
+            nothing = len(missing) == len(needed.slots)
+            if not (nothing or (missing and needed.whole)):
+                continue
+            if needed.optional:
+                plan = replace(plan, due=False)
+                continue
+            reason = f"Its input {missing[0]} has no published version. See: {missing[0].command('plan')}"
+            if nothing and not plan.state.head and missing[0].dataset != plan.slot.dataset:
+                return replace(plan, action=Action.ABSENT, reasons=(reason,), due=False)
+            plan = plan if plan.blocked_by else plan.blocked(Block.INPUT, reason)
+        # Nothing tells when a new partition of an asset that reads nothing is due.
+        fed = self._definition.source or present or not plan.slot.partition or plan.slot in self.states
+        return plan if fed else replace(plan, due=False)
+
+    def _with_unknown(self, plan: Plan, recipe: Recipe, unknown: set[Slot]) -> Plan:
+        """Unless some result was made from all the rest of this recipe, the body runs whatever they give."""
+
+        def rest(of: Recipe) -> str:
+            return keys.recipe_key(
+                replace(of, inputs=tuple(each for each in of.inputs if each.slot not in unknown))
+            )
+
+        ours, waiting = rest(recipe), [plan.state.waiting.operation] if plan.state.waiting else []
+        possible = (plan.head and rest(plan.head.recipe) == ours) or any(
+            rest(each.recipe) == ours for each in (*waiting, *self._reader.operations(plan.slot))
+        )
+        first, *others = sorted(unknown)
+        which = f"Its inputs {first} and {len(others):,} more are" if others else f"Its input {first} is"
+        reasons = (*(plan.reasons if plan.runs_body and not plan.blocked_by else ()), f"{which} built first.")
+        action = plan.action if plan.action is Action.ALWAYS else Action.MAYBE if possible else Action.RUN
+        return replace(
+            plan, action=action, blocked_by=None, reasons=reasons, due=True, operation=None, evaluation=None
+        )
+
+    def _given_controls(self, plan: Plan) -> Plan:
+        source, definition = plan.recipe.source if plan.recipe else None, self._definition
+        stored = [source.snapshot if source else None, plan.operation.artifact if plan.operation else None]
+        try:
+            for each in filter(None, stored if plan.action is not Action.CURRENT else ()):
+                refuse_purged(plan.slot, self._controls, each.checksum)
+        except Refused as error:
+            return plan if plan.blocked_by is Block.ROLLBACK else plan.blocked(Block.PURGE, str(error))
+        evaluation = plan.evaluation
+        relabels = evaluation is not None and not evaluation.is_head(plan.state)
+        moves = not plan.blocked_by and (relabels or plan.action in (Action.REUSE, Action.MAYBE))
+        if (plan.runs_body or moves) and (cause := self._stopped(repair=plan.repairs(definition))):
+            return plan.blocked(Block.FREEZE, f"{frozen(plan.slot, cause)}")
+        return plan
+
+
+def _last_config(plan: Plan) -> Mapping[str, str]:
+    if plan.last and plan.last.config is not None:
+        return plan.last.config
+    operation = plan.state.waiting.operation if plan.state.waiting else plan.head
+    return operation.recipe.config if operation else {}
+
+
+def _fails(plan: Plan) -> bool:
+    """Whether the slot's step would fail. After a rollback it ends well, on the head that stays."""
+    return plan.blocked_by not in (None, Block.ROLLBACK)
+
+
+def _gives_known_bytes(plan: Plan) -> bool:
+    return plan.operation is not None and not _fails(plan)
+
+
+def _as_expected(upstream: Upstream, now: Input, plan: Plan | None) -> Input:
+    """The input as it will be once a plan that gives known bytes has been carried out."""
+    if plan is None or plan.operation is None or plan.blocked_by:
+        return now
+    operation = plan.operation
+    protection = (
+        combined([upstream.protection, plan.evaluation.ruling.protection])
+        if plan.evaluation
+        else now.protection
+    )
+    if not upstream.in_ledger or now.key == operation.key:
+        return replace(now, protection=protection)
+    then = replace(
+        now, version=operation.artifact.checksum, artifact=operation.artifact, key=operation.key, effect=None
+    )
+    return with_effect(replace(then, protection=protection), 0)

@@ -1,0 +1,219 @@
+"""Evaluate a result against today's gates and governance. Every path to a head goes through `evaluate`."""
+
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.inputs import Origin
+from kfm_dagster.engine.work import Definition
+from kfm_dagster.governance.flow import Ruling, rule, stored_grounds
+from kfm_dagster.model.errors import ArtifactDamaged, describe
+from kfm_dagster.model.gate import Candidate, Gate
+from kfm_dagster.model.journal import Waiting
+from kfm_dagster.model.keys import sha256
+from kfm_dagster.model.labels import Label
+from kfm_dagster.model.records import Action, Artifact, Check, Input, Operation, Outcome, Slot, Verdict
+from kfm_dagster.model.state import SlotState
+from kfm_dagster.telemetry import tracing
+
+# The names of two checks that are not gates.
+APPROVAL, ROLLED_BACK = "approval", "rolled_back"
+_BARRED = Verdict(False, "these bytes were rolled back once, and have come again from new inputs", "hold")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Evaluation:
+    """What today's rules say of an operation's result.
+
+    `grounds` are the codes that an approval would have to cover. `unknown` names the gates whose verdicts
+    were not on record: they were run, unless the caller asked that none be.
+    """
+
+    operation: Operation
+    inputs: tuple[Input, ...]
+    ruling: Ruling
+    areas: str | None
+    checks: tuple[Check, ...]
+    grounds: tuple[str, ...]
+    unknown: tuple[str, ...]
+
+    @property
+    def refusal(self) -> Outcome | None:
+        if any(check.fails("reject") for check in self.checks):
+            return Outcome.REJECTED
+        return Outcome.HELD if any(check.fails("hold") for check in self.checks) else None
+
+    @property
+    def validated(self) -> bool | None:
+        return self.refusal is not Outcome.REJECTED if self.unknown else None
+
+    @property
+    def failures(self) -> str:
+        action: Action = "reject" if self.refusal is Outcome.REJECTED else "hold"
+        failing = (check for check in self.checks if check.fails(action))
+        return "; ".join(f"{check.gate}: {check.verdict.message.rstrip('.')}" for check in failing)
+
+    def is_head(self, state: SlotState) -> bool:
+        """Whether publishing this would leave the head as it is."""
+        head, wanted = (
+            state.head,
+            (self.operation.key, self.ruling.protection, self.ruling.public, self.areas),
+        )
+        return head is not None and (head.key, head.protection, head.public, head.areas) == wanted
+
+    def is_on_record(self, state: SlotState, definition: Definition) -> bool:
+        """Whether the ledger says all of this already, so that a step would write nothing."""
+        if self.refusal:
+            waiting = state.waiting
+            refused = waiting and (waiting.operation.key, waiting.outcome, waiting.protection)
+            same = refused == (self.operation.key, self.refusal, self.ruling.protection)
+            return same and not self.unknown and not self.unseen_in(state.waiting)
+        said = (state.checks, state.about, state.waiting) == (self.checks, definition.about, None)
+        return said and self.is_head(state)
+
+    def unseen_in(self, shown: Waiting | None) -> bool:
+        """Whether this is held for a cause that the waiting result did not show."""
+        checks = {check.gate: check for check in (shown.checks if shown else ())}
+        held = [check for check in self.checks if check.fails("hold")]
+        for check in (each for each in held if each.fingerprint):
+            then = checks.get(check.gate)
+            if then is None or (then.fingerprint != check.fingerprint and then.verdict != check.verdict):
+                return True
+        told = [checks[APPROVAL].verdict.message] if APPROVAL in checks else []
+        seen = {*checks, *(shown.grounds if shown and shown.grounds else stored_grounds(told))}
+        return bool(held) and not set(self.grounds) <= seen
+
+
+def evaluate(
+    engine: Engine,
+    definition: Definition,
+    state: SlotState,
+    operation: Operation,
+    origin: Origin,
+    *,
+    load: Callable[[], Any] | None = None,
+    known: Sequence[Check] = (),
+    run_gates: bool = True,
+) -> Evaluation:
+    """`load` gives a fresh copy of a value that is not in the store yet.
+
+    A gate whose verdict is `known`, or whose pass is on record, is not asked again. A failure on record is,
+    unless no gate may run.
+    """
+    artifact, slot = operation.artifact, operation.recipe.slot
+    masked = operation.recipe.mask is not None
+    ruling = rule(definition.protection, origin.inherited, origin.envelope, masked=masked)
+    baseline = _baseline(state, artifact)
+    setting = f"{ruling.protection} {ruling.public} {artifact.codec} {baseline and baseline.checksum}"
+    if run_gates:
+        on_record = [each for each in state.checks if each.verdict.passed or each.verdict.action == "warn"]
+    else:
+        on_record = [*(state.waiting.checks if state.waiting else ()), *state.checks]
+    remembered = {(each.gate, each.checksum, each.fingerprint): each for each in (*on_record, *known)}
+    checks, unknown = list(operation.checks), []
+    for gate in definition.all_gates:
+        fingerprint = sha256(f"{definition.fingerprints[gate.name]} {setting}")
+        if check := remembered.get((gate.name, artifact.checksum, fingerprint)):
+            checks.append(check)
+            continue
+        unknown.append(gate.name)
+        if run_gates:
+            candidate = Candidate(
+                _slot=slot,
+                _load=load or (lambda: engine.load(artifact)),
+                _load_baseline=lambda: _load_baseline(engine, baseline),
+                checksum=artifact.checksum,
+                guarded=ruling.protection.guarded,
+                sovereignty=ruling.protection.sovereignty,
+                public=ruling.public,
+            )
+            checks.append(_ask(gate, candidate, fingerprint))
+    grounds = [*ruling.grounds, *(check.gate for check in checks if check.fails("hold"))]
+    if definition.governance:
+        verdict = Verdict(
+            not ruling.grounds, " and ".join(ruling.grounds.values()) or "None is needed.", "hold"
+        )
+        checks.append(Check(gate=APPROVAL, checksum=artifact.checksum, verdict=verdict))
+    if state.bars(artifact):
+        # With the sequence number in it, no earlier answer covers this one.
+        grounds.append(f"{ROLLED_BACK}:{state.sequence}")
+        if not approved(state, artifact.checksum, ruling.protection.label, grounds):
+            checks.append(Check(gate=ROLLED_BACK, checksum=artifact.checksum, verdict=_BARRED))
+    return Evaluation(
+        operation=operation,
+        inputs=origin.inputs,
+        ruling=ruling,
+        areas=definition.areas if ruling.public else None,
+        checks=tuple(_decided(check, state, ruling.protection.label, grounds) for check in checks),
+        grounds=tuple(grounds),
+        unknown=tuple(unknown),
+    )
+
+
+def approved(state: SlotState, checksum: str, label: Label | None, grounds: Collection[str]) -> bool:
+    """An approval binds the slot, the bytes and the label, and covers only what its giver was shown."""
+    given = (each for each in state.decisions("approve", checksum) if each.label == label)
+    return set(grounds) <= stored_grounds(ground for each in given for ground in each.grounds)
+
+
+def explain(slot: Slot, evaluation: Evaluation, *, of_head: bool) -> str:
+    """Why a result was refused, and what to do next. With `of_head`, the bytes are published already."""
+    if evaluation.refusal is Outcome.HELD:
+        return (
+            f"{slot} is held for approval: {evaluation.failures}. The published version is untouched. "
+            f"To publish it: {slot.command('approve')} --reason REASON"
+        )
+    if of_head:
+        return (
+            f"The published version of {slot} fails today's gates: {evaluation.failures}. It stays until "
+            f"it is replaced, or taken back with: {slot.command('rollback')} --reason REASON"
+        )
+    return (
+        f"{slot} was rejected: {evaluation.failures}. The published version is untouched. "
+        f"To inspect the result: {slot.command('get')} --rejected"
+    )
+
+
+def _baseline(state: SlotState, artifact: Artifact) -> Artifact | None:
+    """The head that these bytes replace, or replaced. Bytes that were rolled back are no yardstick."""
+    found = state.head.previous if state.head and artifact.same_content(state.artifact) else state.artifact
+    return None if found is None or found.checksum in state.revoked else found
+
+
+def _load_baseline(engine: Engine, baseline: Artifact | None) -> Any:
+    with suppress(ArtifactDamaged):
+        return baseline and engine.load(baseline)
+    return None
+
+
+def _ask(gate: Gate, candidate: Candidate, fingerprint: str) -> Check:
+    broke = False
+    with tracing.span("kfm.gate", gate=gate.name):
+        try:
+            verdict = gate.check(candidate)
+        except Exception as error:
+            verdict, broke = (
+                Verdict(False, f"the gate broke, which says nothing of the data: {describe(error)}"),
+                True,
+            )
+    if not isinstance(verdict, Verdict) or verdict.action not in ("reject", "hold", "warn"):
+        verdict, broke = Verdict(False, "the gate broke: it must answer with a kfm.Verdict"), True
+    return Check(
+        gate=gate.name, checksum=candidate.checksum, verdict=verdict, fingerprint=fingerprint, error=broke
+    )
+
+
+def _decided(check: Check, state: SlotState, label: Label | None, grounds: Sequence[str]) -> Check:
+    """A hold that someone has already answered."""
+    if not check.fails("hold"):
+        return check
+    message = check.verdict.message.rstrip(".")
+    if rejections := state.decisions("reject", check.checksum):
+        said = f"{message}, and {rejections[-1].who} rejected it ({rejections[-1].reason})"
+        return replace(check, verdict=replace(check.verdict, message=said, action="reject"))
+    if approved(state, check.checksum, label, grounds):
+        said = f"{message}, and {state.decisions('approve', check.checksum)[-1].who} approved it"
+        return replace(check, verdict=replace(check.verdict, passed=True, message=said))
+    return check

@@ -1,0 +1,186 @@
+"""Run the asset's function, mask and encode its value, and make an operation of it."""
+
+import copy
+import platform
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib.metadata import version
+from typing import Any
+
+from kfm_dagster.engine.admission import after_failed_canary, frozen, refuse_purged, retry_policy, why_stopped
+from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.plan import Action, Plan
+from kfm_dagster.engine.step import Step
+from kfm_dagster.engine.work import Produced, Work
+from kfm_dagster.engine.writer import Writer
+from kfm_dagster.ledger import history, slots
+from kfm_dagster.model import clock, failpoints, keys
+from kfm_dagster.model.errors import ArtifactDamaged, Diverged, MaskRefused, NotStorable
+from kfm_dagster.model.journal import Began
+from kfm_dagster.model.records import Check, Operation, Recipe
+from kfm_dagster.model.retries import Retry
+from kfm_dagster.store.staged import Staged
+from kfm_dagster.telemetry import tracing
+
+# The libraries that write each kind of artifact. Their versions can change bytes without changing data.
+_WRITERS = ("pandas", "pyarrow", "polars", "geopandas", "numpy")
+
+
+@dataclass(frozen=True, slots=True)
+class Computed:
+    """An operation. `staged` holds its bytes unless the store has them already."""
+
+    operation: Operation
+    staged: Staged | None = None
+    rebuilt: bool = False
+
+
+def execute(writer: Writer, work: Work, plan: Plan) -> Computed:
+    """Run the body of a plan. If its key is known and only the bytes were lost, they must come again."""
+    computed, lost, head = run_body(writer, work, plan), plan.operation, plan.head
+    if lost:
+        if not (artifact := computed.operation.artifact).same_content(lost.artifact):
+            raise Diverged(
+                f"The stored result of {plan.slot} is missing or damaged, and building it again gave "
+                f"{artifact.checksum} instead of {lost.artifact.checksum}. Put the artifact back from a "
+                f"backup, or accept a new result: {plan.slot.command('invalidate')} --reason REASON"
+            )
+        return Computed(lost, computed.staged, rebuilt=True)
+    if head and only_tools_differ(writer.engine, computed, head):
+        checks = tuple(replace(each, checksum=head.artifact.checksum) for each in computed.operation.checks)
+        computed = Computed(
+            replace(computed.operation, artifact=head.artifact, tools=head.tools, checks=checks)
+        )
+    return _keyed_by_result(writer, computed) if plan.action is Action.ALWAYS else computed
+
+
+def run_body(
+    writer: Writer, work: Work, plan: Plan, recorded_config: Mapping[str, Any] | None = None
+) -> Computed:
+    """Journal that the body begins. Then body, mask, encode."""
+    assert plan.recipe
+    assert plan.key
+    recipe, definition, protection = plan.recipe, work.definition, plan.protection(work.definition)
+    # The body may change what it reaches.
+    code = definition.code_parts
+    with writer.transaction():
+        if not work.replay:
+            _admit(writer, plan)
+        writer.append(
+            Began(
+                attempt=writer.id,
+                run=writer.run,
+                key=plan.key,
+                recipe=recipe,
+                protection=protection,
+                replay=work.replay,
+            )
+        )
+    failpoints.reached("began")
+
+    started, policy = time.perf_counter(), retry_policy(writer, work, protection)
+    with tracing.span("kfm.body"):
+        step, produced = writer.retrying(policy, lambda: _call(writer.engine, work, recipe, recorded_config))
+    seconds = time.perf_counter() - started
+    failpoints.reached("body_ran")
+
+    value, metadata = produced.value, dict(produced.metadata)
+    with tracing.span("kfm.encode"):
+        try:
+            if definition.mask:
+                value, metadata["kfm/mask"] = definition.mask.apply(value)
+            staged = writer.cleanup.enter_context(writer.engine.store.stage(value))
+        except (MaskRefused, NotStorable) as error:
+            raise type(error)(f"{plan.slot} was not published. {error}") from None
+    checksum = staged.artifact.checksum
+    operation = Operation(
+        key=plan.key,
+        event_key=keys.recipe_event_key(recipe),
+        recipe=recipe,
+        artifact=staged.artifact,
+        at=clock.now(),
+        seed=step.seed,
+        seconds=seconds,
+        tools=_tools(),
+        profile=staged.profile,
+        config=work.recorded_config,
+        metadata=metadata,
+        emitted=tuple(step.emitted),
+        checks=tuple(
+            Check(gate=name, checksum=checksum, verdict=each) for name, each in produced.verdicts.items()
+        ),
+        log_digest=produced.log_digest,
+        code=code,
+        replayable=not definition.plain,
+    )
+    return Computed(operation, staged)
+
+
+def keep(writer: Writer, policy: Retry, staged: Staged) -> None:
+    """Put a new result's bytes in the store."""
+    refuse_purged(writer.slot, slots.controls(writer.session), staged.artifact.checksum)
+    with tracing.span("kfm.store"):
+        writer.retrying(policy, lambda: writer.engine.store.keep(staged))
+    failpoints.reached("artifact_stored")
+
+
+def only_tools_differ(engine: Engine, computed: Computed, earlier: Operation) -> bool:
+    """Whether other bytes hold the earlier operation's value, written by another release of a library."""
+    new, old = computed.operation.artifact, earlier.artifact
+    if not (computed.staged and new.codec == old.codec and new.checksum != old.checksum):
+        return False
+    tools = computed.operation.tools
+    if any(tools.get(name, release) != release for name, release in earlier.tools.items()):
+        from kfm_dagster.store.compare import same_value
+
+        with suppress(ArtifactDamaged):
+            return same_value(engine.load(old), computed.staged.load())
+    return False
+
+
+def _admit(writer: Writer, plan: Plan) -> None:
+    controls, repair = slots.controls(writer.session), plan.repairs(writer.definition)
+    if cause := why_stopped(writer.engine, writer.session, controls, writer.definition, repair=repair):
+        raise frozen(plan.slot, cause)
+    if refusal := after_failed_canary(writer):
+        raise refusal
+    if plan.operation:
+        refuse_purged(plan.slot, controls, plan.operation.artifact.checksum)
+
+
+def _call(
+    engine: Engine, work: Work, recipe: Recipe, recorded_config: Mapping[str, Any] | None
+) -> tuple[Step, Produced]:
+    step = Step(
+        source_uri=recipe.source_uri,
+        partition=recipe.slot.partition or None,
+        parameters=copy.deepcopy(recipe.parameters),
+        seed=keys.seed(recipe.slot),
+    )
+    if recipe.source and recipe.source.snapshot:
+        step = replace(step, source=engine.store.load(recipe.source.snapshot))
+    return step, work.body(step, recipe.inputs, recorded_config)
+
+
+def _keyed_by_result(writer: Writer, computed: Computed) -> Computed:
+    artifact = computed.operation.artifact
+    recipe = replace(computed.operation.recipe, result=f"{artifact.checksum} {artifact.codec}")
+    operation = replace(computed.operation, key=keys.operation_key(recipe), recipe=recipe)
+    if (known := history.operation(writer.session, operation.key)) is None:
+        return Computed(operation, computed.staged)
+    lost = not writer.engine.store.intact(known.artifact)
+    return Computed(replace(operation, artifact=known.artifact), computed.staged, rebuilt=lost)
+
+
+def _tools() -> dict[str, str]:
+    loaded = {name: getattr(sys.modules[name], "__version__", "") for name in _WRITERS if name in sys.modules}
+    return {"python": platform.python_version(), "kfm_dagster": _own_version(), **loaded}
+
+
+@cache
+def _own_version() -> str:
+    return version("kfm-dagster")

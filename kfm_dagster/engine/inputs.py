@@ -1,0 +1,121 @@
+"""Which version of each upstream an operation reads."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from blake3 import blake3
+
+from kfm_dagster.engine.work import Definition, Upstream
+from kfm_dagster.ledger import history, slots
+from kfm_dagster.ledger.reader import Reader
+from kfm_dagster.ledger.session import Session
+from kfm_dagster.model.errors import InputsMoved
+from kfm_dagster.model.keys import revision_id
+from kfm_dagster.model.labels import Label, Protection, combined, strictest
+from kfm_dagster.model.records import Artifact, Input, Operation, Publication, Recipe, Slot
+
+_NONE = Artifact(f"blake3:{blake3(b'null').hexdigest()}", 4, "json")
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """What a result is built from, and the protection that reaches it from there."""
+
+    inputs: tuple[Input, ...]
+    inherited: Protection
+    envelope: Label | None
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "Origin":
+        """For a recipe that has just been read."""
+        return cls(recipe.inputs, inherited(recipe.inputs), recipe.care_label)
+
+
+def read_inputs(session: Session, upstreams: Sequence[Upstream]) -> tuple[Input, ...]:
+    latest = history.latest(session, (each.slot for each in upstreams if each.in_ledger))
+    found = [as_input(each, latest.get(each.slot) if each.in_ledger else None) for each in upstreams]
+    effects = {each.slot for each in found if _NONE.same_content(each.artifact)}
+    heads = history.head_operations(session, effects)
+    states = slots.states_of(session, (slot for slot, head in heads.items() if head.recipe.result))
+    return tuple(
+        with_effect(each, states[each.slot].position if each.slot in states else 0) for each in found
+    )
+
+
+def with_effect(read: Input, runs: int) -> Input:
+    """An asset that writes a table and returns nothing has one checksum for ever, so its runs count."""
+    return replace(read, effect=f"{read.key} {runs}") if _NONE.same_content(read.artifact) else read
+
+
+def as_input(upstream: Upstream, latest: Publication | None) -> Input:
+    protection = combined([upstream.protection, latest.protection if latest else Protection()])
+    if upstream.read:
+        return replace(upstream.read, protection=combined([protection, upstream.read.protection]))
+    return Input(
+        argument=upstream.argument,
+        slot=upstream.slot,
+        version=latest.artifact.checksum if latest and latest.artifact else upstream.version,
+        artifact=latest.artifact if latest else None,
+        sequence=latest.sequence if latest else 0,
+        key=latest.key if latest else None,
+        protection=protection,
+    )
+
+
+def inherited(inputs: Sequence[Input]) -> Protection:
+    return combined(each.protection for each in inputs)
+
+
+def origin_today(
+    reader: Reader,
+    definition: Definition,
+    recipe: Recipe,
+    *,
+    at_least: Sequence[Protection] = (),
+    instead_of: Operation | None = None,
+    planned: Mapping[Slot, Publication] | None = None,
+) -> Origin:
+    """What flows to an earlier operation today. Inputs that are no longer a head keep their label.
+
+    The envelope of the operation that it stands `instead_of` counts too. `planned` are heads to come.
+    """
+    latest = reader.latest(each.slot for each in recipe.inputs if each.artifact) | dict(planned or {})
+    inputs = []
+    for each in recipe.inputs:
+        now = latest.get(each.slot) if each.artifact else None
+        past = [] if now and each.artifact and each.artifact.same_content(now.artifact) else [each.protection]
+        inputs.append(replace(each, protection=combined([*past, *([now.protection] if now else [])])))
+    sources = [each.source for each in (recipe, instead_of and instead_of.recipe) if each and each.source]
+    named = {revision_id(each) for each in sources if each.envelope}
+    # An envelope that came again may have brought a stricter label.
+    sources += [each for each in reader.revisions(recipe.slot) if revision_id(each) in named] if named else []
+    flows = combined([definition.declared_upstream, inherited(inputs), *at_least])
+    return Origin(tuple(inputs), flows, strictest(*(each.care_label for each in sources)))
+
+
+def recheck(slot: Slot, before: Sequence[Input], now: Sequence[Input]) -> None:
+    """Start again if a label changed under the body, or something that the body reads by itself did."""
+
+    def unpinned(inputs: Sequence[Input]) -> set[tuple[Slot, str | None, int]]:
+        # With the sequence number, a version that went away and came back is noticed too.
+        return {
+            (each.slot, each.effect or each.version, each.sequence) for each in inputs if not each.argument
+        }
+
+    if inherited(before) != inherited(now) or unpinned(before) != unpinned(now):
+        raise InputsMoved(
+            f"The dependencies of {slot} kept changing while it ran. Run it when they have settled."
+        )
+
+
+def superseded(session: Session, ours: Recipe, heads: Recipe) -> bool:
+    """Whether the head was built from a newer version of some input than `ours` was."""
+    theirs = {(each.argument, each.slot): each for each in heads.inputs if each.artifact}
+    pairs = [(each, theirs.get((each.argument, each.slot))) for each in ours.inputs if each.artifact]
+    differing = [(mine, other) for mine, other in pairs if other and other.version != mine.version]
+    latest = history.latest(session, (mine.slot for mine, _ in differing))
+    return any(
+        other.sequence > mine.sequence
+        or (mine.slot in latest and latest[mine.slot].artifact == other.artifact)
+        for mine, other in differing
+    )

@@ -1,0 +1,100 @@
+"""The ledger, and what waits in its outbox."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.maintenance.doctor.finding import Finding, nearest
+from kfm_dagster.ledger import journal, outbox, rights
+from kfm_dagster.ledger.database import Database, LedgerUnreachable, is_embedded, safe_url
+from kfm_dagster.ledger.schema import REVISION
+from kfm_dagster.ledger.session import Session
+from kfm_dagster.model.errors import KfmError, describe
+from kfm_dagster.outbox.mirror import WAL_PREFIX
+
+MOUNTS = Path("/proc/self/mounts")
+_NETWORK = ("nfs", "cifs", "smb", "9p", "ceph", "lustre", "fuse.sshfs", "fuse.glusterfs", "fuse.s3fs")
+_POSTGRES = "Set KFM_LEDGER_URL to postgresql://USER@HOST/DATABASE, then run: kfm restore"
+
+
+def check_ledger(engine: Engine, *, store_works: bool) -> Iterator[Finding]:
+    try:
+        if is_embedded(engine.ledger):
+            path = Path(engine.ledger.removeprefix("sqlite:///"))
+            yield from _place(path)
+            if not path.exists():
+                yield _empty(engine, store_works)
+                return
+        database = Database(engine.ledger, upgrade=False)
+        try:
+            yield from _contents(engine, database, store_works)
+        finally:
+            database.dialect.engine.dispose()
+    except LedgerUnreachable as error:
+        yield Finding("ledger", "fault", str(error), "Start the server, or correct KFM_LEDGER_URL.")
+    except (KfmError, sa.exc.DBAPIError) as error:
+        fix = "Point KFM_LEDGER_URL at a ledger that this user can use. See docs/deployment.md."
+        yield Finding("ledger", "fault", describe(error), fix)
+
+
+def _place(path: Path) -> Iterator[Finding]:
+    there = nearest(path).resolve()
+    if not os.access(there, os.W_OK):
+        yield Finding("ledger", "fault", f"{there} cannot be written.", "Grant that, or change KFM_HOME.")
+    lines = MOUNTS.read_text(errors="replace").splitlines() if MOUNTS.exists() else []
+    kinds = {Path(line.split()[1].replace(r"\040", " ")): line.split()[2] for line in lines}
+    kind = next((kinds[each] for each in (there, *there.parents) if each in kinds), "")
+    if kind.startswith(_NETWORK):
+        problem = f"{path} is on a network file system ({kind}), where SQLite can be corrupted."
+        yield Finding("ledger", "fault", problem, _POSTGRES)
+
+
+def _contents(engine: Engine, database: Database, store_works: bool) -> Iterator[Finding]:
+    name = safe_url(engine.ledger)
+    with database.session() as session:
+        if lacking := rights.lacking(session):
+            problem = f"The user of {name} lacks {', '.join(lacking)}."
+            yield Finding("ledger", "fault", problem, "Grant the rights in docs/deployment.md.")
+            return
+        found = database.revision()
+        if found and found > REVISION:
+            problem = f"{name} has format {found}, and this release knows formats up to {REVISION}."
+            yield Finding("ledger", "fault", problem, "Upgrade kfm_dagster.")
+        elif found and found < REVISION:
+            yield Finding(
+                "ledger", "note", f"The next run upgrades {name} to {REVISION}.", "Back it up first."
+            )
+        elif found is None or journal.is_empty(session):
+            yield _empty(engine, store_works)
+        else:
+            yield Finding("ledger", "ok", f"{name} answers, and has format {found}.")
+            yield from _backlog(engine, session)
+
+
+def _empty(engine: Engine, store_works: bool) -> Finding:
+    name = safe_url(engine.ledger)
+    if store_works and any(engine.store.private.list(WAL_PREFIX)):
+        fix = "Point KFM_LEDGER_URL at the right ledger, or rebuild this one with: kfm restore"
+        return Finding("ledger", "fault", f"{name} is empty, but the store has history.", fix)
+    return Finding("ledger", "ok", f"{name} is new. The first run fills it.")
+
+
+def _backlog(engine: Engine, session: Session) -> Iterator[Finding]:
+    queues, defined = outbox.queues(session), {each.name for each in engine.receivers}
+    if not queues:
+        yield Finding("outbox", "ok", "Everything has been delivered.")
+    for sink in sorted({each.sink for each in queues}):
+        own = [each for each in queues if each.sink == sink]
+        pending, failed = sum(each.pending for each in own), sum(each.failed for each in own)
+        owed = f"{sink} is owed {pending} pending and {failed} failed entries."
+        if sink not in defined:
+            fix = f"Define that sink again, or run: kfm outbox forget {sink}"
+            yield Finding("outbox", "fault", f"{owed} It is no longer defined.", fix)
+        elif failed or own[0].breaker.failures or any(each.latest for each in own):
+            fix = "Mend what `kfm outbox list` shows, then run: kfm outbox retry"
+            yield Finding("outbox", "fault", f"{owed} Delivery has gone wrong.", fix)
+        else:
+            yield Finding("outbox", "note", owed, "The sensor sends them, or run: kfm outbox drain")

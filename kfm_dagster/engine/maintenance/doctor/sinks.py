@@ -1,0 +1,49 @@
+"""The sinks' settings. Whether a remote one answers shows in the outbox, since nothing is sent to try it."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.maintenance.doctor.finding import Finding, nearest
+from kfm_dagster.outbox.sinks.export import ExportSink
+from kfm_dagster.outbox.sinks.json_lines import JsonLinesSink
+
+
+def check_sinks(engine: Engine) -> Iterator[Finding]:
+    receivers = engine.receivers
+    # The default sink comes last.
+    for sink in receivers[-1:] if engine.sinks is None else engine.sinks:
+        faults = [
+            Finding("sinks", "fault", f"{sink.name} needs the variable {name}.", f"Set {name}.")
+            for name in _unset(getattr(sink, "__dict__", {}).values())
+        ]
+        if (path := _path(sink)) and not _writable(path):
+            faults.append(
+                Finding("sinks", "fault", f"{sink.name} cannot write {path}.", "Choose another path.")
+            )
+        yield from faults or [Finding("sinks", "ok", f"{sink.name} has its settings. Nothing was sent.")]
+
+
+def _unset(settings: Iterable[Any]) -> Iterator[str]:
+    for each in settings:
+        if isinstance(each, tuple):
+            yield from _unset(each)
+        elif hasattr(each, "env_var_name") and not each.get_value():
+            yield each.env_var_name
+
+
+def _path(sink: object) -> Path | None:
+    return (
+        sink.path
+        if isinstance(sink, JsonLinesSink)
+        else sink.folder
+        if isinstance(sink, ExportSink)
+        else None
+    )
+
+
+def _writable(path: Path) -> bool:
+    there = nearest(path)
+    return os.access(there, os.W_OK) and (there == path or there.is_dir())

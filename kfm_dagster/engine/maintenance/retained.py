@@ -1,0 +1,103 @@
+"""Which stored bytes must stay. It can be asked again cheaply, about only what has changed."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from datetime import datetime
+from itertools import pairwise
+
+from kfm_dagster.engine import op_outputs
+from kfm_dagster.engine.admin import rollback_plan
+from kfm_dagster.ledger import journal, maintenance, slots
+from kfm_dagster.ledger.session import Session
+from kfm_dagster.model.errors import NotPublished
+from kfm_dagster.model.journal import CONTROLS, Settled
+from kfm_dagster.model.records import Artifact, Operation, Outcome, Publication, Recipe, Revision, Slot
+from kfm_dagster.model.state import SlotState
+from kfm_dagster.model.text import from_text
+from kfm_dagster.store.blobs import Blob
+from kfm_dagster.store.store import Store
+
+
+class Retained:
+    """With `keep_versions` None, every version is needed. Whatever was in use since `since` is, too."""
+
+    def __init__(self, session: Session, store: Store, since: datetime, keep_versions: int | None) -> None:
+        self._session, self._store, self._since, self._keep = session, store, since, keep_versions
+        self._tips: dict[Slot, int] = {}
+        self._revisions: set[str] = set()
+        self._outputs: set[Blob] = set()
+        self.needed: set[str] = set()
+        self.purged: set[str | None] = set()
+        # What the ledger knows, needed or not: versions with their snapshots, and rejected results.
+        self.versions: dict[str, set[Slot]] = defaultdict(set)
+        self.rejected: set[str] = set()
+
+    def update(self, expired_outputs: Collection[str] = ()) -> None:
+        """Add what has come to be needed. Nothing is taken off, so a stale answer only keeps more."""
+        for slot, position in maintenance.tips(self._session).items():
+            if slot != CONTROLS and self._tips.get(slot) != position:
+                self._tips[slot] = position
+                self._add_slot(slot)
+        # Any revision on record is chosen once the greater ones are withdrawn.
+        for text in set(maintenance.revisions_in_force(self._session)) - self._revisions:
+            self._revisions.add(text)
+            if snapshot := from_text(Revision, text).snapshot:
+                self.needed.add(snapshot.checksum)
+        for blob in self._store.private.list(op_outputs.PREFIX):
+            if blob.key not in expired_outputs and (
+                blob not in self._outputs or blob.modified >= self._since
+            ):
+                self._outputs.add(blob)
+                with suppress(FileNotFoundError):
+                    self.needed.add(from_text(Artifact, self._store.private.read(blob.key)).checksum)
+        standing = slots.controls(self._session).standing
+        self.purged = {each.subject for each in standing if each.action == "purge"}
+
+    def _add_slot(self, slot: Slot) -> None:
+        state, publications = SlotState(), []
+        operations: dict[str | None, Operation] = {}
+        for sealed in journal.entries(self._session, slot):
+            state, event = state.after(sealed), sealed.entry.event
+            if isinstance(event, Settled):
+                if event.operation:
+                    operations.setdefault(event.operation.key, event.operation)
+                if event.publication:
+                    publications.append(event.publication)
+                if event.waiting:
+                    self.rejected.add(event.waiting.operation.artifact.checksum)
+                    if sealed.entry.at >= self._since:
+                        self.needed.update(_made_from(event.waiting.operation))
+        for operation in operations.values():
+            for checksum in _made_from(operation):
+                self.versions[checksum].add(slot)
+        kept = operations if self._keep is None else self._kept(slot, publications, self._keep)
+        for key in {*kept, state.running.key if state.running else None} & operations.keys():
+            self.needed.update(_made_from(operations[key]))
+        if state.running:
+            self.needed.update(_read_by(state.running.recipe))
+        if state.waiting and state.waiting.outcome is Outcome.HELD:
+            self.needed.update(_made_from(state.waiting.operation))
+
+    def _kept(self, slot: Slot, publications: list[Publication], count: int) -> set[str | None]:
+        newest: dict[str, str | None] = {}
+        for each in reversed(publications):
+            if each.artifact and len(newest) < count:
+                newest.setdefault(each.artifact.checksum, each.key)
+        recent = (old.key for old, new in pairwise(publications) if new.at >= self._since)
+        kept = {*newest.values(), *recent}
+        with suppress(NotPublished):
+            target = rollback_plan.of_slot(self._session, slot, None).moves[slot].target
+            kept.add(target.key if target else None)
+        return kept
+
+
+def _made_from(operation: Operation) -> Iterator[str]:
+    yield operation.artifact.checksum
+    yield from _read_by(operation.recipe)
+
+
+def _read_by(recipe: Recipe) -> Iterator[str]:
+    if recipe.source and recipe.source.snapshot:
+        yield recipe.source.snapshot.checksum
+    yield from (each.artifact.checksum for each in recipe.inputs if each.artifact)

@@ -1,0 +1,246 @@
+"""Decide what one slot needs, and why. A step and the planner both ask `Decider.decide`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+
+from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.evaluate import Evaluation, evaluate, explain
+from kfm_dagster.engine.inputs import Origin, inherited, origin_today
+from kfm_dagster.engine.work import Definition
+from kfm_dagster.ledger.reader import Reader
+from kfm_dagster.model import keys
+from kfm_dagster.model.changes import changes, sentence
+from kfm_dagster.model.labels import Protection, combined
+from kfm_dagster.model.records import Artifact, Attempt, Operation, Outcome, Recipe, Slot
+from kfm_dagster.model.state import SlotState
+
+
+class Action(StrEnum):
+    CURRENT = "current"
+    RUN = "run"
+    REUSE = "reuse"
+    CHECK = "check"
+    MAYBE = "maybe"
+    ALWAYS = "always"
+    ABSENT = "absent"
+    ORPHAN = "orphan"
+
+
+class Block(StrEnum):
+    FREEZE = "freeze"
+    HOLD = "hold"
+    REJECTION = "rejection"
+    ROLLBACK = "rollback"
+    PURGE = "purge"
+    INPUT = "input"
+    SOURCE = "source"
+    DECLARATION = "declaration"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Plan:
+    """What a slot needs. It is `due` if a step would do something that the last one has not done."""
+
+    slot: Slot
+    action: Action
+    blocked_by: Block | None = None
+    reasons: tuple[str, ...] = ()
+    due: bool = False
+    # A stricter label, mask or area applies to the head, whatever else happens.
+    tightens: bool = False
+    # The inputs that are expected to be run first.
+    after: tuple[Slot, ...] = ()
+
+    # What it was decided on: the slot, its head's operation, its last attempt and today's recipe.
+    state: SlotState = field(default_factory=SlotState)
+    head: Operation | None = None
+    last: Attempt | None = None
+    recipe: Recipe | None = None
+    key: str | None = None
+    changes: tuple[str, ...] = ()
+    # What is amiss with the source, though it stops nothing.
+    warning: str | None = None
+    # The operation that the key gave before, and what is known of it without running a gate.
+    operation: Operation | None = None
+    evaluation: Evaluation | None = None
+
+    @property
+    def runs_body(self) -> bool:
+        return self.action in (Action.RUN, Action.ALWAYS)
+
+    @property
+    def seconds(self) -> float | None:
+        """What the body last took."""
+        latest = self.state.waiting.operation if self.state.waiting else self.head or self.operation
+        return latest.seconds if latest else None
+
+    def protection(self, definition: Definition) -> Protection:
+        """All that is declared for the slot or flows to it, before any mask or approval."""
+        if self.recipe is None:
+            return combined([definition.protection, definition.declared_upstream])
+        # A replay has the head's own recipe, whose labels may be out of date.
+        replayed = (
+            [self.state.head.protection]
+            if self.state.head and self.head and self.recipe is self.head.recipe
+            else []
+        )
+        flows = [inherited(self.recipe.inputs), Protection(self.recipe.care_label), *replayed]
+        return combined([definition.protection, *flows])
+
+    def repairs(self, definition: Definition) -> bool:
+        """Whether the body only builds the head's lost bytes again, which no error budget stops."""
+        lost_head = self.runs_body and self.head is not None and self.operation is self.head
+        return lost_head and not self.protection(definition).sovereignty
+
+    def blocked(self, by: Block, reason: str) -> "Plan":
+        return replace(self, blocked_by=by, reasons=(*self.reasons, reason), due=False)
+
+
+NOTHING_CHANGED = "Nothing changed in the source, inputs, code or config"
+
+
+@dataclass(frozen=True, slots=True)
+class Decider:
+    """`stored` says whether an artifact is in the store. Nothing here writes, or runs a gate."""
+
+    engine: Engine
+    definition: Definition
+    reader: Reader
+    stored: Callable[[Artifact], bool]
+
+    def decide(
+        self, state: SlotState, head: Operation | None, recipe: Recipe, *, volatile: bool, tightens: bool
+    ) -> Plan:
+        """`state` is the slot's as it is once any stricter label has been applied."""
+        key = keys.operation_key(recipe)
+        differs = head is not None and head.key != key
+        code = self.definition.code_parts if head and head.recipe.code_version != recipe.code_version else {}
+        found = changes(head, recipe, code) if head and differs else ()
+        plan = Plan(
+            slot=recipe.slot,
+            action=Action.RUN,
+            reasons=tuple(map(sentence, found)) if head else (_first(recipe),),
+            due=True,
+            tightens=tightens,
+            state=state,
+            head=head,
+            recipe=recipe,
+            key=key,
+            changes=found,
+        )
+        if volatile:
+            why = f"It is {'plain' if self.definition.plain else 'volatile'}, so every step runs its body."
+            due = not (head and self._settled(state, head, recipe))
+            return self._unless_refused(
+                replace(plan, action=Action.ALWAYS, reasons=(*plan.reasons, why), due=due)
+            )
+        known = head if head and not differs else self.reader.operation(key) or self._held(state, key)
+        if known is None:
+            return self._unless_refused(plan)
+        plan = replace(plan, operation=known)
+        if self.rolled_back(state, known):
+            return self._staying(replace(plan, action=Action.REUSE), known)
+        if not self.stored(known.artifact):
+            return replace(plan, reasons=(*plan.reasons, "Its stored result is missing or damaged."))
+        return self._from_store(plan, self._recall(state, known, Origin.of(recipe)))
+
+    def rolled_back(self, state: SlotState, operation: Operation) -> bool:
+        """Whether a rollback has answered this result. Barred bytes that come from new inputs are held."""
+        if not state.bars(operation.artifact):
+            return False
+        slot, checksum = operation.recipe.slot, operation.artifact.checksum
+        history = self.reader.publications(slot)
+        had = [each for each in history if each.artifact and each.artifact.checksum == checksum]
+        kept = (Outcome.ROLLED_BACK, Outcome.RELABELLED, Outcome.UNCHANGED)
+        if any(each.outcome not in kept for each in history[had[-1].sequence :]):
+            # Other data has been published since, so the rollback says nothing of today's.
+            return False
+        earlier = (self.reader.operation(each.key) for each in had)
+        return any(each and _given(each.recipe) == _given(operation.recipe) for each in earlier)
+
+    def head_origin(self, state: SlotState, head: Operation, instead_of: Operation) -> Origin:
+        """What flows to a head that stays, since the result that would replace it was rolled back."""
+        assert state.head
+        # Bytes that came back under a stricter label than is declared keep it until someone approves.
+        kept = [state.head.protection] if state.head.outcome is Outcome.ROLLED_BACK else []
+        return origin_today(self.reader, self.definition, head.recipe, at_least=kept, instead_of=instead_of)
+
+    def _settled(self, state: SlotState, head: Operation, recipe: Recipe) -> bool:
+        """Whether a volatile head has this recipe, is in the store, and stands under today's rules."""
+        if keys.recipe_key(head.recipe) != keys.operation_key(recipe) or not self.stored(head.artifact):
+            return False
+        return self._recall(state, head, Origin.of(recipe)).is_on_record(state, self.definition)
+
+    def _held(self, state: SlotState, key: str) -> Operation | None:
+        """A held result counts as known, so that it stays as it was shown."""
+        held = state.waiting.operation if state.waiting and state.waiting.outcome is Outcome.HELD else None
+        return held if held and held.key == key and self.stored(held.artifact) else None
+
+    def _recall(self, state: SlotState, operation: Operation, origin: Origin) -> Evaluation:
+        return evaluate(self.engine, self.definition, state, operation, origin, run_gates=False)
+
+    def _unless_refused(self, plan: Plan) -> Plan:
+        """The body runs. If today's rules refuse this recipe's last result, they will refuse the next."""
+        waiting = plan.state.waiting
+        if plan.recipe and waiting and keys.recipe_key(waiting.operation.recipe) == plan.key:
+            evaluation = self._recall(plan.state, waiting.operation, Origin.of(plan.recipe))
+            if evaluation.refusal and not evaluation.unknown and self.stored(waiting.operation.artifact):
+                return self._refused(plan, evaluation)
+        return plan
+
+    def _from_store(self, plan: Plan, evaluation: Evaluation) -> Plan:
+        state, is_head = plan.state, plan.operation is plan.head
+        plan = replace(plan, action=Action.CHECK if is_head else Action.REUSE, evaluation=evaluation)
+        if not is_head:
+            reason = "The result for this is stored already."
+        elif plan.tightens or not evaluation.is_head(state):
+            reason = "Its governance changed."
+        elif evaluation.unknown:
+            reason = f"It must be checked again by: {', '.join(evaluation.unknown)}."
+        elif state.running:
+            reason = (
+                "A body has begun and not ended. If its process is dead, the next run closes the attempt."
+            )
+        elif not evaluation.is_on_record(state, self.definition):
+            reason = "What the ledger says of its checks or its description is out of date."
+        elif not evaluation.refusal:
+            return replace(plan, action=Action.CURRENT, reasons=(f"{NOTHING_CHANGED}.",), due=False)
+        else:
+            return self._refused(plan, evaluation)
+        plan = replace(plan, reasons=(*plan.reasons, reason))
+        return self._refused(plan, evaluation) if evaluation.refusal and not evaluation.unknown else plan
+
+    def _refused(self, plan: Plan, evaluation: Evaluation) -> Plan:
+        of_head = evaluation.operation.artifact.same_content(plan.state.artifact)
+        block = Block.HOLD if evaluation.refusal is Outcome.HELD else Block.REJECTION
+        blocked = plan.blocked(block, explain(plan.slot, evaluation, of_head=of_head))
+        return replace(blocked, due=not evaluation.is_on_record(plan.state, self.definition))
+
+    def _staying(self, plan: Plan, barred: Operation) -> Plan:
+        """The head stays. A step has work only if the head itself needs looking after."""
+        state, head = plan.state, plan.head
+        undo = (
+            f"To go on, deliver corrected data, or bring it back with: {plan.slot.command('rollback')} --to N"
+        )
+        plan = plan.blocked(Block.ROLLBACK, f"{why_revoked(state, barred)} {undo}")
+        if head is None:
+            return replace(plan, due=state.waiting is not None)
+        evaluation = self._recall(state, head, self.head_origin(state, head, barred))
+        settled = evaluation.is_on_record(state, self.definition) and self.stored(head.artifact)
+        return replace(plan, due=not settled, evaluation=evaluation)
+
+
+def why_revoked(state: SlotState, operation: Operation) -> str:
+    stays = "the published version stays" if state.head else "the slot still has no published version"
+    return f"The result is {operation.artifact.checksum}, which was rolled back, so {stays}."
+
+
+def _first(recipe: Recipe) -> str:
+    source = f", and its source is {recipe.source_uri}" if recipe.source else ""
+    return f"It has no published version{source}."
+
+
+def _given(recipe: Recipe) -> str:
+    """A digest of what a body is given, without its code."""
+    return keys.recipe_key(replace(recipe, dataset_version="", code_version="", mask=None, invalidations=0))

@@ -1,0 +1,127 @@
+"""Deriving a head again from its record, and comparing. Nothing is published."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.evaluate import evaluate, explain
+from kfm_dagster.engine.execute import Computed, only_tools_differ, run_body
+from kfm_dagster.engine.inputs import origin_today
+from kfm_dagster.engine.plan import Action, Plan
+from kfm_dagster.engine.work import Result, Work
+from kfm_dagster.engine.writer import Writer, head_operation
+from kfm_dagster.ledger.reader import Reader
+from kfm_dagster.model.changes import code_change
+from kfm_dagster.model.errors import ArtifactDamaged, NotPublished
+from kfm_dagster.model.journal import Replay
+from kfm_dagster.model.records import Check, Operation, Outcome, Verdict
+from kfm_dagster.model.state import SlotState
+
+REPLAY = "replay"
+_TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:?\d\d)?")
+
+
+def plan_replay(writer: Writer, state: SlotState, *, tightens: bool) -> Plan:
+    """Run the head's own recipe, whatever has changed since."""
+    head = head_operation(writer.session, state)
+    if head is None or state.head is None:
+        raise NotPublished(f"{writer.slot} has no published version to replay. Materialize it first.")
+    return Plan(
+        slot=writer.slot,
+        action=Action.RUN,
+        tightens=tightens,
+        state=state,
+        head=head,
+        recipe=head.recipe,
+        key=head.key,
+    )
+
+
+def replay(writer: Writer, work: Work, plan: Plan) -> Result:
+    engine, head, original = writer.engine, plan.state.head, plan.head
+    assert head
+    assert original
+    computed = run_body(writer, work, plan, original.config)
+    origin = origin_today(Reader(writer.session, [plan.slot]), work.definition, original.recipe)
+    evaluation = evaluate(engine, work.definition, plan.state, original, origin)
+    divergences, notes = _compare(engine, computed, original)
+    record = Replay(
+        original_checksum=original.artifact.checksum,
+        replay_checksum=computed.operation.artifact.checksum,
+        reason="The run is tagged kfm/replay.",
+        divergences=divergences,
+        notes=notes,
+        care_label_changed=plan.tightens or evaluation.ruling.protection != head.protection,
+    )
+    if divergences:
+        outcome = Outcome.DIVERGED
+        reason = (
+            f"The replay of {plan.slot} diverged: {'; '.join(divergences)}. Likely cause: "
+            f"{_cause(work, computed.operation, original)}. The published version is untouched."
+        )
+    else:
+        outcome = Outcome.REPLAYED
+        reason = "; ".join(["The replay gave the published result again", *notes]) + "."
+    check = Check(gate=REPLAY, checksum=original.artifact.checksum, verdict=Verdict(not divergences, reason))
+    if not divergences and evaluation.refusal is Outcome.REJECTED:
+        outcome, reason = Outcome.REJECTED, explain(plan.slot, evaluation, of_head=True)
+    event = replace(writer.settled(plan, outcome, reason), replay=record, checks=evaluation.checks)
+    result = writer.end(plan, outcome, reason, event, evaluation=evaluation)
+    return replace(result, checks=(*result.checks, check))
+
+
+def _compare(
+    engine: Engine, computed: Computed, original: Operation
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    new, divergences, notes = computed.operation, [], []
+    if only_tools_differ(engine, computed, original):
+        notes.append("a library's release changed the bytes but not the values")
+    elif not new.artifact.same_content(original.artifact):
+        found: tuple[str, ...] = ()
+        with suppress(ArtifactDamaged):
+            assert computed.staged
+            from kfm_dagster.store.compare import differences
+
+            found = differences(engine.load(original.artifact), computed.staged.load())
+        divergences += [each.rstrip(".") for each in found] or ["the checksums differ"]
+    then, now = timeless(original.metadata), timeless(new.metadata)
+    if names := sorted(name for name in {*then, *now} if then.get(name) != now.get(name)):
+        divergences.append(f"metadata {', '.join(names)} differs")
+    events = [[(each.name, timeless(each.payload)) for each in one.emitted] for one in (original, new)]
+    if events[0] != events[1]:
+        divergences.append("the emitted events differ")
+    if new.log_digest != original.log_digest:
+        notes.append("the body's log messages differ")
+    return tuple(divergences), tuple(notes)
+
+
+def timeless(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: timeless(item) for name, item in value.items() if not _names_a_time(name)}
+    if isinstance(value, list):
+        return [timeless(item) for item in value]
+    return _TIMESTAMP.sub("", value) if isinstance(value, str) else value
+
+
+def _names_a_time(name: str) -> bool:
+    return name.lower().endswith(("timestamp", "_at"))
+
+
+def _cause(work: Work, new: Operation, original: Operation) -> str:
+    if not original.replayable:
+        return "a plain asset runs on today's inputs and code, which may have changed"
+    if work.definition.code_version != original.recipe.code_version:
+        return code_change(original.code, new.code)
+    if work.definition.mask_settings != original.recipe.mask:
+        return "the mask changed"
+    tools = [
+        f"{name} {release} is now {new.tools[name]}"
+        for name, release in original.tools.items()
+        if new.tools.get(name, release) != release
+    ]
+    if tools:
+        return f"tool versions changed ({', '.join(tools)})"
+    return "neither the code nor the tools changed, so the body is not deterministic"

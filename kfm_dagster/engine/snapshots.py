@@ -1,0 +1,122 @@
+"""A step's work on its source: list the files, choose one, and keep a copy of it."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+
+from kfm_dagster.engine.admission import declared_policy, refuse_purged
+from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.work import Work
+from kfm_dagster.engine.writer import Writer
+from kfm_dagster.ledger import revisions, slots
+from kfm_dagster.ledger.revisions import OnRecord
+from kfm_dagster.model import failpoints
+from kfm_dagster.model.errors import KfmError, SourceGone
+from kfm_dagster.model.keys import revision_id
+from kfm_dagster.model.records import Revision, Slot
+from kfm_dagster.model.retries import Retry
+from kfm_dagster.sources.base import SourceKind
+from kfm_dagster.sources.order import natural
+
+
+def by_slot(found: Iterable[Revision]) -> dict[Slot, list[Revision]]:
+    grouped = defaultdict(list)
+    for each in found:
+        grouped[each.slot].append(each)
+    return grouped
+
+
+def put_on_record(engine: Engine, listed: Sequence[Revision]) -> None:
+    with engine.session() as session:
+        # A transaction waits for the disk, which pays only if it saves many commits.
+        if len(listed) > 8:
+            with session.transaction():
+                revisions.see(session, listed)
+        else:
+            revisions.see(session, listed)
+
+
+def choose(
+    source: SourceKind, slot: Slot, on_record: Sequence[OnRecord], listed: Sequence[Revision]
+) -> Revision:
+    """The revision that a step reads, among those on record and those that were just listed."""
+    withdrawn = {each.id for each in on_record if each.withdrawn}
+    candidates = [each.revision for each in on_record if not each.withdrawn]
+    candidates += [each for each in unrecorded(on_record, listed) if revision_id(each) not in withdrawn]
+    return source.choose(slot, candidates, {each.uri for each in listed})
+
+
+def unrecorded(on_record: Sequence[OnRecord], listed: Sequence[Revision]) -> list[Revision]:
+    known = {(each.revision.uri, each.revision.revision) for each in on_record if not each.revision.envelope}
+    return [replace(each, stamp=None) for each in listed if (each.uri, each.revision) not in known]
+
+
+def on_the_web(revision: Revision) -> bool:
+    return revision.uri.startswith(("http://", "https://"))
+
+
+def stand_in(chosen: Revision, listed: Collection[Revision]) -> str:
+    """The warning for a file that has gone. Raises SourceGone if it has no snapshot."""
+    if chosen.snapshot is None:
+        withdraw = f"kfm events withdraw {revision_id(chosen)} --reason REASON"
+        raise SourceGone(
+            f"{chosen.slot} needs {chosen.uri}, which has gone and has no snapshot. Put it back"
+            + (f", or take it off the record: {withdraw}" if chosen.revision else ".")
+        )
+    older = [each for each in listed if natural(each.revision) < natural(chosen.revision)]
+    loser = max(older, key=lambda each: natural(each.revision), default=None)
+    loses = f" {loser.uri} is an older revision, so it is not read." if loser else ""
+    return f"{chosen.uri} has gone, so its snapshot stands in for it.{loses}"
+
+
+def snapshot(
+    writer: Writer, policy: Retry, source: SourceKind, chosen: Revision, listed: Collection[Revision]
+) -> tuple[Revision, str | None]:
+    """The chosen revision as it is now, with its bytes in the store, and a warning if the file has gone."""
+    engine, store = writer.engine, writer.engine.store
+    if chosen.snapshot and not store.intact(chosen.snapshot):
+        chosen = replace(chosen, stamp=None, snapshot=None)
+    validator = None
+    if on_the_web(chosen):
+        with suppress(KfmError):
+            validator = source.probe(chosen, engine.s3_client)
+    try:
+        stamp, staged = writer.retrying(
+            policy, lambda: source.read(chosen, store.stage_stream, engine.s3_client)
+        )
+    except SourceGone:
+        return chosen, stand_in(chosen, listed)
+    with staged or nullcontext():
+        artifact = staged.artifact if staged else chosen.snapshot
+        read = replace(chosen, stamp=stamp, snapshot=artifact, validator=validator)
+        if artifact and read != chosen:
+            # On record before it is stored, so that neither a purge nor gc can miss it.
+            with writer.transaction():
+                refuse_purged(writer.slot, slots.controls(writer.session), artifact.checksum)
+                revisions.remember(writer.session, read)
+            if staged:
+                writer.retrying(policy, lambda: store.keep(staged))
+                failpoints.reached("snapshot_stored")
+    return read, None
+
+
+def list_source(
+    engine: Engine, works: Sequence[Work], known: Collection[str]
+) -> Mapping[Slot, Sequence[Revision]] | Exception:
+    """List the source once for all the slots. Its error waits until each slot's label has been tightened."""
+    if not works or works[0].replay or (declared := works[0].definition.source) is None:
+        return {}
+    definition, source = works[0].definition, engine.anchored(declared)
+
+    def listing() -> Mapping[Slot, Sequence[Revision]]:
+        found = source.scan(
+            definition.dataset, [each.partition for each in works], engine.s3_client, known=known
+        )
+        put_on_record(engine, found)
+        return by_slot(found)
+
+    try:
+        return declared_policy(engine, works[0], definition.protection).call(listing)
+    except Exception as error:
+        return error

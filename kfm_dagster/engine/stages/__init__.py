@@ -1,1 +1,0 @@
-"""The stages that `lifecycle.operate` is made of."""

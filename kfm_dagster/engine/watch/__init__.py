@@ -1,1 +1,0 @@
-"""What a sensor needs to know: what has arrived, and where there is work to do."""

@@ -1,0 +1,65 @@
+"""Reading the past of some slots of one dataset, in a number of queries that does not grow with them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+from functools import cache, cached_property, partial
+
+import sqlalchemy as sa
+
+from kfm_dagster.ledger import history
+from kfm_dagster.ledger.schema import operations, publications, revisions
+from kfm_dagster.ledger.session import Session
+from kfm_dagster.ledger.slots import rows_of
+from kfm_dagster.model.records import Operation, Publication, Revision, Slot
+from kfm_dagster.model.text import from_text
+
+_KEYS = sa.select(operations.c.key)
+_RECORDS = {table: sa.select(table.c.record) for table in (operations, publications, revisions)}
+
+
+class Reader:
+    """For several slots, each table is read once, at the first need. For one, every answer is fresh."""
+
+    def __init__(self, session: Session, wanted: Collection[Slot]) -> None:
+        self._session, self._wanted, self._one = session, wanted, len(wanted) == 1
+        self._tables: dict[sa.Table, dict[Slot, list[str]]] = {}
+
+    def operation(self, key: str | None) -> Operation | None:
+        if self._one:
+            return history.operation(self._session, key)
+        slot = self._slots.get(key)
+        return next(each for each in self.operations(slot) if each.key == key) if slot else None
+
+    def operations(self, slot: Slot) -> list[Operation]:
+        return [from_text(Operation, text) for text in self._texts(operations, slot)]
+
+    def publications(self, slot: Slot) -> list[Publication]:
+        """Oldest first."""
+        found = (from_text(Publication, text) for text in self._texts(publications, slot))
+        return sorted(found, key=lambda each: each.sequence)
+
+    def revisions(self, slot: Slot) -> list[Revision]:
+        return [from_text(Revision, text) for text in self._texts(revisions, slot)]
+
+    def latest(self, inputs: Iterable[Slot]) -> dict[Slot, Publication]:
+        """The latest publications of other datasets' slots."""
+        if self._one:
+            return history.latest(self._session, inputs)
+        return {slot: found for slot in inputs if (found := self._latest(slot.dataset).get(slot))}
+
+    @cached_property
+    def _latest(self) -> Callable[[str], dict[Slot, Publication]]:
+        return cache(partial(history.latest_of_dataset, self._session))
+
+    @cached_property
+    def _slots(self) -> dict[str | None, Slot]:
+        # An operation that is added between the two readings must not be named and then missed.
+        self._tables.pop(operations, None)
+        return {key: slot for slot, key in rows_of(self._session, _KEYS, operations, self._wanted)}
+
+    def _texts(self, table: sa.Table, slot: Slot) -> list[str]:
+        if self._one or table not in self._tables:
+            self._tables[table] = defaultdict(list)
+            for each, text in rows_of(self._session, _RECORDS[table], table, self._wanted):
+                self._tables[table][each].append(text)
+        return self._tables[table][slot]

@@ -1,0 +1,54 @@
+"""How two recipes differ, in words. Config, parameters and constants are named, never quoted."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from kfm_dagster.model.keys import digest, input_content, input_place
+from kfm_dagster.model.records import Operation, Recipe, Slot
+
+_MOST_NAMED = 8
+
+
+def changes(earlier: Operation, new: Recipe, code: Mapping[str, str]) -> tuple[str, ...]:
+    """What has changed since an operation. `code` has a digest for each function and constant of today's."""
+    old, found = earlier.recipe, []
+    if old.source_uri != new.source_uri:
+        found.append(f"the source is now {new.source_uri or 'none'}")
+    elif old.source and new.source and old.source.snapshot != new.source.snapshot:
+        found.append(f"the content of {new.source_uri} changed")
+    if old.version != new.version or old.dataset_version != new.dataset_version:
+        found.append(f"the version is now {new.version}")
+    if old.code_version != new.code_version:
+        found.append(code_change(earlier.code, code))
+    found += [f"config {name} changed" for name in _differing(old.config, new.config)]
+    found += [f"parameter {name} changed" for name in _differing(old.parameters, new.parameters)]
+    if old.mask != new.mask:
+        found.append("the mask changed")
+    if old.invalidations != new.invalidations:
+        found.append("the slot was invalidated")
+    before, after = ({input_place(each): input_content(each) for each in one.inputs} for one in (old, new))
+    moved = sorted({Slot(*place[1:]) for place in before | after if before.get(place) != after.get(place)})
+    found += [f"input {slot} changed" for slot in moved[:5]]
+    if len(moved) > 5:
+        found.append(f"{len(moved) - 5} more inputs changed")
+    return tuple(found)
+
+
+def code_change(old: Mapping[str, str], new: Mapping[str, str]) -> str:
+    """A name that only one side has may just have come into use, so it is given only for want of another."""
+    names = sorted(name for name in old.keys() & new.keys() if old[name] != new[name])
+    names = names or (sorted(old.keys() ^ new.keys()) if old and new else [])
+    more = [f"and {len(names) - _MOST_NAMED} more"] if len(names) > _MOST_NAMED else []
+    return f"the code changed ({', '.join(names[:_MOST_NAMED] + more)})" if names else "the code changed"
+
+
+def sentence(text: str) -> str:
+    return f"{text[0].upper()}{text[1:]}."
+
+
+def _differing(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    return [
+        name
+        for name in sorted({*old, *new})
+        if name not in old or name not in new or digest(old[name]) != digest(new[name])
+    ]

@@ -1,0 +1,206 @@
+"""The step of a `@kfm.asset`. It yields nothing to Dagster until every lock is released."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import dagster as dg
+
+from kfm_dagster.engine import lifecycle
+from kfm_dagster.engine.admin.approvals import check_head
+from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.evaluate import explain
+from kfm_dagster.engine.queries import versions
+from kfm_dagster.engine.replay import REPLAY
+from kfm_dagster.engine.work import Definition, Result, Work
+from kfm_dagster.model.errors import NoResult, NotPublished, UsageError
+from kfm_dagster.model.records import Check, Outcome, Slot
+from kfm_dagster.plugin import internals, tags
+from kfm_dagster.plugin.declaration import Declaration
+from kfm_dagster.plugin.event_log import CHECKSUM
+from kfm_dagster.plugin.graph import Graph
+from kfm_dagster.plugin.internals import partitions_of
+from kfm_dagster.plugin.io_manager import engine_in
+from kfm_dagster.plugin.placement import warn_if_misplaced
+from kfm_dagster.plugin.steps import config, metadata, reporting
+from kfm_dagster.plugin.steps.body import Body
+from kfm_dagster.plugin.steps.loading import PromisedInput
+from kfm_dagster.plugin.steps.plain import AlreadyPublished
+from kfm_dagster.plugin.upstreams import Upstreams
+
+_SAID = ("passed", "metadata", "severity", "description")
+
+
+def execute(
+    declared: Declaration, context: dg.AssetExecutionContext, values: Mapping[str, Any]
+) -> Iterator[Any]:
+    key = context.assets_def.node_keys_by_output_name["result"]
+    engine = engine_in(context.resources, declared.io_manager_key, f"The @kfm.asset {key.to_user_string()}")
+    graph = Graph.of_job(context.job_def)
+    graph.refuse_shared_dataset(key)
+    definition = graph.definition(key)
+    step = _Step(engine, graph, context, key, definition)
+    warn_if_misplaced(step.engine, context.job_def, context.instance, context.log)
+    if key in context.selected_asset_keys:
+        yield from step.materialize(declared, values)
+    else:
+        yield from step.check_heads()
+
+
+@dataclass(frozen=True)
+class _Step:
+    engine: Engine
+    graph: Graph
+    context: dg.AssetExecutionContext
+    key: dg.AssetKey
+    definition: Definition
+
+    def partitions(self) -> Sequence[str]:
+        context = self.context
+        if self.graph.spec(self.key).partitions_def is None:
+            return [""]
+        if context.has_partition_key:
+            return [context.partition_key]
+        if context.has_partition_key_range:
+            return list(context.partition_keys)
+        raise UsageError(
+            f"{self.definition.dataset} is partitioned, and the run names no partition. Choose one."
+        )
+
+    def materialize(self, declared: Declaration, values: Mapping[str, Any]) -> Iterator[Any]:
+        context, partitions = self.context, self.partitions()
+        values = {name: self._own_or_loaded(value) for name, value in values.items()}
+        loaded = cache(context.asset_partition_keys_for_input)
+        upstreams = Upstreams(
+            engine=self.engine,
+            graph=self.graph,
+            instance=context.instance,
+            key=self.key,
+            promised={name: isinstance(values[name], PromisedInput) for name in declared.input_types},
+            run_id=context.run.run_id,
+            loaded=loaded if len(partitions) > 1 else None,
+        )
+        edges = {edge.argument: edge for edge in upstreams.edges}
+        body = partial(
+            Body,
+            declared=declared,
+            context=context,
+            values=values,
+            edges=edges,
+            loaded=loaded,
+            empty=cache(self._empty),
+        )
+        bodies = [body(partition=key if len(partitions) > 1 else None) for key in partitions]
+        work = partial(
+            Work,
+            definition=self.definition,
+            config=config.keyed(context.op_execution_context.op_config, values.get("config")),
+            recorded_config=config.recorded(context, values.get("config")),
+            run=tags.run_of(context.run),
+            force=tags.forced_by(context.run),
+            replay=tags.is_set(context.run, tags.REPLAY),
+            retried_outside=bool((step := internals.step_of(context)) and step.retried),
+            warn=context.log.warning,
+        )
+        works = [
+            work(partition=str(key), body=each, upstreams=partial(upstreams.of, str(key)))
+            for key, each in zip(partitions, bodies, strict=True)
+        ]
+        yield from self._report(lifecycle.run(self.engine, works, self._known_partitions()), bodies)
+
+    def _own_or_loaded(self, value: Any) -> Any:
+        """Only this ledger's inputs can be read under the lock, and only those that it has a head for."""
+        if not isinstance(value, PromisedInput):
+            return value
+        if value.engine.ledger == self.engine.ledger and value.fallback is None:
+            return value
+        heads = value.heads()
+        if value.engine.ledger == self.engine.ledger and all(each.sequence for each in heads):
+            return value
+        return value.load(heads, fans_in=False)
+
+    def _empty(self) -> set[Slot]:
+        ended = versions.attempts_of_run(self.engine, self.context.run.run_id)
+        return {slot for slot, (attempt, state) in ended.items() if attempt.outcome.ok and not state.head}
+
+    def _known_partitions(self) -> Sequence[str]:
+        partitions = self.graph.spec(self.key).partitions_def
+        if self.definition.source is None or not isinstance(
+            partitions, dg.StaticPartitionsDefinition | dg.DynamicPartitionsDefinition
+        ):
+            return ()
+        with partitions_of(self.context.instance):
+            return partitions.get_partition_keys()
+
+    def _report(self, results: Sequence[Result], bodies: Sequence[Body]) -> Iterator[Any]:
+        served = [each for each in results if each.attempt.outcome.ok and each.head and each.error is None]
+        failed = [each for each in results if not each.attempt.outcome.ok]
+        for result in results:
+            if result.attempt.outcome is Outcome.REVOKED or isinstance(result.error, NoResult):
+                self.context.log.warning(f"{result.attempt.slot}: {result.attempt.reason}")
+        only = bodies[0] if len(bodies) == 1 else None
+        if len(served) == len(results):
+            shown = metadata.of_step(self.engine, results)
+            ours = {name: value for name, value in shown.items() if name.startswith("kfm/")}
+            self.context.set_data_version(self.key, dg.DataVersion(shown[CHECKSUM]))
+            yield dg.Output(
+                AlreadyPublished(self.definition.dataset),
+                metadata={**shown, **(only.metadata if only else {}), **ours},
+                tags=only.tags if only else None,
+            )
+        else:
+            yield from (reporting.materialization(self.engine, self.key, each) for each in served)
+            if served and not failed:
+                # Without an output, Dagster would skip the readers of all the range's slots.
+                yield dg.Output(AlreadyPublished(self.definition.dataset, reported=True))
+        judged = [
+            (
+                each.attempt.slot,
+                each.head.artifact.checksum if each.head and each.head.artifact else None,
+                check,
+            )
+            for each in results
+            for check in each.checks
+        ]
+        yield from self._checks(judged, only.check_results if only else {}, failing=bool(failed))
+        if failed:
+            raise reporting.failure(failed)
+
+    def _checks(
+        self,
+        judged: Iterable[tuple[Slot, str | None, Check]],
+        own: Mapping[str, dg.AssetCheckResult],
+        *,
+        failing: bool,
+    ) -> Iterator[Any]:
+        selected = {check.name for check in self.context.selected_asset_check_keys}
+        for name, ours in reporting.check_results(judged):
+            result = own.get(name, ours)
+            said: dict[str, Any] = {field: getattr(result, field) for field in _SAID}
+            # Dagster ties a result to the partition's last good materialization, and hides it if that is not
+            # the asset's latest. And a replay has no spec, which would show as skipped after every other run.
+            if name == REPLAY or (failing and name in selected):
+                yield dg.AssetCheckEvaluation(self.key, name, **said)
+            elif name in selected:
+                yield dg.AssetCheckResult(asset_key=self.key, check_name=name, **said)
+
+    def check_heads(self) -> Iterator[Any]:
+        """A run that selects only the checks evaluates the heads."""
+        context, dataset = self.context, self.definition.dataset
+        if context.has_partition_key or context.has_partition_key_range:
+            slots = [Slot(dataset, str(key)) for key in self.partitions()]
+        else:
+            slots = [each.slot for each in self.engine.heads(dataset)]
+        if not slots:
+            raise NotPublished(f"{dataset} has no published version to check. Materialize it first.")
+        evaluations = {
+            slot: check_head(self.engine, self.definition, slot, tags.run_of(context.run)) for slot in slots
+        }
+        judged = [
+            (slot, check.checksum, check) for slot, each in evaluations.items() for check in each.checks
+        ]
+        yield from self._checks(judged, {}, failing=any(each.refusal for each in evaluations.values()))
+        for slot, evaluation in evaluations.items():
+            if evaluation.refusal:
+                raise dg.Failure(explain(slot, evaluation, of_head=True), allow_retries=False)

@@ -1,0 +1,214 @@
+"""All that we use of Dagster beyond its public API. If any of it is gone, importing this file fails."""
+
+import copy
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import dagster as dg
+
+_UNSUPPORTED = (
+    f"kfm_dagster needs %s, which Dagster {dg.__version__} does not have. "
+    "Upgrade kfm_dagster, or install the Dagster in its constraints.txt."
+)
+try:
+    from dagster._check import CheckError
+    from dagster._config import process_config
+    from dagster._core.definitions.assets.graph.asset_graph import AssetGraph, AssetNode
+    from dagster._core.definitions.assets.job.asset_layer import AssetLayer
+    from dagster._core.definitions.decorators.op_decorator import DecoratedOpFunction
+    from dagster._core.definitions.partitions.context import partition_loading_context
+    from dagster._core.definitions.utils import NoValueSentinel
+    from dagster._core.execution.context.compute import current_execution_context
+    from dagster._core.execution.context.system import PlanData, StepExecutionContext
+    from dagster._core.execution.plan.compute_generator import construct_config_from_context
+    from dagster._core.instance.config import dagster_instance_config as instance_settings
+    from dagster._core.instance.ref import InstanceRef
+    from dagster._core.instance.types import CachingDynamicPartitionsLoader
+except ImportError as error:
+    raise ImportError(_UNSUPPORTED % f"a private name ({error.msg})") from error
+
+__all__ = ["InstanceRef", "NoValueSentinel", "instance_settings"]
+
+RANGE_START, RANGE_END = "dagster/asset_partition_range_start", "dagster/asset_partition_range_end"
+
+# Members that Dagster does not mark as public. Those without an underscore are also used in other files.
+_MEMBERS: dict[Any, str] = {
+    AssetGraph: "from_assets has get toposorted_asset_keys",
+    AssetNode: "check_keys io_manager_key is_executable is_materializable to_asset_spec",
+    AssetLayer: "executable_asset_keys get_assets_def_for_node",
+    DecoratedOpFunction: "decorated_fn",
+    PlanData: "dagster_run",
+    StepExecutionContext: "dagster_run for_type instance job_def node_handle op_retry_policy run_tags step",
+    dg.AssetExecutionContext: "get_step_execution_context set_data_version",
+    dg.AssetsDefinition: (
+        "get_attributes_dict get_io_manager_key_for_asset_key get_partition_mapping_for_dep hook_defs "
+        "infer_partition_mapping node_def node_keys_by_input_name node_keys_by_output_name"
+    ),
+    dg.DagsterInstance: "add_event_listener get_ref",
+    dg.InputContext: "step_context",
+    dg.JobDefinition: "asset_layer get_subset",
+    dg.OpDefinition: "compute_fn config_field",
+    dg.OutputContext: "step_context",
+}
+# These are set on instances, so only the code that reads them can show that they are there.
+_FIELDS: list[tuple[Any, str]] = [
+    (dg.OutputContext.has_asset_key, "_asset_key"),
+    (StepExecutionContext.plan_data, "_plan_data"),
+]
+
+
+def _missing() -> Iterator[str]:
+    for owner, names in _MEMBERS.items():
+        yield from (f"{owner.__name__}.{name}" for name in names.split() if not hasattr(owner, name))
+    yield from (name for reader, name in _FIELDS if name not in reader.fget.__code__.co_names)
+
+
+if _gone := ", ".join(_missing()):
+    raise ImportError(_UNSUPPORTED % _gone)
+
+
+def graphs_of_job(job: dg.JobDefinition) -> tuple[Any, Any]:
+    """The whole asset graph, and the job's own, which stops at the parents of what it selects."""
+    graph = job.asset_layer.asset_graph
+    return getattr(graph, "source_asset_graph", graph), graph
+
+
+def graph_of_assets(assets: Sequence[dg.AssetsDefinition]) -> Any:
+    return AssetGraph.from_assets(assets)
+
+
+def graph_of_location(context: dg.OpExecutionContext) -> Any:
+    """None in `execute_in_process`, where a job knows no code location."""
+    try:
+        return context.repository_def.asset_graph
+    except CheckError:
+        return None
+
+
+def asset_keys_of(job: dg.JobDefinition) -> set[dg.AssetKey]:
+    return set(job.asset_layer.executable_asset_keys)
+
+
+def function_of(assets: dg.AssetsDefinition) -> Any:
+    """The function behind an asset's op, or None."""
+    node = assets.node_def if assets.is_executable else None
+    return getattr(getattr(node, "compute_fn", None), "decorated_fn", None)
+
+
+@dataclass(frozen=True, slots=True)
+class StepInfo:
+    """The step that a context belongs to."""
+
+    key: str
+    run: dg.DagsterRun
+    job: dg.JobDefinition
+    instance: dg.DagsterInstance
+    assets: dg.AssetsDefinition | None
+    partitioned: bool
+    retried: bool
+
+
+def step_of(context: dg.InputContext | dg.OutputContext | dg.AssetExecutionContext) -> StepInfo | None:
+    """None for a context that a test has built."""
+    try:
+        whole = isinstance(context, dg.AssetExecutionContext)
+        step = context.get_step_execution_context() if whole else context.step_context  # type: ignore[union-attr]
+    except dg.DagsterInvariantViolationError:
+        return None
+    return StepInfo(
+        step.step.key,
+        step.dagster_run,
+        step.job_def,
+        step.instance,
+        step.job_def.asset_layer.get_assets_def_for_node(step.node_handle),
+        step.has_partition_key or step.has_partitions,
+        step.op_retry_policy is not None,
+    )
+
+
+def has_type(context: dg.AssetExecutionContext, kind: dg.DagsterType, value: Any) -> bool:
+    return kind.type_check(context.get_step_execution_context().for_type(kind), value).success
+
+
+def narrowed_step(whole: dg.OpExecutionContext, partition: str | None) -> Any:
+    """The step's own context. Every partition accessor reads the run's tags, so those name one partition."""
+    step, partitions = whole.get_step_execution_context(), whole.assets_def.partitions_def
+    if partition is None or partitions is None:
+        return step
+    tags = {name: value for name, value in step.run_tags.items() if name not in (RANGE_START, RANGE_END)}
+    run = step.dagster_run.with_tags({**tags, **partitions.get_tags_for_partition_key(partition)})
+    step = copy.copy(step)
+    step._plan_data = step._plan_data._replace(dagster_run=run)
+    return step
+
+
+@contextmanager
+def as_current(context: dg.AssetExecutionContext) -> Iterator[None]:
+    """Inside this, `AssetExecutionContext.get()` gives this context."""
+    token = current_execution_context.set(context)
+    try:
+        yield
+    finally:
+        current_execution_context.reset(token)
+
+
+def without_materialization(context: dg.OutputContext) -> None:
+    """Let an output start the steps that follow, without Dagster marking its whole range as materialized."""
+    context._asset_key = None
+
+
+def op_config(assets: dg.AssetsDefinition, given: Mapping[str, Any]) -> tuple[Any, Sequence[Any]]:
+    """An op's config as its step would get it, and the errors in `given`, its part of the run config."""
+    field = assets.op.config_field
+    done = process_config(
+        {"config": field} if field else {}, {k: v for k, v in given.items() if k == "config"}
+    )
+    return (done.value or {}).get("config"), done.errors or ()
+
+
+def config_object(kind: type[dg.Config], values: Any) -> dg.Config:
+    return construct_config_from_context(kind, SimpleNamespace(op_config=values))  # type: ignore[arg-type]
+
+
+def on_event(instance: dg.DagsterInstance, run_id: str, listener: Callable[[dg.EventLogEntry], None]) -> None:
+    """Call `listener` in this process, at each event of the run."""
+    instance.add_event_listener(run_id, listener)
+
+
+class AssumedPartitions(CachingDynamicPartitionsLoader):
+    """An instance's dynamic partitions, and after them some that it has not been told of."""
+
+    def __init__(self, instance: dg.DagsterInstance) -> None:
+        super().__init__(instance)
+        self._told = instance
+        self._keys: dict[str, dict[str, None]] = {}
+
+    def assume(self, name: str, keys: Sequence[str]) -> None:
+        self._of(name).update(dict.fromkeys(keys))
+
+    def _of(self, name: str) -> dict[str, None]:
+        if name not in self._keys:
+            self._keys[name] = dict.fromkeys(self._told.get_dynamic_partitions(name))
+        return self._keys[name]
+
+    def get_dynamic_partitions(self, partitions_def_name: str) -> Sequence[str]:
+        return list(self._of(partitions_def_name))
+
+    def has_dynamic_partition(self, partitions_def_name: str, partition_key: str) -> bool:
+        return partition_key in self._of(partitions_def_name)
+
+    def get_existing_dynamic_partitions(
+        self, partitions_def_name: str, partition_keys: Collection[str]
+    ) -> set[str]:
+        return self._of(partitions_def_name).keys() & partition_keys
+
+
+Partitions = dg.DagsterInstance | AssumedPartitions
+
+
+def partitions_of(store: Partitions) -> AbstractContextManager[object]:
+    """Inside this, dynamic partitions are looked up in the store."""
+    return partition_loading_context(dynamic_partitions_store=store)

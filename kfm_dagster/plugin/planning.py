@@ -1,0 +1,170 @@
+"""A Dagster project as the planner sees it."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import dagster as dg
+
+from kfm_dagster.engine.dataset_plan import Dependencies, Requirement
+from kfm_dagster.engine.plan import Plan
+from kfm_dagster.engine.planner import Planner
+from kfm_dagster.engine.queries import versions
+from kfm_dagster.engine.work import Definition
+from kfm_dagster.model.errors import UsageError
+from kfm_dagster.model.records import Slot
+from kfm_dagster.plugin import internals
+from kfm_dagster.plugin.declaration import LAZY, declaration_of
+from kfm_dagster.plugin.project import Project
+from kfm_dagster.plugin.steps import config
+from kfm_dagster.plugin.upstreams import Upstreams
+from kfm_dagster.sources.order import natural
+
+
+class ProjectGraph:
+    """The planner's `Graph`. An asset on another IO manager is in it as a plain one, which always runs."""
+
+    def __init__(
+        self, project: Project, instance: dg.DagsterInstance, run_config: Mapping[str, Any] | None = None
+    ) -> None:
+        self._project, self._graph, self._instance = project, project.graph, instance
+        self._ops = (run_config or {}).get("ops", {})
+        if self._ops:
+            names = {self._graph.assets(key).node_def.name for key in self._graph.materializable()}
+            if unknown := sorted(set(self._ops) - names):
+                raise UsageError(
+                    f"The config names the op {unknown[0]}. There is: {', '.join(sorted(names))}."
+                )
+        if project.io_manager_key in (run_config or {}).get("resources", ()):
+            raise UsageError(f"Configure {project.io_manager_key} in the definitions, not in the run config.")
+        self._definitions: dict[str, Definition] = {}
+        self.store = internals.AssumedPartitions(instance)
+        # A temporary instance knows no dynamic partition, but the ledger does.
+        for dataset in filter(self.is_dynamic, project.keys if instance.is_ephemeral else ()):
+            self.assume_partitions(
+                dataset, [slot.partition for slot in versions.latest(project.engine, dataset)]
+            )
+
+    @cached_property
+    def keys(self) -> dict[str, dg.AssetKey]:
+        """Every asset that the project builds, upstream first."""
+        return {self._graph.dataset(key): key for key in self._graph.materializable()} | self._project.keys
+
+    def definition(self, dataset: str) -> Definition:
+        if dataset not in self._definitions:
+            ours = dataset in self._project.keys
+            self._definitions[dataset] = (
+                self._graph.definition(self.keys[dataset])
+                if ours
+                else Definition(dataset=dataset, plain=True)
+            )
+        return self._definitions[dataset]
+
+    def parents(self, dataset: str) -> Collection[str]:
+        return {
+            self._graph.dataset(key) for key in self._graph.readable(self.keys[dataset])
+        } & self.keys.keys()
+
+    def partitions(self, dataset: str) -> Sequence[str]:
+        return self._graph.partition_keys(self.keys[dataset], self.store)
+
+    def is_dynamic(self, dataset: str) -> bool:
+        return self._project.dynamic_name(dataset) is not None
+
+    def assume_partitions(self, dataset: str, partitions: Collection[str]) -> None:
+        if name := self._project.dynamic_name(dataset):
+            self.store.assume(name, sorted(filter(None, partitions), key=natural))
+
+    def add_assumed_partitions(self) -> None:
+        """Tell Dagster, so that runs can name them."""
+        for dataset in filter(self.is_dynamic, self._project.keys):
+            self._project.add_partitions(self._instance, dataset, self.partitions(dataset))
+
+    def dependencies(self, dataset: str, partitions: Sequence[str]) -> dict[str, Dependencies]:
+        graph, key = self._graph, self.keys[dataset]
+        assets = graph.assets(key)
+        inputs = {each.name: each for each in assets.node_def.input_defs}
+        # As a step finds out from what it is handed.
+        promised = {}
+        for edge in (each for each in graph.edges(key) if each.argument):
+            ours = graph.io_manager_key(edge.key) == self._project.io_manager_key
+            if declaration_of(assets):
+                promised[edge.argument] = ours and LAZY in inputs[edge.argument].metadata
+            elif ours:
+                promised[edge.argument] = True
+        upstreams = Upstreams(
+            engine=self._project.engine, graph=graph, instance=self._instance, key=key, promised=promised
+        )
+        # What no asset here makes may well exist without a version.
+        optional = {
+            (edge.argument, edge.key): not (
+                edge.dataset in self._project.keys and (edge.argument or graph.is_decorated(edge.key))
+            )
+            for edge in upstreams.edges
+            if edge.dataset in self.keys
+        }
+        found = {}
+        for partition, edges in upstreams.of_all(partitions, self.store).items():
+            requirements = [
+                Requirement(
+                    [each.slot for each in along] or [Slot(edge.dataset)],
+                    whole=bool(edge.argument)
+                    and not inputs[edge.argument].metadata.get("allow_missing_partitions"),
+                    optional=optional[edge.argument, edge.key],
+                )
+                for edge, along in edges
+                if (edge.argument, edge.key) in optional and (along or edge.fans_in)
+            ]
+            found[partition] = Dependencies([each for _, along in edges for each in along], requirements)
+        return found
+
+    def config(self, dataset: str) -> Mapping[str, Any]:
+        assets = self._graph.assets(self.keys[dataset])
+        if (declared := declaration_of(assets)) is None:
+            return {}
+        values, errors = internals.op_config(assets, self._ops.get(assets.node_def.name) or {})
+        if errors:
+            raise UsageError(config.problem(errors))
+        try:
+            return config.keyed(
+                values, declared.config_type and internals.config_object(declared.config_type, values)
+            )
+        except Exception as error:
+            raise UsageError(f"The config is not valid: making it raised {type(error).__name__}.") from None
+
+
+def plan_project(
+    project: Project,
+    instance: dg.DagsterInstance,
+    datasets: Collection[str] = (),
+    *,
+    partition: str | None = None,
+    run_config: Mapping[str, Any] | None = None,
+) -> list[Plan]:
+    """Plan these datasets or all, as `materialize` would. Nothing is written, not even a new ledger."""
+    with project.engine.without_new_ledger() as engine:
+        graph = ProjectGraph(replace(project, engine=engine), instance, run_config)
+        planner = Planner(engine=engine, graph=graph)
+        orphans = planner.orphans(project.keys)
+        wanted = [each if each in orphans else project.dataset(each) for each in datasets] or [
+            *project.keys,
+            *orphans,
+        ]
+        planned = planner.plan_all(list(graph.keys), wanted) | {
+            name: each for name, each in orphans.items() if name in wanted
+        }
+    plans = [plan for each in planned.values() for plan in each]
+    if partition is not None and not any(partition and each.slot.partition == partition for each in plans):
+        raise UsageError(f"No dataset{' of those' if datasets else ''} has the partition {partition!r}.")
+    return [each for each in plans if partition is None or each.slot.partition in ("", partition)]
+
+
+def quick_plans(
+    project: Project, instance: dg.DagsterInstance, datasets: Collection[str] = ()
+) -> dict[str, list[Plan]]:
+    """A quick plan of these datasets or of all, for views. It sees what the sensor would see."""
+    graph = ProjectGraph(project, instance)
+    planner = Planner(engine=project.engine, graph=graph, quick=True, expects=lambda plan: plan.due)
+    planned = planner.plan_all(list(project.keys), datasets or project.keys) | planner.orphans(project.keys)
+    return {name: each for name, each in planned.items() if name in datasets or not datasets}
