@@ -27,11 +27,11 @@ if TYPE_CHECKING:
     from kfm_dagster.model.retries import Retry as Retry
     from kfm_dagster.outbox.inbox import Inbox as Inbox
     from kfm_dagster.outbox.receivers import Sink as Sink
+    from kfm_dagster.outbox.sinks.aws import SnsSink as SnsSink
+    from kfm_dagster.outbox.sinks.aws import SqsSink as SqsSink
     from kfm_dagster.outbox.sinks.export import ExportSink as ExportSink
     from kfm_dagster.outbox.sinks.json_lines import JsonLinesSink as JsonLinesSink
     from kfm_dagster.outbox.sinks.lakefs import LakeFSSink as LakeFSSink
-    from kfm_dagster.outbox.sinks.sns import SnsSink as SnsSink
-    from kfm_dagster.outbox.sinks.sqs import SqsSink as SqsSink
     from kfm_dagster.outbox.sinks.webhook import WebhookSink as WebhookSink
     from kfm_dagster.plugin.component import KfmComponent as KfmComponent
     from kfm_dagster.plugin.decorator import asset as asset
@@ -66,9 +66,9 @@ _HOMES = {
     "Retry": "model.retries",
     "Shacl": "gates.shacl",
     "Sink": "outbox.receivers",
-    "SnsSink": "outbox.sinks.sns",
+    "SnsSink": "outbox.sinks.aws",
     "Source": "sources.source",
-    "SqsSink": "outbox.sinks.sqs",
+    "SqsSink": "outbox.sinks.aws",
     "Step": "engine.step",
     "TransientError": "model.errors",
     "Verdict": "model.records",

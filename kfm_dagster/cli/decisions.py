@@ -1,4 +1,4 @@
-"""`kfm invalidate`, `kfm approve` and `kfm reject`."""
+"""`kfm invalidate`, `kfm approve`, `kfm reject` and `kfm rollback`."""
 
 import click
 
@@ -6,8 +6,9 @@ from kfm_dagster.cli import options
 from kfm_dagster.cli.output import print_json, printable, say
 from kfm_dagster.cli.workspace import Workspace
 from kfm_dagster.engine.admin import approvals, decisions
+from kfm_dagster.engine.admin.rollback import rollback
 from kfm_dagster.engine.queries import versions
-from kfm_dagster.model.errors import NotPublished, Refused
+from kfm_dagster.model.errors import NotPublished, Refused, UsageError
 from kfm_dagster.model.journal import Waiting
 from kfm_dagster.model.records import Slot
 from kfm_dagster.plugin.sensing.unreported import report_heads
@@ -96,3 +97,48 @@ def _describe(slot: Slot, waiting: Waiting) -> str:
         lines.append(f"  Rows:     {profile.rows:,}")
         lines.append(f"  Columns:  {', '.join(name for name, _ in profile.columns)}")
     return "\n".join([*lines, f"  Inspect:  {slot.command('get')} --rejected"])
+
+
+@click.command("rollback")
+@options.optional_dataset
+@options.partition
+@click.option("--to", type=options.SEQUENCE, metavar="SEQUENCE", help="Default: the last good version.")
+@click.option("--run", "run_id", metavar="ID", help="Take back all that this Dagster run published.")
+@click.option("--downstream", is_flag=True, help="Also take back what was built from it.")
+@click.option("--dry-run", is_flag=True, help="Only show the plan.")
+@options.reason
+@options.as_json
+@options.workspace
+def rollback_command(
+    workspace: Workspace,
+    dataset: str | None,
+    partition: str | None,
+    to: int | None,
+    run_id: str | None,
+    downstream: bool,
+    dry_run: bool,
+    reason: str,
+    as_json: bool,
+) -> None:
+    """Go back to an earlier version.
+
+    The bytes that it replaces are revoked, so that the next run does not bring them back.
+    """
+    if partition is not None and dataset is None:
+        raise UsageError("--partition needs a dataset.")
+    done = rollback(
+        workspace.engine,
+        workspace.project.declared_or_bare,
+        workspace.asked(reason),
+        slot=None if dataset is None else workspace.slot(dataset, partition),
+        to=to,
+        run_id=run_id,
+        downstream=downstream,
+        dry_run=dry_run,
+    )
+    if not dry_run:
+        report_heads(workspace.project, workspace.instance, [each.slot for each in done.moved])
+    if as_json:
+        print_json(done)
+    else:
+        say("\n".join(done.lines()))

@@ -8,7 +8,7 @@ from kfm_dagster.cli import options
 from kfm_dagster.cli.doctor_dagster import check_dagster
 from kfm_dagster.cli.output import print_json, say
 from kfm_dagster.cli.workspace import Workspace
-from kfm_dagster.engine.maintenance.doctor.finding import Finding
+from kfm_dagster.engine.maintenance.doctor import Finding
 from kfm_dagster.engine.maintenance.doctor.ledger import check_ledger
 from kfm_dagster.engine.maintenance.doctor.sinks import check_sinks
 from kfm_dagster.engine.maintenance.doctor.store import check_store

@@ -10,7 +10,7 @@ import dagster as dg
 import sqlalchemy as sa
 
 from kfm_dagster.cli.workspace import Workspace
-from kfm_dagster.engine.maintenance.doctor.finding import Finding
+from kfm_dagster.engine.maintenance.doctor import Finding
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.plugin.internals import InstanceRef, instance_settings
 from kfm_dagster.plugin.placement import misplaced

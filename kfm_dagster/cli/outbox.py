@@ -8,9 +8,8 @@ import click
 from kfm_dagster.cli import options
 from kfm_dagster.cli.output import print_json, print_table, say
 from kfm_dagster.cli.workspace import Workspace
-from kfm_dagster.engine.admin import deliveries
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.maintenance.drain import drain
+from kfm_dagster.engine.maintenance.drain import drain, forget, retry
 from kfm_dagster.engine.queries import records
 from kfm_dagster.model import clock
 from kfm_dagster.model.errors import UsageError
@@ -78,7 +77,7 @@ def retry_command(workspace: Workspace, sink: str | None, heads: bool, as_json: 
     """Give failed entries their attempts back, and close the breakers."""
     engine = workspace.engine
     _require_known(engine, sink)
-    queued = deliveries.retry(engine, sink, heads=heads)
+    queued = retry(engine, sink, heads=heads)
     if as_json:
         print_json({"queued": queued})
     else:
@@ -93,7 +92,7 @@ def forget_command(workspace: Workspace, sink: str, as_json: bool) -> None:
     """Drop what is still owed to a sink that is no longer in the definitions."""
     engine = workspace.engine
     _require_known(engine, sink)
-    forgotten = deliveries.forget(engine, sink)
+    forgotten = forget(engine, sink)
     if as_json:
         print_json({"forgotten": forgotten})
     else:

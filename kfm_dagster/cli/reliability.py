@@ -6,14 +6,13 @@ import click
 
 from kfm_dagster.cli import options
 from kfm_dagster.cli.output import print_json, print_table, say
-from kfm_dagster.cli.report.wording import budget_left, percent
 from kfm_dagster.cli.workspace import Workspace
 from kfm_dagster.engine.queries import health
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.journal import Decided
 from kfm_dagster.plugin.planning import quick_plans
 from kfm_dagster.telemetry import tracing
-from kfm_dagster.telemetry.budget import Standing
+from kfm_dagster.telemetry.budget import Standing, budget_left, percent
 from kfm_dagster.telemetry.objectives import by_pipeline
 
 _BUDGET_FIELDS = ("name", "target", "events", "bad", "ratio", "remaining", "burn_rate", "band", "enforced")

@@ -1,4 +1,4 @@
-"""`kfm get` and `kfm diff`."""
+"""`kfm history`, `kfm get` and `kfm diff`."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from kfm_dagster.cli import options
-from kfm_dagster.cli.output import print_json, say
+from kfm_dagster.cli.output import print_json, print_table, say, short
 from kfm_dagster.cli.workspace import Workspace
 from kfm_dagster.engine.queries import versions as queries
 from kfm_dagster.model.errors import NotPublished, UsageError
@@ -130,3 +130,31 @@ def _by_key(table: TableDiff, counts: dict[str, int], keys: dict[str, list[list[
         yield f"By key, {counted(count, 'row')} {name}" + (f": {shown}{more}" if shown else ".")
     for column, count in table.changed_columns:
         yield f"By key, {column} changed in {counted(count, 'row')}."
+
+
+@click.command("history")
+@options.dataset
+@options.partition
+@options.as_json
+@options.workspace
+def history_command(workspace: Workspace, dataset: str, partition: str | None, as_json: bool) -> None:
+    """List a dataset's versions, oldest first."""
+    found = queries.versions(workspace.engine, workspace.slots(dataset, partition))
+    if as_json:
+        print_json(found)
+        return
+    rows = (
+        (
+            v.slot,
+            v.sequence,
+            v.at,
+            v.outcome,
+            short(v.checksum) + " (revoked)" * v.revoked,
+            v.label,
+            v.run_id,
+            v.reason,
+        )
+        for v in found
+    )
+    headers = ("Slot", "Version", "When", "Outcome", "Checksum", "Label", "Run", "Reason")
+    print_table(headers, rows, empty=f"{Slot(dataset, partition or '')} has no version yet.")

@@ -54,11 +54,8 @@ def run(engine: Engine, works: Sequence[Work], known_partitions: Collection[str]
             replace(each, run=replace(each.run, backfill=each.run.backfill or each.run.id)) for each in works
         ]
     try:
-        listed, heads, results = (
-            snapshots.list_source(engine, works, known_partitions),
-            _look_up_heads(engine, works),
-            [],
-        )
+        listed, heads = snapshots.list_source(engine, works, known_partitions), _look_up_heads(engine, works)
+        results = []
         for work in works:
             files = listed if isinstance(listed, Exception) else listed.get(work.slot, ())
             try:
@@ -117,9 +114,8 @@ def update(writer: Writer, work: Work, plan: Plan) -> Result:
     if plan.blocked_by is Block.ROLLBACK and plan.operation:
         return _keep_head(writer, plan, plan.operation)
 
-    computed = (
-        Computed(plan.operation) if plan.operation and not plan.runs_body else execute(writer, work, plan)
-    )
+    stored = None if plan.runs_body else plan.operation
+    computed = Computed(stored) if stored else execute(writer, work, plan)
     operation, recipe = computed.operation, plan.recipe
     assert recipe
     if plan.action is Action.ALWAYS:
@@ -138,11 +134,9 @@ def update(writer: Writer, work: Work, plan: Plan) -> Result:
 
     if computed.staged:
         keep(writer, retry_policy(writer, work, plan.protection(definition)), computed.staged)
-    return (
-        refuse(writer, plan, evaluation)
-        if evaluation.refusal
-        else publish(writer, plan, computed, evaluation)
-    )
+    if evaluation.refusal:
+        return refuse(writer, plan, evaluation)
+    return publish(writer, plan, computed, evaluation)
 
 
 def plan_step(
@@ -223,18 +217,16 @@ def publish(
 
     if not plan.runs_body and (refusal := after_failed_canary(writer)):
         raise refusal
-    sha256 = None
-    if ruling.public:
-        sha256 = (
-            computed.staged.sha256() if computed.staged else writer.engine.store.sha256(operation.artifact)
-        )
+    sha256 = (
+        computed.staged.sha256 if computed.staged else partial(writer.engine.store.sha256, operation.artifact)
+    )
     attempt = writer.attempt(plan, *(reported or (outcome, reason)), evaluation)
     change = Change(
         slot=plan.slot,
         event=replace(event, operation=operation),
         before=plan.state,
         definition=definition,
-        sha256=sha256,
+        sha256=sha256() if ruling.public else None,
         areas=evaluation.areas,
         inputs=evaluation.inputs,
         fence=writer.fence,

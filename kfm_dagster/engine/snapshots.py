@@ -28,13 +28,9 @@ def by_slot(found: Iterable[Revision]) -> dict[Slot, list[Revision]]:
 
 
 def put_on_record(engine: Engine, listed: Sequence[Revision]) -> None:
-    with engine.session() as session:
-        # A transaction waits for the disk, which pays only if it saves many commits.
-        if len(listed) > 8:
-            with session.transaction():
-                revisions.see(session, listed)
-        else:
-            revisions.see(session, listed)
+    # A transaction waits for the disk, which pays only if it saves many commits.
+    with engine.session() as session, session.transaction() if len(listed) > 8 else nullcontext():
+        revisions.see(session, listed)
 
 
 def choose(

@@ -63,23 +63,18 @@ class Session:
             assert self._exclusive or not exclusive
             yield
             return
-        try:
-            self._exclusive = exclusive
-            with self._dialect.transaction(self.connection, exclusive), self._ended():
+        with self._dialect.transaction(self.connection, exclusive):
+            try:
+                self._exclusive = exclusive
                 yield
-        finally:
-            self._exclusive = None
-
-    @contextmanager
-    def _ended(self) -> Iterator[None]:
-        try:
-            yield
-            self.connection.exec_driver_sql("COMMIT")
-        except BaseException:
-            if not self.connection.invalidated:
-                with suppress(sa.exc.SQLAlchemyError):
-                    self.connection.exec_driver_sql("ROLLBACK")
-            raise
+                self.connection.exec_driver_sql("COMMIT")
+            except BaseException:
+                if not self.connection.invalidated:
+                    with suppress(sa.exc.SQLAlchemyError):
+                        self.connection.exec_driver_sql("ROLLBACK")
+                raise
+            finally:
+                self._exclusive = None
 
     @contextmanager
     def lent(self) -> Iterator[sa.Connection]:

@@ -14,6 +14,7 @@ from urllib.parse import unquote, urlsplit
 
 from blake3 import blake3
 
+from kfm_dagster.model import clock
 from kfm_dagster.model.errors import ArtifactDamaged, NotStorable, UsageError
 from kfm_dagster.model.records import Artifact, Profile
 from kfm_dagster.store.blobs import Backend, Blob, Blobs, Temporary
@@ -175,6 +176,13 @@ class Store:
         self.private.delete(_key(checksum))
         self.private.delete(_suspect(checksum))
         erase_copies(self._scratch, checksum)
+
+    def mark_removed(self, checksum: str) -> None:
+        """Note that gc removed a version. The mark lies in the store, so it outlasts a ledger."""
+        self.private.put(f"removed/{_digits(checksum)}", f"{clock.now().isoformat()}\n".encode())
+
+    def was_removed(self, checksum: str) -> bool:
+        return self.private.exists(f"removed/{_digits(checksum)}")
 
     def erase_staged(self, checksums: Collection[str]) -> None:
         """Remove the local temporary files that hold these bytes, as a killed writer leaves them."""

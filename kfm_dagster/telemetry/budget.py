@@ -1,5 +1,6 @@
 """The arithmetic of error budgets. It is exact, so that a band's edge is where the manual says."""
 
+import math
 from dataclasses import dataclass
 from enum import StrEnum
 from fractions import Fraction
@@ -90,3 +91,12 @@ class Standing:
     @property
     def band(self) -> Band:
         return self.binding.band if self.binding else Band.GREEN
+
+
+def percent(share: float | None) -> str:
+    """Rounding never makes a figure look better than it is."""
+    return "-" if share is None else f"{math.floor(round(share * 100_000, 6)) / 1000:g}%"
+
+
+def budget_left(budget: Budget) -> str:
+    return f"{math.floor(round(max(budget.remaining, 0) * 100, 6))}%"

@@ -6,14 +6,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from kfm_dagster.cli.report.heat import Condition
-from kfm_dagster.cli.report.wording import budget_left
 from kfm_dagster.engine.admission import KILL_SWITCH, kill_switch_is_set
 from kfm_dagster.engine.plan import Plan
 from kfm_dagster.model.journal import Decided
 from kfm_dagster.model.names import counted
 from kfm_dagster.model.records import Attempt, Slot
 from kfm_dagster.model.state import SlotState
-from kfm_dagster.telemetry.budget import Band, Standing
+from kfm_dagster.telemetry.budget import Band, Standing, budget_left
 
 _MOST_NAMED = 8
 # What is said of one slot and of several, and the command that helps.

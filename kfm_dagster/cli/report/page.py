@@ -2,11 +2,10 @@
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from kfm_dagster.cli.report import wording
 from kfm_dagster.cli.report.heat import Condition
 from kfm_dagster.cli.report.overview import Overview
 from kfm_dagster.model.names import counted, duration
-from kfm_dagster.telemetry.budget import Budget
+from kfm_dagster.telemetry.budget import Budget, budget_left, percent
 
 
 def render(overview: Overview) -> str:
@@ -17,7 +16,7 @@ def render(overview: Overview) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    for each in (wording.percent, wording.budget_left, duration, counted, _burn_line):
+    for each in (percent, budget_left, duration, counted, _burn_line):
         pages.filters[each.__name__.lstrip("_")] = each
     return pages.get_template("page.html").render(overview=overview, conditions=list(Condition))
 

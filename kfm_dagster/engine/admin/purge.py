@@ -31,24 +31,20 @@ class Erasure:
 
 
 def plan(engine: Engine, slot: Slot, checksum: str | None, *, source: bool = False) -> list[Erasure]:
-    """What a purge would erase. With `source`, that includes the snapshots which the bytes were made from."""
+    """What a purge would erase. With `source`, that includes the snapshots behind the bytes."""
     with engine.session() as session:
-        return _plan(session, slot, checksum, source)
-
-
-def _plan(session: Session, slot: Slot, checksum: str | None, source: bool) -> list[Erasure]:
-    made, snapshots, _ = _bytes_of(session, slot)
-    if checksum is None:
-        head = slots.state(session, slot).artifact
-        if head is None:
-            raise NotPublished(
-                f"{slot} has no published version. Name the bytes with --checksum: {slot.command('history')}"
-            )
-        chosen = head.checksum
-    else:
-        chosen = _completed(checksum, {*made, *snapshots}, f"{slot} has never had")
-    sources = sorted(made.get(chosen, set()) - {chosen}) if source else []
-    return [_erasure(session, each) for each in (chosen, *sources)]
+        made, snapshots, _ = _bytes_of(session, slot)
+        if checksum is None:
+            head = slots.state(session, slot).artifact
+            if head is None:
+                raise NotPublished(
+                    f"{slot} has no published version. Name the bytes with --checksum: {slot.command('history')}"
+                )
+            chosen = head.checksum
+        else:
+            chosen = _completed(checksum, {*made, *snapshots}, f"{slot} has never had")
+        sources = sorted(made.get(chosen, set()) - {chosen}) if source else []
+        return [_erasure(session, each) for each in (chosen, *sources)]
 
 
 def purge(

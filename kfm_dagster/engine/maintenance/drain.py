@@ -1,4 +1,4 @@
-"""Finishing what steps have left: attempts whose process died, and the outbox."""
+"""Finish what steps have left: attempts whose process died, and the outbox."""
 
 import math
 import time
@@ -10,9 +10,10 @@ from kfm_dagster.engine.writer import close_interrupted
 from kfm_dagster.ledger import outbox, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import clock
-from kfm_dagster.model.errors import LockBusy
+from kfm_dagster.model.errors import LockBusy, UsageError
 from kfm_dagster.outbox.dispatcher import due_at
 from kfm_dagster.outbox.sender import BACKOFF
+from kfm_dagster.outbox.sinks.heads import HeadSink
 
 _SHORT_BACKOFF = 10.0
 
@@ -80,3 +81,23 @@ def _close_dead(engine: Engine, session: Session) -> int:
             close_interrupted(engine, session, slot, state)
             closed += state.running is not None
     return closed
+
+
+def retry(engine: Engine, sink: str | None, *, heads: bool) -> int:
+    """Give failed entries their attempts back. With `heads`, also send every head to its sinks again."""
+    holders = [
+        each.name for each in engine.receivers if isinstance(each, HeadSink) and sink in (None, each.name)
+    ]
+    if heads and not holders:
+        raise UsageError("--heads is for an ExportSink or a LakeFSSink. Add one, or name it with --sink.")
+    with engine.session() as session:
+        queued = outbox.retry(session, sink)
+        return queued + sum(outbox.owe_every_slot(session, name) for name in (holders if heads else ()))
+
+
+def forget(engine: Engine, sink: str) -> int:
+    """Drop what is owed to a sink that is no longer defined."""
+    if any(each.name == sink for each in engine.receivers):
+        raise UsageError(f"The sink {sink} is in use, so its entries stay. Take it out of `sinks` first.")
+    with engine.session() as session:
+        return outbox.forget_sink(session, sink)

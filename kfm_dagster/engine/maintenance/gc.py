@@ -9,7 +9,6 @@ from typing import Literal
 from kfm_dagster.engine import op_outputs
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.maintenance.faults.ledger import readings
-from kfm_dagster.engine.maintenance.removals import mark_removed, was_removed
 from kfm_dagster.engine.maintenance.retained import Retained
 from kfm_dagster.engine.maintenance.wal import Wal
 from kfm_dagster.ledger import maintenance
@@ -143,7 +142,7 @@ def _erase(session: Session, store: Store, needs: Retained, unneeded: list[Garba
             ]
             for each in batch:
                 if each.kind == "version":
-                    mark_removed(store, each.name)
+                    store.mark_removed(each.name)
                 store.erase(each.name)
         yield from batch
 
@@ -160,7 +159,7 @@ def _public_copies(
                 if checksum not in absent or checksum in needs.needed or not store.public.exists(key):
                     continue
                 # Bytes that are there after their removal have been stored again.
-                goes = (not remove) if store.exists(artifact) else was_removed(store, checksum)
+                goes = (not remove) if store.exists(artifact) else store.was_removed(checksum)
                 if goes:
                     found.append(Garbage("public copy", key, artifact.size))
                     if remove:

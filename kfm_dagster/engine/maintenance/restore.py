@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from kfm_dagster.engine.commit import commit
 from kfm_dagster.engine.core import QUICKLY, Engine
+from kfm_dagster.engine.maintenance.faults import REBUILD
 from kfm_dagster.engine.maintenance.faults.artifacts import erase_purged
-from kfm_dagster.engine.maintenance.faults.fault import REBUILD
 from kfm_dagster.engine.maintenance.faults.ledger import readings
 from kfm_dagster.engine.maintenance.faults.public import Copies
 from kfm_dagster.engine.maintenance.wal import Wal

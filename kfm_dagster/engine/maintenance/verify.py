@@ -1,8 +1,8 @@
 """Checking the ledger and the store against each other. It is safe beside running writers."""
 
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.maintenance.faults import Fault
 from kfm_dagster.engine.maintenance.faults.artifacts import Artifacts, erase_purged
-from kfm_dagster.engine.maintenance.faults.fault import Fault
 from kfm_dagster.engine.maintenance.faults.ledger import readings
 from kfm_dagster.engine.maintenance.faults.lineage import Links
 from kfm_dagster.engine.maintenance.faults.mirrors import Mirrors

@@ -7,7 +7,7 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.maintenance.doctor.finding import Finding, nearest
+from kfm_dagster.engine.maintenance.doctor import Finding, nearest
 from kfm_dagster.ledger import journal, outbox, rights
 from kfm_dagster.ledger.database import Database, LedgerUnreachable, is_embedded, safe_url
 from kfm_dagster.ledger.schema import REVISION

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.maintenance.doctor.finding import Finding, nearest
+from kfm_dagster.engine.maintenance.doctor import Finding, nearest
 from kfm_dagster.outbox.sinks.export import ExportSink
 from kfm_dagster.outbox.sinks.json_lines import JsonLinesSink
 

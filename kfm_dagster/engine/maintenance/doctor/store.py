@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.maintenance.doctor.finding import Finding, nearest
+from kfm_dagster.engine.maintenance.doctor import Finding, nearest
 from kfm_dagster.model.errors import KfmError
 from kfm_dagster.store.blobs import Blobs
 from kfm_dagster.store.local import LocalBlobs

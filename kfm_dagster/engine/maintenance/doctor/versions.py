@@ -5,7 +5,7 @@ from importlib import metadata
 
 from packaging.requirements import Requirement
 
-from kfm_dagster.engine.maintenance.doctor.finding import Finding
+from kfm_dagster.engine.maintenance.doctor import Finding
 
 _NAME = "kfm-dagster"
 # The extra that each class needs. They are named, since importing some of them is slow.

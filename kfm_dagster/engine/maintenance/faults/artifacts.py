@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-from kfm_dagster.engine.maintenance.faults.fault import REPAIR, Fault
+from kfm_dagster.engine.maintenance.faults import REPAIR, Fault
 from kfm_dagster.engine.maintenance.faults.ledger import Reading
-from kfm_dagster.engine.maintenance.removals import was_removed
 from kfm_dagster.ledger import maintenance, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.records import Artifact, Outcome
@@ -59,7 +58,7 @@ class Artifacts:
             return True
         if artifact.same_content(state.artifact):
             return self._store.exists(artifact)
-        return artifact.checksum in reading.purged or was_removed(self._store, artifact.checksum)
+        return artifact.checksum in reading.purged or self._store.was_removed(artifact.checksum)
 
     def _purged_but_present(self, reading: Reading) -> Iterator[Fault]:
         for decision in reading.state.standing:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from kfm_dagster.engine.maintenance.faults.fault import REBUILD, Fault, Kind
+from kfm_dagster.engine.maintenance.faults import REBUILD, Fault, Kind
 from kfm_dagster.engine.maintenance.wal import Wal
 from kfm_dagster.ledger import maintenance
 from kfm_dagster.ledger.session import Session

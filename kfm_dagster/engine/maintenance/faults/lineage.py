@@ -1,6 +1,6 @@
 """Whether each head can be traced, operation by operation, back to its sources."""
 
-from kfm_dagster.engine.maintenance.faults.fault import Fault
+from kfm_dagster.engine.maintenance.faults import Fault
 from kfm_dagster.engine.maintenance.faults.ledger import Reading, build_anew
 from kfm_dagster.ledger import history
 from kfm_dagster.ledger.session import Session

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kfm_dagster.engine.maintenance.faults.fault import REPAIR, Fault
+from kfm_dagster.engine.maintenance.faults import REPAIR, Fault
 from kfm_dagster.engine.maintenance.faults.ledger import Reading
 from kfm_dagster.engine.maintenance.wal import Wal
 from kfm_dagster.ledger import maintenance
