@@ -38,7 +38,8 @@ def plan(engine: Engine, slot: Slot, checksum: str | None, *, source: bool = Fal
             head = slots.state(session, slot).artifact
             if head is None:
                 raise NotPublished(
-                    f"{slot} has no published version. Name the bytes with --checksum: {slot.command('history')}"
+                    f"{slot} has no published version. "
+                    f"Name the bytes with --checksum: {slot.command('history')}"
                 )
             chosen = head.checksum
         else:
