@@ -22,6 +22,7 @@ _MODULES = {
     "get": "versions",
     "diff": "versions",
     "invalidate": "decisions",
+    "accept": "accept",
     "approve": "decisions",
     "reject": "decisions",
     "rollback": "decisions",

@@ -1,10 +1,11 @@
 """A ledger, a store and the receivers of their changes, as one thing to work on."""
 
+import json
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ from kfm_dagster.model import clock
 from kfm_dagster.model.delivery import Delivery
 from kfm_dagster.model.errors import LedgerError, NotPublished, UsageError
 from kfm_dagster.model.journal import Entry, Event, Sealed, Settled
+from kfm_dagster.model.reads import ABSENT
 from kfm_dagster.model.records import Artifact, Publication, Slot
 from kfm_dagster.model.retries import Retry
 from kfm_dagster.model.state import SlotState
@@ -30,6 +32,9 @@ from kfm_dagster.outbox.sinks.json_lines import JsonLinesSink
 from kfm_dagster.store.aws import default_client
 from kfm_dagster.store.store import Store
 from kfm_dagster.telemetry.objectives import Objectives
+from kfm_dagster.versioning.reads.files import Files
+from kfm_dagster.versioning.reads.reach import Reach
+from kfm_dagster.versioning.reads.surroundings import Surroundings
 
 T = TypeVar("T")
 
@@ -57,6 +62,7 @@ class Engine:
     lock_timeout: float = 3600.0
     publisher: str | None = None
     contact: str | None = None
+    ignore_reads: Sequence[str] = ()
 
     @property
     def ledger(self) -> str:
@@ -96,6 +102,25 @@ class Engine:
             if [other.name for other in found].count(each.name) > 1:
                 raise UsageError(f"Two sinks are named {each.name}. Give one of them another name.")
         return found
+
+    def surroundings(self, reaches: Sequence[Reach], ignore: Sequence[str], *, writes: bool) -> Surroundings:
+        """Only one that `writes` leaves anything behind."""
+
+        def head(name: str) -> str:
+            slot = Slot(*json.loads(name))
+            with self.session() as session:
+                found = history.latest(session, [slot]).get(slot)
+            return found.artifact.checksum if found and found.artifact else ABSENT
+
+        project = reaches[0].project
+        return Surroundings(
+            reaches=reaches,
+            files=Files(project.root, project.package_folder, self.home, writes=writes),
+            keyed=partial(self.store.keyed_digest, create=writes),
+            ledger=self.ledger,
+            head=head,
+            ignore=(*self.ignore_reads, *ignore),
+        )
 
     def anchored(self, declared: T) -> T:
         """A source or a sink, with its relative paths starting at `folder`."""

@@ -57,8 +57,9 @@ def _attempt(definition: Definition, plans: Sequence[Plan]) -> Attempt:
         slot=plans[0].slot,
         reason=duplicate(plans[0]),
         key=head.key,
-        recipe_key=head.key,
+        recipe_key=plans[0].recipe_key,
         config=head.recipe.config,
+        default_config=bool(plans[0].last and plans[0].last.default_config),
         event_key=head.event_key,
         checksum=head.artifact.checksum,
     )

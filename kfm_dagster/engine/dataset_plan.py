@@ -1,14 +1,17 @@
 """Plan the slots of one dataset ahead of their steps: with inputs still to come, and files not yet read."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cache, partial
+from typing import Any
 
 from kfm_dagster.engine.admission import frozen, refuse_purged, why_stopped
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.inputs import inherited, read_inputs, with_effect
 from kfm_dagster.engine.plan import Action, Block, Decider, Plan
+from kfm_dagster.engine.reads import Reads, digest_of
 from kfm_dagster.engine.source_check import SourceCheck, SourceFile
 from kfm_dagster.engine.tighten import tightening
 from kfm_dagster.engine.work import Definition, Upstream
@@ -16,7 +19,8 @@ from kfm_dagster.ledger import attempts, history, slots
 from kfm_dagster.ledger.reader import Reader
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import clock, keys
-from kfm_dagster.model.errors import KfmError, NoSource, Refused, describe
+from kfm_dagster.model.changes import sentence
+from kfm_dagster.model.errors import KfmError, NoSource, Refused, SourceError, describe
 from kfm_dagster.model.labels import combined
 from kfm_dagster.model.records import Artifact, Input, Outcome, Recipe, Slot
 from kfm_dagster.model.state import SlotState
@@ -46,7 +50,8 @@ class Dependencies:
 class DatasetPlan:
     """All that the ledger has on some slots, read at once.
 
-    `config` gives the digests of a step's config. Without it, each slot keeps the one that it last ran with.
+    `config` gives a step's config. If slots `keep_config`, one that last ran with its own keeps that.
+    `resources` closes what the probes have opened.
     """
 
     def __init__(
@@ -57,17 +62,28 @@ class DatasetPlan:
         *,
         dependencies: Mapping[str, Dependencies],
         source: SourceCheck,
-        config: Callable[[], Mapping[str, str]] | None,
+        config: Callable[[], Mapping[str, Any]],
+        keep_config: bool,
+        resources: ExitStack,
         stored: Callable[[Slot, Artifact], bool],
     ) -> None:
         self._engine, self._definition, self._dependencies = engine, definition, dependencies
-        self._source, self._config, self._stored = source, config, stored
+        self._source, self._stored = source, stored
+        self._config = cache(lambda: keys.config_digests(config()))
+        self._keep_config = keep_config
         wanted = [Slot(definition.dataset, each) for each in dependencies]
         self.states = slots.states(session, definition.dataset)
         self._controls = slots.controls(session)
         self._heads = history.head_operations(session, wanted)
         self._attempts = attempts.latest(session, definition.dataset, replays=False)
         self._reader = Reader(session, wanted)
+        self._reads = Reads(
+            engine=engine,
+            definition=definition,
+            latest=self._reader.latest,
+            resources=resources,
+        )
+        self._configured_reads = replace(self._reads, config=config)
         self._stopped = cache(partial(why_stopped, engine, session, self._controls, definition))
         upstreams = list({each for found in dependencies.values() for each in found.upstreams})
         self._inputs = dict(zip(upstreams, read_inputs(session, upstreams), strict=True))
@@ -78,7 +94,9 @@ class DatasetPlan:
         file = self._source.files.get(slot.partition) or SourceFile(error=self._source.error)
         label = file.revision.care_label if file.revision else None
         now = [self._inputs[each] for each in dependencies.upstreams]
-        stricter = tightening(self._definition, state, inherited(now), label)
+        head = self._heads.get(slot) if state.head else None
+        loaded = self._reads.loaded(head.recipe.loaded if head else ())
+        stricter = tightening(self._definition, state, inherited([*now, *loaded]), label)
         before = {each.slot: expected[each.slot] for each in now if each.slot in expected}
         bare = Plan(
             slot=slot,
@@ -86,7 +104,7 @@ class DatasetPlan:
             tightens=stricter is not None,
             after=tuple(before),
             state=state,
-            head=self._heads.get(slot) if state.head else None,
+            head=head,
             last=self._attempts.get(slot),
         )
         if file.error:
@@ -98,27 +116,41 @@ class DatasetPlan:
             _as_expected(each, self._inputs[each], before.get(each.slot)) for each in dependencies.upstreams
         ]
         if before:
-            stricter = tightening(self._definition, state, inherited(inputs), label)
+            stricter = tightening(self._definition, state, inherited([*inputs, *loaded]), label)
         if stricter and state.head:
             state = replace(state, latest=replace(state.head, protection=stricter, public=False, areas=None))
-        decider = Decider(self._engine, self._definition, self._reader, partial(self._stored, slot))
+        keeps = self._keep_config and not (bare.last and bare.last.default_config)
+        reads = self._reads if keeps else self._configured_reads
+        decider = Decider(self._engine, self._definition, self._reader, reads, partial(self._stored, slot))
         try:
-            config = self._config() if self._config else _last_config(bare)
+            config = _last_config(bare) if keeps else self._config()
             recipe = self._definition.recipe(slot, state, config, file.revision, inputs)
             volatile = self._definition.is_volatile(dependencies.upstreams)
             plan = decider.decide(state, bare.head, recipe, volatile=volatile, tightens=stricter is not None)
+            plan = self._given_last_attempt(
+                replace(plan, after=bare.after, last=bare.last, warning=file.warning)
+            )
         except KfmError as error:
-            return replace(bare, action=Action.RUN).blocked(Block.DECLARATION, describe(error))
-        plan = replace(plan, after=bare.after, last=bare.last, warning=file.warning)
-        plan = self._given_source(self._given_last_attempt(plan), file)
+            block = Block.SOURCE if isinstance(error, SourceError) else Block.DECLARATION
+            return replace(bare, action=Action.RUN).blocked(block, describe(error))
+        plan = self._given_source(plan, file)
         plan = self._given_inputs(plan, dependencies, inputs, before)
         return replace(self._given_controls(plan), state=bare.state, tightens=bare.tightens)
 
     def _given_last_attempt(self, plan: Plan) -> Plan:
         """A slot is not due if its last step had this very recipe, and another would end the same way."""
         last, state = plan.last, plan.state
-        if last is None or last.recipe_key != plan.key or not (plan.due or plan.runs_body) or plan.blocked_by:
+        if (
+            last is None
+            or not (plan.due or plan.runs_body)
+            or plan.blocked_by
+            or last.recipe_key != plan.recipe_key
+        ):
             return plan
+        if last.reads and plan.recipe and (changed := self._reads.changed_since(last.reads, plan.recipe)):
+            causes = [sentence(each) for each in self._reads.in_words(None, changed)[:3]]
+            reasons = tuple(dict.fromkeys([*plan.reasons, *causes]))
+            return replace(plan, reasons=reasons, seen=digest_of(changed), due=True)
         if last.outcome is Outcome.FAILED:
             retried = (
                 self._definition.retry or self._engine.retry or not plan.protection(self._definition).guarded
@@ -132,7 +164,13 @@ class DatasetPlan:
             return replace(plan, action=Action.ALWAYS, reasons=(last.reason,), due=False)
         if last.outcome is Outcome.FROZEN:
             return replace(plan, due=True)
-        if plan.action is Action.ALWAYS and last.outcome.ok and plan.due:
+        if (
+            plan.action is Action.ALWAYS
+            and last.outcome.ok
+            and plan.due
+            and not plan.seen
+            and not state.unfinished
+        ):
             barred = last.checksum in state.revoked and last.checksum not in state.revoked_with_input
             answered = barred or self._controls.decisions("purge", last.checksum)
             return replace(
@@ -203,10 +241,24 @@ class DatasetPlan:
         first, *others = sorted(unknown)
         which = f"Its inputs {first} and {len(others):,} more are" if others else f"Its input {first} is"
         reasons = (*(plan.reasons if plan.runs_body and not plan.blocked_by else ()), f"{which} built first.")
-        action = plan.action if plan.action is Action.ALWAYS else Action.MAYBE if possible else Action.RUN
+        always = plan.action is Action.ALWAYS
+        action = (
+            plan.action
+            if always
+            else Action.MAYBE
+            if possible and not self._runs_anyway(plan)
+            else Action.RUN
+        )
         return replace(
             plan, action=action, blocked_by=None, reasons=reasons, due=True, operation=None, evaluation=None
         )
+
+    def _runs_anyway(self, plan: Plan) -> bool:
+        """Whether the head's own reads rule it out, whatever its inputs give."""
+        head = plan.head
+        if head is None or plan.recipe is None or not plan.runs_body:
+            return False
+        return bool(plan.seen) or (head.recipe.reads is None and not self._reads.is_effect(head))
 
     def _given_controls(self, plan: Plan) -> Plan:
         source, definition = plan.recipe.source if plan.recipe else None, self._definition
@@ -255,4 +307,4 @@ def _as_expected(upstream: Upstream, now: Input, plan: Plan | None) -> Input:
     then = replace(
         now, version=operation.artifact.checksum, artifact=operation.artifact, key=operation.key, effect=None
     )
-    return with_effect(replace(then, protection=protection), 0)
+    return with_effect(replace(then, protection=protection), operation, SlotState())

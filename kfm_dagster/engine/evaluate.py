@@ -1,7 +1,8 @@
 """Evaluate a result against today's gates and governance. Every path to a head goes through `evaluate`."""
 
+import sys
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from kfm_dagster.model.labels import Label
 from kfm_dagster.model.records import Action, Artifact, Check, Input, Operation, Outcome, Slot, Verdict
 from kfm_dagster.model.state import SlotState
 from kfm_dagster.telemetry import tracing
+from kfm_dagster.versioning.reads.surroundings import Surroundings
 
 # The names of two checks that are not gates.
 APPROVAL, ROLLED_BACK = "approval", "rolled_back"
@@ -38,6 +40,8 @@ class Evaluation:
     checks: tuple[Check, ...]
     grounds: tuple[str, ...]
     unknown: tuple[str, ...]
+    # The gates whose verdicts on record rest on something unwatched. Every step asks them again.
+    doubtful: tuple[str, ...] = ()
 
     @property
     def refusal(self) -> Outcome | None:
@@ -79,7 +83,10 @@ class Evaluation:
         held = [check for check in self.checks if check.fails("hold")]
         for check in (each for each in held if each.fingerprint):
             then = checks.get(check.gate)
-            if then is None or (then.fingerprint != check.fingerprint and then.verdict != check.verdict):
+            if then is None or (
+                (then.fingerprint, then.reads) != (check.fingerprint, check.reads)
+                and then.verdict != check.verdict
+            ):
                 return True
         told = [checks[APPROVAL].verdict.message] if APPROVAL in checks else []
         seen = {*checks, *(shown.grounds if shown and shown.grounds else stored_grounds(told))}
@@ -112,12 +119,18 @@ def evaluate(
     else:
         on_record = [*(state.waiting.checks if state.waiting else ()), *state.checks]
     remembered = {(each.gate, each.checksum, each.fingerprint): each for each in (*on_record, *known)}
-    checks, unknown = list(operation.checks), []
+    checks, unknown, doubtful = list(operation.checks), [], []
     for gate in definition.all_gates:
         fingerprint = sha256(f"{definition.fingerprints[gate.name]} {setting}")
-        if check := remembered.get((gate.name, artifact.checksum, fingerprint)):
-            checks.append(check)
-            continue
+        reach = definition.gate_reaches.get(gate.name)
+        around = engine.surroundings([reach], definition.ignore_reads, writes=run_gates) if reach else None
+        check = remembered.get((gate.name, artifact.checksum, fingerprint))
+        if check and (around is None or check in known or around.hold(check.reads)):
+            doubts = around and check not in known and around.has_unwatched(check.reads or ())
+            if not (doubts and run_gates):
+                checks.append(check)
+                doubtful += [gate.name] if doubts else []
+                continue
         unknown.append(gate.name)
         if run_gates:
             candidate = Candidate(
@@ -129,7 +142,7 @@ def evaluate(
                 sovereignty=ruling.protection.sovereignty,
                 public=ruling.public,
             )
-            checks.append(_ask(gate, candidate, fingerprint))
+            checks.append(_ask(gate, candidate, fingerprint, around))
     grounds = [*ruling.grounds, *(check.gate for check in checks if check.fails("hold"))]
     if definition.governance:
         verdict = Verdict(
@@ -149,6 +162,7 @@ def evaluate(
         checks=tuple(_decided(check, state, ruling.protection.label, grounds) for check in checks),
         grounds=tuple(grounds),
         unknown=tuple(unknown),
+        doubtful=tuple(doubtful),
     )
 
 
@@ -188,9 +202,9 @@ def _load_baseline(engine: Engine, baseline: Artifact | None) -> Any:
     return None
 
 
-def _ask(gate: Gate, candidate: Candidate, fingerprint: str) -> Check:
-    broke = False
-    with tracing.span("kfm.gate", gate=gate.name):
+def _ask(gate: Gate, candidate: Candidate, fingerprint: str, around: Surroundings | None) -> Check:
+    broke, watch = False, around and around.watch()
+    with tracing.span("kfm.gate", gate=gate.name), watch.running(sys._getframe()) if watch else nullcontext():
         try:
             verdict = gate.check(candidate)
         except Exception as error:
@@ -201,7 +215,12 @@ def _ask(gate: Gate, candidate: Candidate, fingerprint: str) -> Check:
     if not isinstance(verdict, Verdict) or verdict.action not in ("reject", "hold", "warn"):
         verdict, broke = Verdict(False, "the gate broke: it must answer with a kfm.Verdict"), True
     return Check(
-        gate=gate.name, checksum=candidate.checksum, verdict=verdict, fingerprint=fingerprint, error=broke
+        gate=gate.name,
+        checksum=candidate.checksum,
+        verdict=verdict,
+        fingerprint=fingerprint,
+        error=broke,
+        reads=around.all_reads(watch) if around and watch else None,
     )
 
 

@@ -1,26 +1,28 @@
 """Run the asset's function, mask and encode its value, and make an operation of it."""
 
-import copy
 import platform
 import sys
 import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 from typing import Any
 
 from kfm_dagster.engine.admission import after_failed_canary, frozen, refuse_purged, retry_policy, why_stopped
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.plan import Action, Plan
+from kfm_dagster.engine.plan import Plan
+from kfm_dagster.engine.reads import Reads, unwatched, ways_to_settle
 from kfm_dagster.engine.step import Step
+from kfm_dagster.engine.watched import RESTARTS, watched
 from kfm_dagster.engine.work import Produced, Work
 from kfm_dagster.engine.writer import Writer
 from kfm_dagster.ledger import history, slots
 from kfm_dagster.model import clock, failpoints, keys
 from kfm_dagster.model.errors import ArtifactDamaged, Diverged, MaskRefused, NotStorable
 from kfm_dagster.model.journal import Began
+from kfm_dagster.model.reads import Kind
 from kfm_dagster.model.records import Check, Operation, Recipe
 from kfm_dagster.model.retries import Retry
 from kfm_dagster.store.staged import Staged
@@ -39,9 +41,12 @@ class Computed:
     rebuilt: bool = False
 
 
-def execute(writer: Writer, work: Work, plan: Plan) -> Computed:
+def execute(writer: Writer, reads: Reads, work: Work, plan: Plan) -> Computed:
     """Run the body of a plan. If its key is known and only the bytes were lost, they must come again."""
-    computed, lost, head = run_body(writer, work, plan), plan.operation, plan.head
+    lost, head = plan.operation, plan.head
+    if lost and lost.artifact.is_effect:
+        return Computed(lost, writer.cleanup.enter_context(writer.engine.store.stage(None)), rebuilt=True)
+    computed = run_body(writer, reads, work, plan)
     if lost:
         if not (artifact := computed.operation.artifact).same_content(lost.artifact):
             raise Diverged(
@@ -55,11 +60,19 @@ def execute(writer: Writer, work: Work, plan: Plan) -> Computed:
         computed = Computed(
             replace(computed.operation, artifact=head.artifact, tools=head.tools, checks=checks)
         )
-    return _keyed_by_result(writer, computed) if plan.action is Action.ALWAYS else computed
+    if doubts := reads.doubts(computed.operation.recipe.reads or ()):
+        then = (
+            "a step is blocked unless something else has changed"
+            if reads.is_effect(computed.operation)
+            else "every step runs it"
+        )
+        if not plan.volatile:
+            work.warn(f"{plan.slot.dataset}: {unwatched(doubts)}. So {then}. {ways_to_settle(doubts)}")
+    return _keyed(writer, reads, plan, computed, uncertain=plan.volatile or bool(doubts))
 
 
 def run_body(
-    writer: Writer, work: Work, plan: Plan, recorded_config: Mapping[str, Any] | None = None
+    writer: Writer, reads: Reads, work: Work, plan: Plan, recorded_config: Mapping[str, Any] | None = None
 ) -> Computed:
     """Journal that the body begins. Then body, mask, encode."""
     assert plan.recipe
@@ -78,13 +91,22 @@ def run_body(
                 recipe=recipe,
                 protection=protection,
                 replay=work.replay,
+                effect=plan.head.artifact.is_effect if plan.head else definition.returns_nothing,
             )
         )
     failpoints.reached("began")
 
     started, policy = time.perf_counter(), retry_policy(writer, work, protection)
+    steps: list[Step] = []
+    body = partial(_call, writer.engine, work, recipe, recorded_config, steps)
+    restarts = 0 if plan.volatile or work.replay else RESTARTS
     with tracing.span("kfm.body"):
-        step, produced = writer.retrying(policy, lambda: _call(writer.engine, work, recipe, recorded_config))
+        if definition.plain:
+            produced = writer.retrying(policy, body)
+        else:
+            call = partial(watched, reads, recipe, body, restarts=restarts, failed=writer.read)
+            produced, recipe = writer.retrying(policy, call)
+    step, writer.read[:] = steps[-1], recipe.reads or ()
     seconds = time.perf_counter() - started
     failpoints.reached("body_ran")
 
@@ -96,12 +118,14 @@ def run_body(
             staged = writer.cleanup.enter_context(writer.engine.store.stage(value))
         except (MaskRefused, NotStorable) as error:
             raise type(error)(f"{plan.slot} was not published. {error}") from None
-    checksum = staged.artifact.checksum
+    artifact, checksum = staged.artifact, staged.artifact.checksum
+    if produced.named_by_chance and plan.head and artifact.same_content(plan.head.artifact):
+        artifact = plan.head.artifact
     operation = Operation(
         key=plan.key,
         event_key=keys.recipe_event_key(recipe),
         recipe=recipe,
-        artifact=staged.artifact,
+        artifact=artifact,
         at=clock.now(),
         seed=step.seed,
         seconds=seconds,
@@ -116,6 +140,8 @@ def run_body(
         log_digest=produced.log_digest,
         code=code,
         replayable=not definition.plain,
+        stable_code=definition.stable_code,
+        effect=f"version {produced.data_version}" if produced.data_version and artifact.is_effect else None,
     )
     return Computed(operation, staged)
 
@@ -153,27 +179,46 @@ def _admit(writer: Writer, plan: Plan) -> None:
 
 
 def _call(
-    engine: Engine, work: Work, recipe: Recipe, recorded_config: Mapping[str, Any] | None
-) -> tuple[Step, Produced]:
-    step = Step(
-        source_uri=recipe.source_uri,
-        partition=recipe.slot.partition or None,
-        parameters=copy.deepcopy(recipe.parameters),
-        seed=keys.seed(recipe.slot),
-    )
+    engine: Engine, work: Work, recipe: Recipe, recorded_config: Mapping[str, Any] | None, steps: list[Step]
+) -> Produced:
+    step = Step.of(recipe)
     if recipe.source and recipe.source.snapshot:
         step = replace(step, source=engine.store.load(recipe.source.snapshot))
-    return step, work.body(step, recipe.inputs, recorded_config)
+    steps.append(step)
+    return work.body(step, recipe.inputs, recorded_config)
 
 
-def _keyed_by_result(writer: Writer, computed: Computed) -> Computed:
-    artifact = computed.operation.artifact
-    recipe = replace(computed.operation.recipe, result=f"{artifact.checksum} {artifact.codec}")
-    operation = replace(computed.operation, key=keys.operation_key(recipe), recipe=recipe)
-    if (known := history.operation(writer.session, operation.key)) is None:
-        return Computed(operation, computed.staged)
-    lost = not writer.engine.store.intact(known.artifact)
-    return Computed(replace(operation, artifact=known.artifact), computed.staged, rebuilt=lost)
+def _keyed(writer: Writer, reads: Reads, plan: Plan, computed: Computed, *, uncertain: bool) -> Computed:
+    """Give a new result its key, which holds the result itself if the recipe and reads do not decide it."""
+    operation, artifact = computed.operation, computed.operation.artifact
+    recipe, content = operation.recipe, f"{artifact.checksum} {artifact.codec}"
+    writes = any(each.kind is Kind.WRITES for each in recipe.reads or ())
+    acts = artifact.is_effect or (reads.is_effect(operation) and (writes or not plan.volatile))
+    if acts and reads.is_effect(operation):
+        # Its probes may look at what it has just written.
+        answers = {each.place: each for each in reads.answers(recipe, again=True)}
+        recipe = replace(recipe, reads=tuple(answers.get(each.place, each) for each in recipe.reads or ()))
+    # With the journal's position in it, a key is new.
+    unique = f"{content} {plan.state.position}"
+    for result in (
+        [unique] if acts else [*([] if uncertain else [None]), content, f"{content} {artifact.name}", unique]
+    ):
+        keyed = replace(recipe, result=result)
+        known = history.operation(writer.session, key := keys.operation_key(keyed))
+        if known is None or (
+            known.artifact == artifact and (known.recipe.reads is None) == (recipe.reads is None)
+        ):
+            break
+    operation = replace(
+        operation,
+        key=key,
+        recipe=keyed,
+        recipe_key=keys.recipe_key(recipe),
+        effect=operation.effect or (key if acts else None),
+        repeatable=operation.replayable and not (uncertain or artifact.is_effect),
+    )
+    lost = known is not None and not writer.engine.store.intact(known.artifact)
+    return Computed(operation, computed.staged, rebuilt=lost)
 
 
 def _tools() -> dict[str, str]:

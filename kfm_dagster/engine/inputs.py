@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from blake3 import blake3
-
 from kfm_dagster.engine.work import Definition, Upstream
 from kfm_dagster.ledger import history, slots
 from kfm_dagster.ledger.reader import Reader
@@ -12,9 +10,8 @@ from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.errors import InputsMoved
 from kfm_dagster.model.keys import revision_id
 from kfm_dagster.model.labels import Label, Protection, combined, strictest
-from kfm_dagster.model.records import Artifact, Input, Operation, Publication, Recipe, Slot
-
-_NONE = Artifact(f"blake3:{blake3(b'null').hexdigest()}", 4, "json")
+from kfm_dagster.model.records import Input, Operation, Publication, Recipe, Slot
+from kfm_dagster.model.state import SlotState
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,23 +25,34 @@ class Origin:
     @classmethod
     def of(cls, recipe: Recipe) -> "Origin":
         """For a recipe that has just been read."""
-        return cls(recipe.inputs, inherited(recipe.inputs), recipe.care_label)
+        return cls(recipe.all_inputs, inherited(recipe.all_inputs), recipe.care_label)
 
 
 def read_inputs(session: Session, upstreams: Sequence[Upstream]) -> tuple[Input, ...]:
     latest = history.latest(session, (each.slot for each in upstreams if each.in_ledger))
     found = [as_input(each, latest.get(each.slot) if each.in_ledger else None) for each in upstreams]
-    effects = {each.slot for each in found if _NONE.same_content(each.artifact)}
-    heads = history.head_operations(session, effects)
-    states = slots.states_of(session, (slot for slot, head in heads.items() if head.recipe.result))
+    # Whoever names a slot only in `deps` may be after what its body did, and not after its value.
+    acting = {
+        each.slot
+        for upstream, each in zip(upstreams, found, strict=True)
+        if upstream.in_ledger and (not each.argument or not each.artifact or each.artifact.is_effect)
+    }
+    heads, states = history.head_operations(session, acting), slots.states_of(session, acting)
     return tuple(
-        with_effect(each, states[each.slot].position if each.slot in states else 0) for each in found
+        with_effect(each, heads.get(each.slot), states[each.slot]) if each.slot in states else each
+        for each in found
     )
 
 
-def with_effect(read: Input, runs: int) -> Input:
+def with_effect(read: Input, head: Operation | None, state: SlotState) -> Input:
     """An asset that writes a table and returns nothing has one checksum for ever, so its runs count."""
-    return replace(read, effect=f"{read.key} {runs}") if _NONE.same_content(read.artifact) else read
+    effect = None
+    if read.artifact and head and (read.artifact.is_effect or not read.argument):
+        effect = head.effect if head.key == read.key else None
+        if effect is None and read.artifact.is_effect:
+            # In format 1, an effect that always runs keeps its key.
+            effect = f"{read.key} {state.position if head.recipe.result else 0}"
+    return replace(read, effect=effect, unfinished=state.unfinished)
 
 
 def as_input(upstream: Upstream, latest: Publication | None) -> Input:
@@ -79,9 +87,9 @@ def origin_today(
 
     The envelope of the operation that it stands `instead_of` counts too. `planned` are heads to come.
     """
-    latest = reader.latest(each.slot for each in recipe.inputs if each.artifact) | dict(planned or {})
+    latest = reader.latest(each.slot for each in recipe.all_inputs if each.artifact) | dict(planned or {})
     inputs = []
-    for each in recipe.inputs:
+    for each in recipe.all_inputs:
         now = latest.get(each.slot) if each.artifact else None
         past = [] if now and each.artifact and each.artifact.same_content(now.artifact) else [each.protection]
         inputs.append(replace(each, protection=combined([*past, *([now.protection] if now else [])])))
@@ -96,10 +104,12 @@ def origin_today(
 def recheck(slot: Slot, before: Sequence[Input], now: Sequence[Input]) -> None:
     """Start again if a label changed under the body, or something that the body reads by itself did."""
 
-    def unpinned(inputs: Sequence[Input]) -> set[tuple[Slot, str | None, int]]:
+    def unpinned(inputs: Sequence[Input]) -> set[tuple[object, ...]]:
         # With the sequence number, a version that went away and came back is noticed too.
         return {
-            (each.slot, each.effect or each.version, each.sequence) for each in inputs if not each.argument
+            (each.slot, each.effect or each.version, each.sequence, each.unfinished)
+            for each in inputs
+            if not each.is_pinned
         }
 
     if inherited(before) != inherited(now) or unpinned(before) != unpinned(now):

@@ -24,9 +24,8 @@ from kfm_dagster.engine.work import Result, Work
 from kfm_dagster.engine.writer import Writer, head_operation, open_writer
 from kfm_dagster.ledger import history, revisions
 from kfm_dagster.ledger.database import LedgerUnreachable
-from kfm_dagster.ledger.reader import Reader
 from kfm_dagster.model import clock, failpoints, keys
-from kfm_dagster.model.errors import ArtifactDamaged, InputsMoved, LockLost
+from kfm_dagster.model.errors import ArtifactDamaged, Blocked, InputsMoved, LockLost
 from kfm_dagster.model.journal import Decided, Waiting
 from kfm_dagster.model.labels import Protection, combined
 from kfm_dagster.model.records import Operation, Outcome, Revision, Slot
@@ -87,10 +86,11 @@ def _attempt(
         plan = refusal = None
         try:
             refusal = None if work.replay else wait_for_canary(writer)
-            writer, state = writer.lock()
+            writer, state = replace(writer, default_config=work.default_config).lock()
+            decider = writer.decider(lambda: work.config, work.tags)
             with tracing.span("kfm.resolve"):
-                plan = plan_step(writer, work, state, listed, head)
-            result = (replay if work.replay else update)(writer, work, plan)
+                plan = plan_step(writer, decider, work, state, listed, head)
+            result = (replay if work.replay else update)(writer, decider, work, plan)
         except BaseException as raised:
             # Behind a failed canary a duplicate still passes, and nothing else may burn the budget.
             error = refusal if refusal and isinstance(raised, Exception) else raised
@@ -106,30 +106,33 @@ def _attempt(
         return result
 
 
-def update(writer: Writer, work: Work, plan: Plan) -> Result:
+def update(writer: Writer, decider: Decider, work: Work, plan: Plan) -> Result:
     """Carry out the plan that `plan_step` made under the slot's lock."""
-    definition, decider = work.definition, _decider(writer)
+    definition = work.definition
+    if plan.blocked_by in (Block.DOUBT, Block.INPUT):
+        raise Blocked(f"{plan.slot} is blocked. {' '.join(plan.reasons)}")
     if plan.action is Action.CURRENT:
         return writer.end(plan, Outcome.DUPLICATE, duplicate(plan), evaluation=plan.evaluation)
     if plan.blocked_by is Block.ROLLBACK and plan.operation:
-        return _keep_head(writer, plan, plan.operation)
+        return _keep_head(writer, decider, plan, plan.operation)
 
     stored = None if plan.runs_body else plan.operation
-    computed = Computed(stored) if stored else execute(writer, work, plan)
-    operation, recipe = computed.operation, plan.recipe
-    assert recipe
-    if plan.action is Action.ALWAYS:
+    computed = Computed(stored) if stored else execute(writer, decider.reads, work, plan)
+    operation = computed.operation
+    if plan.operation is None:
         plan = replace(plan, key=operation.key, recipe=operation.recipe)
+    recipe = plan.recipe
+    assert recipe
     if definition.plain and plan.head and superseded(writer.session, recipe, plan.head.recipe):
         reason = "A result from newer inputs was published while this one was computed, and it stays."
         return writer.end(plan, Outcome.SUPERSEDED, reason, writer.settled(plan, Outcome.SUPERSEDED, reason))
     if plan.runs_body and decider.rolled_back(plan.state, operation):
-        return _keep_head(writer, plan, operation)
+        return _keep_head(writer, decider, plan, operation)
 
     load = computed.staged.load if computed.staged else None
     evaluation = evaluate(writer.engine, definition, plan.state, operation, Origin.of(recipe), load=load)
     # The commit checks the inputs that are pinned by a checksum. The others can only be read again.
-    if not definition.plain and not all(each.argument and each.artifact for each in recipe.inputs):
+    if not definition.plain and not all(each.is_pinned and each.artifact for each in recipe.inputs):
         recheck(plan.slot, recipe.inputs, read_inputs(writer.session, work.upstreams()))
 
     if computed.staged:
@@ -141,6 +144,7 @@ def update(writer: Writer, work: Work, plan: Plan) -> Result:
 
 def plan_step(
     writer: Writer,
+    decider: Decider,
     work: Work,
     locked: SlotState,
     listed: Sequence[Revision] | Exception,
@@ -152,8 +156,11 @@ def plan_step(
     """
     session, definition, upstreams = writer.session, work.definition, work.upstreams()
     inputs = read_inputs(session, upstreams)
-    state = tighten(writer, locked, inherited(inputs), None)
-    if combined([definition.protection, inherited(inputs)]).sovereignty:
+    if head is None or locked.head is None or head.key != locked.head.key:
+        head = head_operation(session, locked)
+    loaded = decider.reads.loaded(head.recipe.loaded if head else ())
+    state = tighten(writer, locked, inherited([*inputs, *loaded]), None)
+    if combined([definition.protection, inherited([*inputs, *loaded])]).sovereignty:
         writer.lock_dataset()
         inputs = read_inputs(session, upstreams)
     if work.replay:
@@ -178,14 +185,10 @@ def plan_step(
         )
 
     recipe = definition.recipe(work.slot, state, keys.config_digests(work.config), source, inputs)
-    if head is None or state.head is None or head.key != state.head.key:
-        head = head_operation(session, state)
     volatile, tightens = definition.is_volatile(upstreams), state.sequence != locked.sequence
     if warning:
         work.warn(warning)
-    return replace(
-        _decider(writer).decide(state, head, recipe, volatile=volatile, tightens=tightens), warning=warning
-    )
+    return replace(decider.decide(state, head, recipe, volatile=volatile, tightens=tightens), warning=warning)
 
 
 def publish(
@@ -254,7 +257,7 @@ def refuse(writer: Writer, plan: Plan, evaluation: Evaluation) -> Result:
     return writer.end(plan, outcome, reason, event, evaluation=evaluation)
 
 
-def _keep_head(writer: Writer, plan: Plan, barred: Operation) -> Result:
+def _keep_head(writer: Writer, decider: Decider, plan: Plan, barred: Operation) -> Result:
     """The result was rolled back. The head stays, and is looked after as a duplicate's would be."""
     state, head, reason = plan.state, plan.head, why_revoked(plan.state, barred)
     if plan.runs_body or (state.waiting and not head):
@@ -270,16 +273,11 @@ def _keep_head(writer: Writer, plan: Plan, barred: Operation) -> Result:
             "code do not give it. Put it back from a backup, or go to another: "
             f"{plan.slot.command('rollback')} --to N"
         )
-    origin = _decider(writer).head_origin(state, head, barred)
+    origin = decider.head_origin(state, head, barred)
     evaluation = evaluate(writer.engine, writer.definition, state, head, origin)
     if evaluation.refusal:
         return refuse(writer, plan, evaluation)
     return publish(writer, plan, Computed(head), evaluation, reported=(Outcome.REVOKED, reason))
-
-
-def _decider(writer: Writer) -> Decider:
-    reader = Reader(writer.session, [writer.slot])
-    return Decider(writer.engine, writer.definition, reader, writer.engine.store.intact)
 
 
 def _look_up_heads(engine: Engine, works: Sequence[Work]) -> dict[Slot, Operation]:

@@ -1,7 +1,7 @@
 """How a step ended, as an outcome and a sentence."""
 
 from kfm_dagster.engine.execute import Computed
-from kfm_dagster.engine.plan import NOTHING_CHANGED, Plan
+from kfm_dagster.engine.plan import NOTHING_CHANGED, Action, Plan
 from kfm_dagster.model.changes import sentence
 from kfm_dagster.model.records import Outcome
 
@@ -12,8 +12,8 @@ def duplicate(plan: Plan) -> str:
 
 def outcome_of(plan: Plan, computed: Computed, *, relabelled: bool) -> tuple[Outcome, str]:
     operation, head, waiting = computed.operation, plan.state.head, plan.state.waiting
-    volatile, same_key = operation.recipe.result is not None, head is not None and head.key == operation.key
-    cause = ", and ".join(plan.changes) or ("it always runs" if volatile else "it was asked for again")
+    same_key, always = head is not None and head.key == operation.key, plan.action is Action.ALWAYS
+    cause = ", and ".join(plan.changes) or ("it always runs" if always else "it was asked for again")
     if computed.rebuilt:
         return (
             Outcome.REBUILT,
@@ -21,11 +21,13 @@ def outcome_of(plan: Plan, computed: Computed, *, relabelled: bool) -> tuple[Out
         )
     if same_key and relabelled:
         return Outcome.RELABELLED, "Only the governance changed, so the same bytes stand under today's label."
-    if same_key and not volatile:
+    if same_key and not plan.runs_body:
         return Outcome.DUPLICATE, duplicate(plan)
+    if operation.artifact.is_effect and head and (plan.runs_body or plan.operation):
+        return Outcome.PUBLISHED, sentence(f"{cause}, so its work was done again")
     if operation.artifact.same_content(plan.state.artifact):
         return Outcome.UNCHANGED, sentence(f"{cause}, but the result is the same as the published version")
-    if plan.operation and not volatile and not (waiting and plan.operation is waiting.operation):
+    if plan.operation and not (waiting and plan.operation is waiting.operation):
         return Outcome.REUSED, sentence(
             f"{cause}, back to an earlier state, whose stored result is published again"
         )

@@ -1,17 +1,21 @@
 """Decide what one slot needs, and why. A step and the planner both ask `Decider.decide`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from typing import Any
 
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.evaluate import Evaluation, evaluate, explain
 from kfm_dagster.engine.inputs import Origin, inherited, origin_today
+from kfm_dagster.engine.reads import Reads, digest_of, unwatched, ways_to_settle
+from kfm_dagster.engine.search import Found, Search
 from kfm_dagster.engine.work import Definition
 from kfm_dagster.ledger.reader import Reader
 from kfm_dagster.model import keys
 from kfm_dagster.model.changes import changes, sentence
 from kfm_dagster.model.labels import Protection, combined
+from kfm_dagster.model.reads import Read
 from kfm_dagster.model.records import Artifact, Attempt, Operation, Outcome, Recipe, Slot
 from kfm_dagster.model.state import SlotState
 
@@ -36,6 +40,7 @@ class Block(StrEnum):
     INPUT = "input"
     SOURCE = "source"
     DECLARATION = "declaration"
+    DOUBT = "doubt"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -59,6 +64,11 @@ class Plan:
     recipe: Recipe | None = None
     key: str | None = None
     changes: tuple[str, ...] = ()
+    config: Callable[[], Mapping[str, Any]] | None = None
+    volatile: bool = False
+    # A digest of the reads that have changed, as they are here and now, and those that cannot be checked.
+    seen: str = ""
+    doubts: tuple[Read, ...] = ()
     # What is amiss with the source, though it stops nothing.
     warning: str | None = None
     # The operation that the key gave before, and what is known of it without running a gate.
@@ -68,6 +78,18 @@ class Plan:
     @property
     def runs_body(self) -> bool:
         return self.action in (Action.RUN, Action.ALWAYS)
+
+    @property
+    def recipe_key(self) -> str | None:
+        return (
+            None
+            if self.recipe is None
+            else (
+                keys.recipe_key(self.recipe)
+                if self.recipe.reads is not None or self.recipe.result
+                else self.key
+            )
+        )
 
     @property
     def seconds(self) -> float | None:
@@ -85,7 +107,7 @@ class Plan:
             if self.state.head and self.head and self.recipe is self.head.recipe
             else []
         )
-        flows = [inherited(self.recipe.inputs), Protection(self.recipe.care_label), *replayed]
+        flows = [inherited(self.recipe.all_inputs), Protection(self.recipe.care_label), *replayed]
         return combined([definition.protection, *flows])
 
     def repairs(self, definition: Definition) -> bool:
@@ -97,7 +119,8 @@ class Plan:
         return replace(self, blocked_by=by, reasons=(*self.reasons, reason), due=False)
 
 
-NOTHING_CHANGED = "Nothing changed in the source, inputs, code or config"
+_MOST_READS = 8
+NOTHING_CHANGED = "Nothing changed in the source, inputs, code, config or reads"
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,43 +130,102 @@ class Decider:
     engine: Engine
     definition: Definition
     reader: Reader
+    reads: Reads
     stored: Callable[[Artifact], bool]
 
     def decide(
         self, state: SlotState, head: Operation | None, recipe: Recipe, *, volatile: bool, tightens: bool
     ) -> Plan:
         """`state` is the slot's as it is once any stricter label has been applied."""
-        key = keys.operation_key(recipe)
-        differs = head is not None and head.key != key
-        code = self.definition.code_parts if head and head.recipe.code_version != recipe.code_version else {}
-        found = changes(head, recipe, code) if head and differs else ()
+        search = Search(self.reads, self.reader, state, head)
+        sought = search.aligned(recipe)
+        key = keys.operation_key(sought)
+        differs = head is not None and keys.recipe_key_of(head) != key
+        code = self.definition.code_parts if head and head.recipe.code_version != sought.code_version else {}
+        causes = changes(head, sought, code) if head and differs else ()
         plan = Plan(
             slot=recipe.slot,
             action=Action.RUN,
-            reasons=tuple(map(sentence, found)) if head else (_first(recipe),),
+            reasons=tuple(map(sentence, causes)) if head else (_first(recipe),),
             due=True,
             tightens=tightens,
             state=state,
             head=head,
             recipe=recipe,
-            key=key,
-            changes=found,
+            key=key if sought is recipe else keys.operation_key(recipe),
+            changes=causes,
+            config=self.reads.config,
+            volatile=volatile,
         )
+        if waits_for := next((each.slot for each in recipe.inputs if each.unfinished), None):
+            reason = f"It depends on {waits_for}, whose work is unfinished. Run that first."
+            return plan.blocked(Block.INPUT, reason)
+        found = None if self.definition.plain else search.closest(sought, key, volatile=volatile)
+        if found and found.is_hit and not volatile:
+            known = found.operation
+            if head and not differs and known.key != head.key:
+                plan = self._with_changed_reads(plan, search.judged(head, sought))
+            reads, loaded = known.recipe.reads, self.reads.loaded(known.recipe.loaded)
+            recipe = replace(sought, reads=reads, loaded=loaded, result=known.recipe.result)
+            return self._hit(replace(plan, recipe=recipe, key=known.key, operation=known))
+        plan = self._with_changed_reads(plan, found) if found else plan
         if volatile:
             why = f"It is {'plain' if self.definition.plain else 'volatile'}, so every step runs its body."
-            due = not (head and self._settled(state, head, recipe))
-            return self._unless_refused(
-                replace(plan, action=Action.ALWAYS, reasons=(*plan.reasons, why), due=due)
+            plan = replace(
+                plan, action=Action.ALWAYS, reasons=(*plan.reasons, why), due=self._is_due(plan, key)
             )
-        known = head if head and not differs else self.reader.operation(key) or self._held(state, key)
-        if known is None:
-            return self._unless_refused(plan)
-        plan = replace(plan, operation=known)
+        elif found and not plan.seen:
+            plan = self._in_doubt(plan, found, key)
+        return plan if plan.blocked_by else self._unless_refused(plan)
+
+    def _hit(self, plan: Plan) -> Plan:
+        state, known, recipe = plan.state, plan.operation, plan.recipe
+        assert known
+        assert recipe
         if self.rolled_back(state, known):
             return self._staying(replace(plan, action=Action.REUSE), known)
-        if not self.stored(known.artifact):
-            return replace(plan, reasons=(*plan.reasons, "Its stored result is missing or damaged."))
-        return self._from_store(plan, self._recall(state, known, Origin.of(recipe)))
+        if self.stored(known.artifact):
+            return self._from_store(plan, self._recall(state, known, Origin.of(recipe)))
+        if state.waiting and known is state.waiting.operation:
+            return replace(plan, operation=None)
+        return replace(plan, reasons=(*plan.reasons, "Its stored result is missing or damaged."))
+
+    def _with_changed_reads(self, plan: Plan, found: Found) -> Plan:
+        if not (changed := found.comparison.changed):
+            return plan
+        causes = self.reads.in_words(found.operation, changed)
+        causes[_MOST_READS:] = (
+            [f"{len(causes) - _MOST_READS} more reads changed"] if causes[_MOST_READS:] else []
+        )
+        return replace(
+            plan,
+            reasons=(*plan.reasons, *map(sentence, causes)),
+            changes=(*plan.changes, *causes),
+            seen=digest_of(changed),
+        )
+
+    def _in_doubt(self, plan: Plan, found: Found, key: str) -> Plan:
+        """Nothing is known to have changed since a result of this recipe, and yet it is no hit."""
+        slot, doubts = plan.slot, found.comparison.doubts
+        if found.overwritten:
+            cause = "its work is elsewhere, and another body has begun there since"
+            return replace(plan, reasons=(*plan.reasons, sentence(cause)), changes=plan.changes or (cause,))
+        if found.comparison.unrecorded:
+            cause = "the published result has no record of what its body read"
+            plan = replace(plan, reasons=(*plan.reasons, sentence(cause)), changes=plan.changes or (cause,))
+            choices = f"If it is as today's code would leave it: {slot.command('accept')} --reason REASON."
+        else:
+            reasons, choices = (*plan.reasons, f"{unwatched(doubts)}."), ways_to_settle(doubts)
+            plan = replace(
+                plan, action=Action.ALWAYS, reasons=reasons, doubts=doubts, due=self._is_due(plan, key)
+            )
+        if not self.reads.is_effect(found.operation):
+            return replace(plan, reasons=(*plan.reasons, choices)) if doubts else plan
+        return plan.blocked(
+            Block.DOUBT,
+            f"It may write elsewhere, so it is not repeated on a doubt. {choices} If it only reads, add "
+            f"read_only=True. To run it once more: {slot.command('materialize')} --force",
+        )
 
     def rolled_back(self, state: SlotState, operation: Operation) -> bool:
         """Whether a rollback has answered this result. Barred bytes that come from new inputs are held."""
@@ -166,16 +248,16 @@ class Decider:
         kept = [state.head.protection] if state.head.outcome is Outcome.ROLLED_BACK else []
         return origin_today(self.reader, self.definition, head.recipe, at_least=kept, instead_of=instead_of)
 
-    def _settled(self, state: SlotState, head: Operation, recipe: Recipe) -> bool:
-        """Whether a volatile head has this recipe, is in the store, and stands under today's rules."""
-        if keys.recipe_key(head.recipe) != keys.operation_key(recipe) or not self.stored(head.artifact):
-            return False
-        return self._recall(state, head, Origin.of(recipe)).is_on_record(state, self.definition)
-
-    def _held(self, state: SlotState, key: str) -> Operation | None:
-        """A held result counts as known, so that it stays as it was shown."""
-        held = state.waiting.operation if state.waiting and state.waiting.outcome is Outcome.HELD else None
-        return held if held and held.key == key and self.stored(held.artifact) else None
+    def _is_due(self, plan: Plan, key: str) -> bool:
+        """A body that always runs is due only if something that can be seen has changed since its head."""
+        state, head, recipe = plan.state, plan.head, plan.recipe
+        if not (head and recipe) or plan.seen or state.unfinished or keys.recipe_key_of(head) != key:
+            return True
+        origin = Origin.of(replace(recipe, loaded=self.reads.loaded(head.recipe.loaded)))
+        return not (
+            self.stored(head.artifact)
+            and self._recall(state, head, origin).is_on_record(state, self.definition)
+        )
 
     def _recall(self, state: SlotState, operation: Operation, origin: Origin) -> Evaluation:
         return evaluate(self.engine, self.definition, state, operation, origin, run_gates=False)
@@ -183,8 +265,13 @@ class Decider:
     def _unless_refused(self, plan: Plan) -> Plan:
         """The body runs. If today's rules refuse this recipe's last result, they will refuse the next."""
         waiting = plan.state.waiting
-        if plan.recipe and waiting and keys.recipe_key(waiting.operation.recipe) == plan.key:
-            evaluation = self._recall(plan.state, waiting.operation, Origin.of(plan.recipe))
+        if plan.recipe and waiting and keys.recipe_key_of(waiting.operation) == plan.key:
+            comparison = self.reads.compare(waiting.operation, plan.recipe)
+            if comparison.changed:
+                found = Found(waiting.operation, comparison)
+                return replace(plan if plan.seen else self._with_changed_reads(plan, found), due=True)
+            recipe = replace(plan.recipe, loaded=self.reads.loaded(waiting.operation.recipe.loaded))
+            evaluation = self._recall(plan.state, waiting.operation, Origin.of(recipe))
             if evaluation.refusal and not evaluation.unknown and self.stored(waiting.operation.artifact):
                 return self._refused(plan, evaluation)
         return plan
@@ -204,6 +291,11 @@ class Decider:
             )
         elif not evaluation.is_on_record(state, self.definition):
             reason = "What the ledger says of its checks or its description is out of date."
+        elif evaluation.doubtful and not evaluation.refusal:
+            reason = (
+                f"What {', '.join(evaluation.doubtful)} reads cannot be checked, so every step asks it again."
+            )
+            return replace(plan, reasons=(reason,), due=False)
         elif not evaluation.refusal:
             return replace(plan, action=Action.CURRENT, reasons=(f"{NOTHING_CHANGED}.",), due=False)
         else:

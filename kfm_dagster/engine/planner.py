@@ -5,6 +5,7 @@ It writes nothing and takes no lock, and it sees the orchestrator only through `
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from typing import Any, Protocol
@@ -15,7 +16,6 @@ from kfm_dagster.engine.plan import Action, Plan
 from kfm_dagster.engine.source_check import SourceCheck, check_source
 from kfm_dagster.engine.work import Definition
 from kfm_dagster.ledger import slots
-from kfm_dagster.model import keys
 from kfm_dagster.model.errors import NoSource, SourceError, describe
 from kfm_dagster.model.records import Artifact, Slot
 from kfm_dagster.model.state import SlotState
@@ -52,8 +52,8 @@ class Graph(Protocol):
 class Planner:
     """Make one for each question, since it remembers its answers.
 
-    A `quick` planner downloads nothing, limits its time on sources, and takes each slot's config to be the
-    one that it last ran with. Readers are planned as if each slot that the caller `expects` had been run.
+    A `quick` planner downloads nothing, limits its time on sources, and lets a slot keep the config that its
+    last run gave it. Readers are planned as if each slot that the caller `expects` had been run.
     """
 
     engine: Engine
@@ -106,14 +106,16 @@ class Planner:
             self.sources[dataset] = check()
         asked = self.graph.partitions(dataset) if partitions is None else partitions
         dependencies, plans = self.graph.dependencies(dataset, asked), []
-        with self.engine.session() as session:
+        with self.engine.session() as session, ExitStack() as resources:
             known = DatasetPlan(
                 self.engine,
                 session,
                 self.graph.definition(dataset),
                 dependencies=dependencies,
                 source=self.sources.get(dataset, SourceCheck()),
-                config=None if self.quick else cache(lambda: keys.config_digests(self.graph.config(dataset))),
+                config=cache(partial(self.graph.config, dataset)),
+                keep_config=self.quick,
+                resources=resources,
                 stored=self.stored or self._has_size,
             )
             for partition in asked:

@@ -10,13 +10,14 @@ from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.evaluate import evaluate, explain
 from kfm_dagster.engine.execute import Computed, only_tools_differ, run_body
 from kfm_dagster.engine.inputs import origin_today
-from kfm_dagster.engine.plan import Action, Plan
+from kfm_dagster.engine.plan import Action, Decider, Plan
+from kfm_dagster.engine.reads import Reads
 from kfm_dagster.engine.work import Result, Work
 from kfm_dagster.engine.writer import Writer, head_operation
-from kfm_dagster.ledger.reader import Reader
-from kfm_dagster.model.changes import code_change
+from kfm_dagster.model.changes import code_change, listed
 from kfm_dagster.model.errors import ArtifactDamaged, NotPublished
 from kfm_dagster.model.journal import Replay
+from kfm_dagster.model.reads import FOUND, UNWATCHED
 from kfm_dagster.model.records import Check, Operation, Outcome, Verdict
 from kfm_dagster.model.state import SlotState
 
@@ -31,7 +32,7 @@ def plan_replay(writer: Writer, state: SlotState, *, tightens: bool) -> Plan:
         raise NotPublished(f"{writer.slot} has no published version to replay. Materialize it first.")
     return Plan(
         slot=writer.slot,
-        action=Action.RUN,
+        action=Action.CURRENT if head.artifact.is_effect and not writer.definition.plain else Action.RUN,
         tightens=tightens,
         state=state,
         head=head,
@@ -40,12 +41,15 @@ def plan_replay(writer: Writer, state: SlotState, *, tightens: bool) -> Plan:
     )
 
 
-def replay(writer: Writer, work: Work, plan: Plan) -> Result:
+def replay(writer: Writer, decider: Decider, work: Work, plan: Plan) -> Result:
     engine, head, original = writer.engine, plan.state.head, plan.head
     assert head
     assert original
-    computed = run_body(writer, work, plan, original.config)
-    origin = origin_today(Reader(writer.session, [plan.slot]), work.definition, original.recipe)
+    if not plan.runs_body:
+        reason = "It returns nothing, so there is nothing to compare. A replay would repeat its effect."
+        return writer.end(plan, Outcome.DUPLICATE, reason)
+    computed = run_body(writer, decider.reads, work, plan, original.config)
+    origin = origin_today(decider.reader, work.definition, original.recipe)
     evaluation = evaluate(engine, work.definition, plan.state, original, origin)
     divergences, notes = _compare(engine, computed, original)
     record = Replay(
@@ -54,13 +58,14 @@ def replay(writer: Writer, work: Work, plan: Plan) -> Result:
         reason="The run is tagged kfm/replay.",
         divergences=divergences,
         notes=notes,
+        reads=computed.operation.recipe.reads or (),
         care_label_changed=plan.tightens or evaluation.ruling.protection != head.protection,
     )
     if divergences:
         outcome = Outcome.DIVERGED
         reason = (
             f"The replay of {plan.slot} diverged: {'; '.join(divergences)}. Likely cause: "
-            f"{_cause(work, computed.operation, original)}. The published version is untouched."
+            f"{_cause(decider.reads, work, computed.operation, original)}. The published version is untouched."
         )
     else:
         outcome = Outcome.REPLAYED
@@ -110,13 +115,23 @@ def _names_a_time(name: str) -> bool:
     return name.lower().endswith(("timestamp", "_at"))
 
 
-def _cause(work: Work, new: Operation, original: Operation) -> str:
+def _cause(reads: Reads, work: Work, new: Operation, original: Operation) -> str:
     if not original.replayable:
         return "a plain asset runs on today's inputs and code, which may have changed"
     if work.definition.code_version != original.recipe.code_version:
         return code_change(original.code, new.code)
     if work.definition.mask_settings != original.recipe.mask:
         return "the mask changed"
+    now = {each.place: each for each in new.recipe.reads or ()}
+    changed = [
+        (each, now[each.place]) for each in original.recipe.reads or () if now.get(each.place, each) != each
+    ]
+    if changed:
+        return listed(reads.in_words(original, changed))
+    if doubts := [each for each in now.values() if each.kind in UNWATCHED]:
+        return f"it reads {listed(doubts)}, which may have changed"
+    if original.recipe.reads is None and (found := [each for each in now.values() if each.kind in FOUND]):
+        return f"it reads {listed(found)}, of which the published result has no record"
     tools = [
         f"{name} {release} is now {new.tools[name]}"
         for name, release in original.tools.items()

@@ -1,13 +1,15 @@
 """What a body is told about the slot that it works on."""
 
+import copy
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from kfm_dagster.model import keys
 from kfm_dagster.model.errors import UsageError
-from kfm_dagster.model.records import Emitted
+from kfm_dagster.model.records import Emitted, Recipe
 from kfm_dagster.outbox.announcements import OUR_EVENTS
 
 # With our own fields around it, an event still fits in a message of SNS.
@@ -25,6 +27,16 @@ class Step:
     parameters: Mapping[str, Any] = field(default_factory=dict)
     seed: int = 0
     emitted: list[Emitted] = field(default_factory=list, init=False)
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "Step":
+        """Without the source's snapshot."""
+        return cls(
+            source_uri=recipe.source_uri,
+            partition=recipe.slot.partition or None,
+            parameters=copy.deepcopy(recipe.parameters),
+            seed=keys.seed(recipe.slot),
+        )
 
     def emit(self, name: str, payload: Mapping[str, Any]) -> None:
         """Send an event of your own if, and only if, this result changes the head's bytes."""

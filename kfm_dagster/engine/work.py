@@ -1,11 +1,13 @@
 """What an orchestrator hands the engine, and what it gets back."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from kfm_dagster.engine.step import Step
+from kfm_dagster.gates.function import function_behind
 from kfm_dagster.governance.mask import H3Mask
 from kfm_dagster.governance.policy import Governance
 from kfm_dagster.governance.verifier import areas_digest
@@ -29,9 +31,31 @@ from kfm_dagster.model.records import (
 from kfm_dagster.model.retries import Retry
 from kfm_dagster.model.state import SlotState
 from kfm_dagster.sources.base import SourceKind
+from kfm_dagster.versioning import code_parts, home_of
+from kfm_dagster.versioning.project import OwnCode
+from kfm_dagster.versioning.reads.reach import Reach, Unwrap, reach
 
 DEFAULT_VERSION = "v1.0.0"
 _SETTINGS = TIME_WINDOWS, CHECK_SPECS = ("kfm/time_windows", "kfm/check_specs")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Probe:
+    """A function whose answer counts as a read. `step` and `resources` name the arguments that it takes."""
+
+    function: Callable[..., Any]
+    step: str | None = None
+    resources: Sequence[str] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Resource:
+    """Something that the orchestrator hands a body. `open` gives it, for a probe."""
+
+    code: Any
+    reach: Reach
+    settings: Mapping[str, Any]
+    open: Callable[[], AbstractContextManager[Any]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +71,19 @@ class Definition:
     dataset_version: str = DEFAULT_VERSION
     description: str = ""
     find_code_version: Callable[[], str] = str
-    find_code_parts: Callable[[], Mapping[str, str]] = dict
+    states_version: bool = False
+    function: Callable[..., Any] | None = None
+    unwrap: Unwrap = lambda _: None
+    find_resources: Callable[[], Mapping[str, Resource]] = dict
+    takes_resource: bool = False
+    # What `depends_on` lists.
+    paths: Sequence[str] = ()
+    probes: Mapping[str, Probe] = field(default_factory=dict)
+    ignore_reads: Sequence[str] = ()
+    read_only: bool = False
+    returns_nothing: bool = False
+    # The parts of the declaration that the body can look at.
+    shown: Mapping[str, Any] = field(default_factory=dict)
     find_declared_upstream: Callable[[], Protection] = Protection
     # What else in the declaration changes the body's work, under the names in `_SETTINGS`.
     settings: Mapping[str, Any] = field(default_factory=dict)
@@ -66,7 +102,36 @@ class Definition:
 
     @cached_property
     def code_parts(self) -> Mapping[str, str]:
-        return self.find_code_parts()
+        if self.function is None or not self.reaches[0].digest:
+            return {}
+        home, hidden = (
+            home_of(self.function),
+            [*self.reaches[0].hidden, *(each.code for each in self.resources.values())],
+        )
+        parts = code_parts(self.function)
+        for name, digest in (part for each in hidden for part in code_parts([each], home).items()):
+            parts[name] = parts.get(name, "") + digest
+        parts.pop("the function", None)
+        return parts
+
+    @cached_property
+    def resources(self) -> Mapping[str, Resource]:
+        return self.find_resources()
+
+    @cached_property
+    def reaches(self) -> Sequence[Reach]:
+        """The body's, and then its resources'."""
+        own = reach(self.function, self.unwrap) if self.function else Reach(OwnCode({}))
+        return [own, *(each.reach for each in self.resources.values())]
+
+    @property
+    def stable_code(self) -> str:
+        return "" if self.states_version else self.reaches[0].digest
+
+    @cached_property
+    def gate_reaches(self) -> Mapping[str, Reach]:
+        functions = {gate.name: function_behind(gate) for gate in self.gates}
+        return {name: reach(each, self.unwrap) for name, each in functions.items() if each}
 
     @cached_property
     def declared_upstream(self) -> Protection:
@@ -95,7 +160,7 @@ class Definition:
         if self.plain or self.volatile is not None:
             return self.plain or bool(self.volatile)
         unversioned = any(not each.in_ledger and each.version is None for each in upstreams)
-        return unversioned or (self.source is None and not upstreams)
+        return not self.probes and (unversioned or not (self.source or upstreams or self.paths))
 
     def recipe(
         self,
@@ -165,6 +230,9 @@ class Produced:
     log_digest: str = ""
     # The local copy of a file lasts while its Path does, and the value may lie inside one of these.
     borrowed: object = None
+    # What readers count, if the value is None.
+    data_version: str | None = None
+    named_by_chance: bool = False
 
 
 # A body gets the inputs to load and, in a replay, the recorded config.
@@ -175,7 +243,8 @@ Body = Callable[[Step, Sequence[Input], Mapping[str, Any] | None], Produced]
 class Work:
     """One slot to bring up to date.
 
-    `config` enters the key, and `recorded_config` is what may be stored of it. `force` names the run that
+    `config` enters the key, and `recorded_config` is what may be stored of it. `default_config` is true
+    if the run changed none of it. `force` names the run that
     asks for an invalidation. `retried_outside` is true if the orchestrator retries the step by itself.
     """
 
@@ -184,8 +253,10 @@ class Work:
     body: Body
     upstreams: Callable[[], Sequence[Upstream]] = tuple
     config: Mapping[str, Any] = field(default_factory=dict)
+    default_config: bool = False
     recorded_config: Mapping[str, Any] = field(default_factory=dict)
     run: Run = field(default_factory=Run)
+    tags: Mapping[str, str] = field(default_factory=dict)
     force: str | None = None
     replay: bool = False
     retried_outside: bool = False

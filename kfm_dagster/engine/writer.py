@@ -2,20 +2,23 @@
 
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.evaluate import Evaluation
-from kfm_dagster.engine.plan import Action, Plan
+from kfm_dagster.engine.plan import Action, Decider, Plan
+from kfm_dagster.engine.reads import Reads
 from kfm_dagster.engine.work import Definition, Result
 from kfm_dagster.ledger import attempts, history, slots
+from kfm_dagster.ledger.reader import Reader
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import clock, failpoints, keys
-from kfm_dagster.model.errors import Diverged, Frozen, NoResult, describe, is_quotable
+from kfm_dagster.model.errors import Blocked, Diverged, Frozen, NoResult, describe, is_quotable
 from kfm_dagster.model.journal import Event, Run, Settled
+from kfm_dagster.model.reads import Read
 from kfm_dagster.model.records import Attempt, Operation, Outcome, Slot
 from kfm_dagster.model.retries import Retry
 from kfm_dagster.model.state import SlotState
@@ -25,6 +28,7 @@ T = TypeVar("T")
 
 _OUTCOMES: dict[type, Outcome] = {
     Frozen: Outcome.FROZEN,
+    Blocked: Outcome.BLOCKED,
     Diverged: Outcome.DIVERGED,
     NoResult: Outcome.UNCHANGED,
 }
@@ -41,8 +45,11 @@ class Writer:
     run: Run
     cleanup: ExitStack
     replay: bool = False
+    default_config: bool = False
     fence: int | None = None
     id: str = field(default_factory=lambda: str(uuid.uuid4()))
+    # What the body read, if it gave no result.
+    read: list[Read] = field(default_factory=list)
     _started: tuple[float, float] = field(default_factory=lambda: (time.perf_counter(), time.process_time()))
     _retried: list[BaseException] = field(default_factory=list)
 
@@ -63,6 +70,21 @@ class Writer:
         """Always the last lock taken, so that it cannot deadlock with the others."""
         name = f"all of {self.slot.dataset}"
         self.cleanup.enter_context(self.session.locked([name], self.engine.lock_timeout))
+
+    def decider(
+        self, config: Callable[[], Mapping[str, Any]] | None, tags: Mapping[str, str] | None = None
+    ) -> Decider:
+        engine, definition, reader = self.engine, self.definition, Reader(self.session, [self.slot])
+        reads = Reads(
+            engine=engine,
+            definition=definition,
+            latest=reader.latest,
+            resources=self.cleanup,
+            config=config,
+            tags=tags,
+            writes=True,
+        )
+        return Decider(engine, definition, reader, reads, engine.store.intact)
 
     def retrying(self, policy: Retry, function: Callable[[], T]) -> T:
         return policy.call(function, self._retried.append)
@@ -112,8 +134,9 @@ class Writer:
             run_id=self.run.id,
             backfill=self.run.backfill,
             key=plan.key,
-            recipe_key=keys.recipe_key(recipe) if recipe and recipe.result else plan.key,
+            recipe_key=plan.recipe_key,
             config=recipe.config if recipe else None,
+            default_config=self.default_config,
             event_key=keys.recipe_event_key(recipe) if recipe else None,
             event_id=recipe.envelope.event_id if recipe and recipe.envelope else None,
             checksum=served.artifact.checksum if served else None,
@@ -149,6 +172,7 @@ class Writer:
         plan = plan or Plan(slot=self.slot, action=Action.CHECK)
         attempt = replace(
             self.attempt(plan, outcome, reason),
+            reads=tuple(self.read),
             no_result=isinstance(error, NoResult),
             error_withheld=not is_quotable(error),
         )

@@ -76,3 +76,9 @@ def named_apart(gates: Iterable[Gate]) -> tuple[Gate, ...]:
         seen[gate.name] += 1
         found.append(gate if seen[gate.name] == 1 else _Numbered(f"{gate.name}_{seen[gate.name]}", gate))
     return tuple(found)
+
+
+def function_behind(gate: Gate) -> Callable[[Any], Any] | None:
+    """The user's function, whose reads are watched. Any other gate answers for itself, by its fingerprint."""
+    gate = gate.gate if isinstance(gate, _Numbered) else gate
+    return gate.function if isinstance(gate, FunctionGate) else None

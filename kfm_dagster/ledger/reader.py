@@ -1,20 +1,35 @@
 """Reading the past of some slots of one dataset, in a number of queries that does not grow with them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache, cached_property, partial
 
 import sqlalchemy as sa
 
 from kfm_dagster.ledger import history
-from kfm_dagster.ledger.schema import operations, publications, revisions
+from kfm_dagster.ledger.schema import at_slot, journal, operations, publications, revisions
 from kfm_dagster.ledger.session import Session
-from kfm_dagster.ledger.slots import rows_of
+from kfm_dagster.ledger.slots import named, rows_of
+from kfm_dagster.model.journal import Began, Entry, Settled
 from kfm_dagster.model.records import Operation, Publication, Revision, Slot
+from kfm_dagster.model.state import result_of
 from kfm_dagster.model.text import from_text
 
 _KEYS = sa.select(operations.c.key)
-_RECORDS = {table: sa.select(table.c.record) for table in (operations, publications, revisions)}
+_RECORDS = {table: sa.select(table.c.record) for table in (journal, operations, publications, revisions)}
+_LATEST = (
+    sa.select(publications.c.key, publications.c.sequence)
+    .where(at_slot(publications))
+    .order_by(publications.c.sequence.desc())
+    .limit(256)
+    .subquery()
+)
+_RECENT = (
+    _RECORDS[operations]
+    .join(_LATEST, _LATEST.c.key == operations.c.key)
+    .where(operations.c.record.like(sa.bindparam("mark")))
+    .order_by(_LATEST.c.sequence.desc())
+)
 
 
 class Reader:
@@ -32,6 +47,26 @@ class Reader:
 
     def operations(self, slot: Slot) -> list[Operation]:
         return [from_text(Operation, text) for text in self._texts(operations, slot)]
+
+    def results_of(self, slot: Slot, recipe_key: str) -> Iterator[Operation]:
+        """The operations of a recipe. For one slot, only its own key and the latest versions are searched."""
+        if self._one:
+            yield from filter(None, [self.operation(recipe_key)])
+            found = self._session.execute(_RECENT, {**named(slot), "mark": f"%{recipe_key}%"}).scalars().all()
+        else:
+            found = [text for text in self._texts(operations, slot) if recipe_key in text]
+        parsed = (from_text(Operation, text) for text in dict.fromkeys(found))
+        yield from (each for each in parsed if recipe_key in (each.key, each.recipe_key))
+
+    def last_result(self, slot: Slot) -> str:
+        """What `SlotState.ran` would say, for a journal in format 1."""
+        entries = sorted(
+            (from_text(Entry, each) for each in self._texts(journal, slot)), key=lambda each: each.position
+        )
+        for event in (each.event for each in reversed(entries)):
+            if isinstance(event, Began) or (isinstance(event, Settled) and event.began):
+                return result_of(event) if isinstance(event, Settled) else ""
+        return ""
 
     def publications(self, slot: Slot) -> list[Publication]:
         """Oldest first."""

@@ -84,7 +84,7 @@ def failures(session: Session, window: Window) -> list[Failure]:
 
     # A duplicate or a hold shows that a failure is over. It says nothing about a rejection or a divergence.
     following = sa.case(
-        (_among([Outcome.FAILED]), next_among(sorted({*Outcome} - {*BAD, Outcome.FROZEN}))),
+        (_among([Outcome.FAILED]), next_among(sorted({*Outcome} - {*BAD, Outcome.FROZEN, Outcome.BLOCKED}))),
         else_=next_among((*GOOD, Outcome.REPLAYED)),
     )
     failing_slots = sa.select(*slot).where(window.where, _among(BAD)).correlate(None)

@@ -1,9 +1,10 @@
 """How two recipes differ, in words. Config, parameters and constants are named, never quoted."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kfm_dagster.model.keys import digest, input_content, input_place
+from kfm_dagster.model.reads import ABSENT, FOUND, UNKNOWN, Kind, Read
 from kfm_dagster.model.records import Operation, Recipe, Slot
 
 _MOST_NAMED = 8
@@ -52,3 +53,18 @@ def _differing(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
         for name in sorted({*old, *new})
         if name not in old or name not in new or digest(old[name]) != digest(new[name])
     ]
+
+
+def read_change(then: Read | None, now: Read) -> str:
+    if now.kind is Kind.LIBRARY and then:
+        return f"{now} went from {then.digest} to {now.digest}"
+    if then is None or then.digest == UNKNOWN:
+        return f"there is no record of {str(now).rstrip(',')}"
+    if ABSENT in (then.digest, now.digest) and now.kind in FOUND:
+        return f"{now} {'has gone' if now.digest == ABSENT else 'is there now'}"
+    return f"{now} changed"
+
+
+def listed(things: Sequence[object]) -> str:
+    more = [f"{len(things) - _MOST_NAMED} more"] if len(things) > _MOST_NAMED else []
+    return " and ".join([*map(str, things[:_MOST_NAMED]), *more])

@@ -73,6 +73,14 @@ class Frozen(KfmError):
     """A freeze or a spent error budget forbids new publications."""
 
 
+class Blocked(KfmError):
+    """A body may not run, because of a doubt about an effect."""
+
+
+class ReadsMoved(KfmError):
+    """Something that the body reads kept changing while it ran."""
+
+
 class Diverged(KfmError):
     """A result that had to match the recorded one does not."""
 

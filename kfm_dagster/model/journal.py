@@ -8,6 +8,7 @@ from pydantic import Discriminator
 
 from kfm_dagster.model.keys import sha256
 from kfm_dagster.model.labels import Label, Protection
+from kfm_dagster.model.reads import Read
 from kfm_dagster.model.records import About, Check, Envelope, Operation, Outcome, Publication, Recipe, Slot
 from kfm_dagster.model.text import from_text, to_text
 
@@ -48,11 +49,15 @@ class Replay:
     divergences: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     care_label_changed: bool = False
+    reads: tuple[Read, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Began:
-    """A body is about to run. Exactly one `Settled` with the same `attempt` follows."""
+    """A body is about to run. Exactly one `Settled` with the same `attempt` follows.
+
+    `effect` tells whether it is expected to give None. Format 1 does not say.
+    """
 
     kind: Literal["began"] = "began"
     attempt: str
@@ -61,6 +66,7 @@ class Began:
     recipe: Recipe
     protection: Protection
     replay: bool = False
+    effect: bool | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -94,6 +100,7 @@ class Settled:
 
 Decision = Literal[
     "invalidate",
+    "accept",
     "approve",
     "reject",
     "rollback",
@@ -111,9 +118,9 @@ class Decided:
     """A governance event: who decided what, and why.
 
     `subject` is what it applies to, beyond the entry's slot: a checksum (approve, reject, rollback, purge),
-    a dataset (freeze; None for all), a pipeline (override), a revision's id (withdraw) or the run that
-    forced an invalidation. `grounds` are the codes of the holds that an approval lifts. `target` is the
-    slot that a decision was asked for, where that is not the entry's own.
+    a dataset (freeze; None for all), a pipeline (override), a revision's id (withdraw), a key (accept) or
+    the run that forced an invalidation. `grounds` are the codes of the holds that an approval lifts.
+    `target` is the slot that a decision was asked for, where that is not the entry's own.
     """
 
     kind: Literal["decided"] = "decided"

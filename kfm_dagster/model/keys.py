@@ -1,6 +1,7 @@
 """Keys, and the digests of masks and revisions. They are stored data: their bytes may never change."""
 
 import hashlib
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,7 +16,7 @@ from uuid import UUID
 import rfc8785
 
 from kfm_dagster.model.errors import NotCanonical, UsageError
-from kfm_dagster.model.records import Envelope, Input, MaskSettings, Recipe, Revision, Slot
+from kfm_dagster.model.records import Envelope, Input, MaskSettings, Operation, Recipe, Revision, Slot
 
 MAX_DEPTH = 64
 
@@ -126,12 +127,18 @@ def operation_key(recipe: Recipe) -> str:
         "inputs": sorted([*input_place(each), *input_content(each)] for each in recipe.inputs),
         "result": recipe.result,
     }
-    return "sha256:" + hashlib.sha256(rfc8785.dumps(parts)).hexdigest()
+    key = "sha256:" + hashlib.sha256(rfc8785.dumps(parts)).hexdigest()
+    reads = [[each.kind, each.name, each.digest] for each in recipe.reads or ()]
+    return sha256(json.dumps([key, sorted(reads)])) if reads else key
 
 
 def recipe_key(recipe: Recipe) -> str:
-    """The operation key before a volatile result enters it."""
-    return operation_key(replace(recipe, result=None))
+    """The operation key before the body's reads and its result enter it."""
+    return operation_key(replace(recipe, reads=None, result=None))
+
+
+def recipe_key_of(operation: Operation) -> str:
+    return operation.recipe_key or recipe_key(operation.recipe)
 
 
 def config_digests(config: Mapping[str, Any]) -> dict[str, str]:

@@ -7,7 +7,12 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any, Literal
 
+from blake3 import blake3
+
 from kfm_dagster.model.labels import Label, Protection
+from kfm_dagster.model.reads import Read
+
+_NULL = f"blake3:{blake3(b'null').hexdigest()}"
 
 
 @dataclass(frozen=True, slots=True, order=True)
@@ -42,12 +47,13 @@ class Outcome(StrEnum):
     REJECTED = "rejected"
     HELD = "held"
     FROZEN = "frozen"
+    BLOCKED = "blocked"
     DIVERGED = "diverged"
     FAILED = "failed"
 
     @property
     def ok(self) -> bool:
-        return self not in (Outcome.REJECTED, Outcome.HELD, Outcome.FROZEN, Outcome.DIVERGED, Outcome.FAILED)
+        return self not in ("rejected", "held", "frozen", "blocked", "diverged", "failed")
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +67,11 @@ class Artifact:
 
     def same_content(self, other: "Artifact | None") -> bool:
         return other is not None and (self.checksum, self.codec) == (other.checksum, other.codec)
+
+    @property
+    def is_effect(self) -> bool:
+        """A result of None: the work is somewhere else, and only the last run's is there."""
+        return self.codec == "json" and self.checksum == _NULL
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,8 +126,9 @@ class Input:
     """One slot that an operation reads. `argument` is empty for a dependency that the body reads by itself.
 
     In this ledger, `version` is the checksum of `artifact`, which publication `sequence` took from operation
-    `key`. Elsewhere it is the orchestrator's version. It is None if the slot has none. Where the value
-    is None, the upstream's work is a side effect, and `effect` tells one doing of it from another.
+    `key`. Elsewhere it is the orchestrator's version. It is None if the slot has none. Where the
+    upstream's work is somewhere else, `effect` tells one doing of it from another, and `unfinished` that
+    the last one has not ended well.
     """
 
     argument: str
@@ -126,7 +138,13 @@ class Input:
     sequence: int = 0
     key: str | None = None
     effect: str | None = None
+    unfinished: bool = False
     protection: Protection = field(default_factory=Protection)
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether the body is handed exactly this version, whatever happens upstream meanwhile."""
+        return bool(self.argument) and not self.effect
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -163,8 +181,16 @@ class Recipe:
     mask: MaskSettings | None = None
     invalidations: int = 0
     inputs: tuple[Input, ...] = ()
-    # A volatile asset's own result.
+    # What the body read besides. None until it has run, and for a result whose reads nobody watched.
+    reads: tuple[Read, ...] | None = None
+    # The heads that it got with `load`.
+    loaded: tuple[Input, ...] = ()
+    # The result itself, where all the rest does not decide it.
     result: str | None = None
+
+    @property
+    def all_inputs(self) -> tuple[Input, ...]:
+        return self.inputs + self.loaded
 
     @property
     def envelope(self) -> Envelope | None:
@@ -204,7 +230,8 @@ class Verdict:
 class Check:
     """A verdict, with the gate that gave it and the bytes that it judged.
 
-    `error` marks a gate that broke, which says nothing about the data but still blocks.
+    `error` marks a gate that broke, which says nothing about the data but still blocks. `reads` are a
+    function gate's.
     """
 
     gate: str
@@ -212,6 +239,7 @@ class Check:
     verdict: Verdict
     fingerprint: str = ""
     error: bool = False
+    reads: tuple[Read, ...] | None = None
 
     def fails(self, action: Action) -> bool:
         return not self.verdict.passed and self.verdict.action == action
@@ -230,7 +258,9 @@ class Operation:
     """A key, and the artifact that it gave.
 
     `config` is what a replay needs, with no secret in it. `code` has a short digest for each function and
-    constant behind the code version, so that a change can be named.
+    constant behind the code version, so that a change can be named. `stable_code` is the code version
+    without unstable globals and libraries' module paths. `effect` is what readers count, where the work is
+    somewhere else. `recipe_key` is the key before reads and result entered it.
     """
 
     key: str
@@ -250,6 +280,15 @@ class Operation:
     code: Mapping[str, str] = field(default_factory=dict)
     # False for a body that the orchestrator ran by itself, which we cannot run again.
     replayable: bool = True
+    stable_code: str = ""
+    effect: str | None = None
+    recipe_key: str = ""
+    # False where the result is not expected to come again from the same recipe and reads.
+    repeatable: bool | None = None
+
+    @property
+    def is_repeatable(self) -> bool:
+        return self.replayable and self.recipe.result is None if self.repeatable is None else self.repeatable
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -293,7 +332,7 @@ class Publication:
 class Attempt:
     """One try at a slot, whatever came of it. Telemetry, objectives and the planner read these.
 
-    `recipe_key` is the key before a volatile result entered it, and `config` is as in a recipe. `validated`
+    `recipe_key` is the key before reads and result entered it, and `config` is as in a recipe. `validated`
     is None unless a gate really ran.
     `saved_seconds` is how long the body took that did not have to run.
     """
@@ -311,6 +350,7 @@ class Attempt:
     event_id: str | None = None
     recipe_key: str | None = None
     config: Mapping[str, str] | None = None
+    default_config: bool = False
     checksum: str | None = None
     protection: Protection = field(default_factory=Protection)
     changes: tuple[str, ...] = ()
@@ -326,3 +366,5 @@ class Attempt:
     # It failed with an error whose text is not on record, since that may quote data.
     error_withheld: bool = False
     replay: bool = False
+    # What a body read that gave no result.
+    reads: tuple[Read, ...] = ()

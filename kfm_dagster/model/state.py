@@ -27,6 +27,10 @@ class SlotState:
     waiting: Waiting | None = None
     # A body that has begun and not ended.
     running: Began | None = None
+    # The key of the last body's result: empty if it gave none, and None if only the journal can tell.
+    ran: str | None = None
+    # An effect's last body has not ended well, or an input has been rolled back since.
+    unfinished: bool = False
     revoked: tuple[str, ...] = ()
     # Those of them that went only because an input did. Good inputs may give the same bytes again.
     revoked_with_input: tuple[str, ...] = ()
@@ -57,7 +61,8 @@ class SlotState:
 
     def bars(self, artifact: Artifact) -> bool:
         """Whether a run may not publish these bytes, since they were rolled back."""
-        return artifact.checksum in self.revoked and artifact.checksum not in self.revoked_with_input
+        revoked = artifact.checksum in self.revoked and artifact.checksum not in self.revoked_with_input
+        return revoked and not artifact.is_effect
 
     def exposes(self, publication: Publication) -> bool:
         """Whether this publication of the slot may have a public copy now."""
@@ -73,6 +78,8 @@ class SlotState:
         entry = sealed.entry
         state = replace(self, position=entry.position, hash=sealed.hash, pipeline=entry.pipeline)
         match entry.event:
+            case Began(effect=bool(effect)):
+                return replace(state, running=entry.event, ran="", unfinished=effect)
             case Began():
                 return replace(state, running=entry.event)
             case Settled():
@@ -87,14 +94,22 @@ def withdraws_past(old: Publication | None, new: Publication) -> bool:
     return not new.public or (old is not None and old.mask != new.mask)
 
 
+def result_of(ending: Settled) -> str:
+    """The key of the result that a body gave, published or not. Empty if it gave none."""
+    return ending.key or "" if ending.outcome.ok or ending.waiting else ""
+
+
 def _settled(state: SlotState, event: Settled) -> SlotState:
     if state.running and state.running.attempt == event.attempt:
+        if state.running.effect is not None:
+            state = replace(state, ran=result_of(event), unfinished=state.unfinished and not event.outcome.ok)
         state = replace(state, running=None)
     if new := event.publication:
         restored = new.artifact.checksum if new.artifact and event.moved else None
         state = replace(
             state,
             latest=new,
+            unfinished=state.unfinished and new.key != state.ran,
             withdrawn_through=new.sequence - 1
             if withdraws_past(state.latest, new)
             else state.withdrawn_through,
@@ -114,6 +129,10 @@ def _decided(state: SlotState, event: Decided) -> SlotState:
     lifted = (_LIFTS.get(event.action), event.subject)
     standing = tuple(each for each in state.standing if (each.action, each.subject) != lifted)
     match event.action:
+        case "accept":
+            return replace(state, ran=event.subject, unfinished=False)
+        case "invalidate" if event.target:
+            return replace(state, ran="", unfinished=True)
         case "invalidate":
             forced = (*state.forced, event.subject)[-_FORCES_REMEMBERED:] if event.subject else state.forced
             return replace(state, invalidations=state.invalidations + 1, forced=forced)

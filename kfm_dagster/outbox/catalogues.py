@@ -131,7 +131,9 @@ def _listing(session: Session, store: Store, slot: Slot, at: float, old: Listing
         about=about,
         sovereignty=head.protection.sovereignty,
         extent=old.extent if old and old.checksum == artifact.checksum else _extent(store, operation),
-        inputs=tuple({each.slot: each.version for each in operation.recipe.inputs if each.version}.items()),
+        inputs=tuple(
+            {each.slot: each.version for each in operation.recipe.all_inputs if each.version}.items()
+        ),
     )
 
 

@@ -1,10 +1,11 @@
 """What `@kfm.asset` leaves on a Dagster asset, and how any asset is read as a dataset."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import dagster as dg
+from pydantic_core import to_jsonable_python
 
 from kfm_dagster.engine.work import CHECK_SPECS, TIME_WINDOWS, Definition
 from kfm_dagster.model.errors import UsageError
@@ -26,7 +27,7 @@ ATTRIBUTE = "kfm_declaration"
 class Declaration:
     """`definition` lacks what only the final asset can say: its key, group and description."""
 
-    # A body that names another asset does not depend on that asset's code.
+    # The code version leaves out another asset's code. If the body calls that asset, its code is a read.
     __kfm_opaque__ = True
 
     function: Callable[..., Any]
@@ -41,10 +42,20 @@ class Declaration:
     output_required: bool
     # The checks that the body makes itself, and whether each blocks.
     own_checks: Mapping[str, bool]
+    resource_keys: Collection[str]
 
 
 def declaration_of(assets: dg.AssetsDefinition) -> Declaration | None:
     return getattr(function_of(assets), ATTRIBUTE, None)
+
+
+def own_function(value: Any) -> Any:
+    """The function that runs when an asset or an op is called directly. None for any other value."""
+    if not issubclass(type(value), dg.AssetsDefinition | dg.OpDefinition):
+        return None
+    function = function_of(value)
+    declared = getattr(function, ATTRIBUTE, None)
+    return declared.function if declared else function
 
 
 def definition_of(assets: dg.AssetsDefinition, spec: dg.AssetSpec) -> Definition:
@@ -56,7 +67,23 @@ def definition_of(assets: dg.AssetsDefinition, spec: dg.AssetSpec) -> Definition
         pipeline=spec.group_name or "default",
         description=spec.description or "",
         settings=_settings(declared, spec) if declared else {},
+        shown=_shown(spec) if declared and declared.context_argument else {},
     )
+
+
+def _shown(spec: dg.AssetSpec) -> dict[str, Any]:
+    """What a body can see of its own asset, through the context."""
+    ours = ("kfm/", "dagster/")
+    given = {name: value for name, value in spec.metadata.items() if not name.startswith(ours)}
+    plain = to_jsonable_python(given, fallback=_as_text)
+    return {
+        "metadata": plain,
+        "tags": {name: each for name, each in spec.tags.items() if not name.startswith(ours)},
+    }
+
+
+def _as_text(value: Any) -> str:
+    return dg.serialize_value(value) if isinstance(value, dg.MetadataValue) else type(value).__name__  # type: ignore[arg-type]
 
 
 def _settings(declared: Declaration, spec: dg.AssetSpec) -> dict[str, Any]:

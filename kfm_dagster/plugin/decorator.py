@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from os import PathLike
 from typing import Any, overload
 
 import dagster as dg
@@ -20,10 +21,11 @@ from kfm_dagster.model.keys import event_key
 from kfm_dagster.model.retries import Retry
 from kfm_dagster.plugin import declaration as marks
 from kfm_dagster.plugin.execution import execute
-from kfm_dagster.plugin.signature import Signature
+from kfm_dagster.plugin.signature import Signature, dependencies
 from kfm_dagster.plugin.steps.loading import lazy_input
 from kfm_dagster.sources.base import SourceKind
-from kfm_dagster.versioning import code_parts, code_version
+from kfm_dagster.versioning import code_version, home_of
+from kfm_dagster.versioning.reads import syntax
 
 # The arguments of `dg.asset` that describe the asset, and those that describe the op behind it.
 _OF_THE_ASSET = {
@@ -59,6 +61,9 @@ def asset(
     gates: Sequence[Gate | Callable[[Any], Any]] = ...,
     governance: Governance | None = ...,
     volatile: bool | None = ...,
+    depends_on: Sequence[str | PathLike[str] | Callable[..., Any]] = ...,
+    ignore_reads: Sequence[str] = ...,
+    read_only: bool = ...,
     locks: Sequence[str] = ...,
     on_publish: Callable[[Any, Any], object] | None = ...,
     retry: Retry | None = ...,
@@ -76,6 +81,9 @@ def asset(
     gates: Sequence[Gate | Callable[[Any], Any]] = (),
     governance: Governance | None = None,
     volatile: bool | None = None,
+    depends_on: Sequence[str | PathLike[str] | Callable[..., Any]] = (),
+    ignore_reads: Sequence[str] = (),
+    read_only: bool = False,
     locks: Sequence[str] = (),
     on_publish: Callable[[Any, Any], object] | None = None,
     retry: Retry | None = None,
@@ -89,7 +97,11 @@ def asset(
         dataset_version: Part of both keys, so raising it runs every partition again.
         gates: Checks that a result must pass before anyone can read it. A function of the value is one.
         governance: The label, licence, steward and mask.
-        volatile: Whether the body must always run. A body that takes a resource has to say.
+        volatile: Whether the body must always run. A body that takes a resource has to say, or have a probe.
+        depends_on: Paths or globs that count as reads, and probes: functions whose answers stand for what
+            cannot be watched. A probe takes `step` and the asset's resources by name.
+        ignore_reads: Reads that do not count, such as "cache/*", "env:RUN_ID", "library:*" or "code".
+        read_only: The body writes nothing elsewhere, so it may be run again on a doubt.
         locks: Names that no two steps may hold at once, such as that of a table which they both write.
         on_publish: Called with a connection and the publication, inside the commit, when the bytes change.
         retry: How transient errors are retried. Sensitive data is retried only if this is given.
@@ -105,8 +117,10 @@ def asset(
             raise UsageError(f"{name}= takes a kfm.{name.title()}(...), not a {type(value).__name__}.")
     if dataset_id is not None and (not dataset_id or dataset_id != dataset_id.strip()):
         raise UsageError(f"dataset_id {dataset_id!r} must not be empty, or begin or end with a space.")
-    if not isinstance(gates, Sequence):
-        raise UsageError("gates= takes a list. Write gates=[...].")
+    for name, listed in (("gates", gates), ("depends_on", depends_on), ("ignore_reads", ignore_reads)):
+        if not isinstance(listed, Sequence) or isinstance(listed, str):
+            raise UsageError(f"{name}= takes a list. Write {name}=[...].")
+    paths, probes = dependencies(depends_on)
     event_key(dataset_id or "", dataset_version, "")
     definition = Definition(
         dataset=dataset_id or "",
@@ -115,6 +129,10 @@ def asset(
         gates=named_apart(map(as_gate, gates)),
         governance=governance,
         volatile=volatile,
+        paths=paths,
+        probes=probes,
+        ignore_reads=tuple(map(str, ignore_reads)),
+        read_only=read_only,
         locks=(locks,) if isinstance(locks, str) else tuple(locks),
         on_publish=on_publish,
         retry=retry,
@@ -129,20 +147,32 @@ def _build(function: Callable[..., Any], definition: Definition, arguments: Mapp
     stock = dg.asset(**arguments)(signature.stand_in())
     op, spec = stock.op, stock.get_asset_spec()
     io_manager_key = stock.get_io_manager_key_for_asset_key(spec.key)
-    if definition.volatile is None and (resources := set(op.required_resource_keys) - {io_manager_key}):
+    resources = set(op.required_resource_keys) - {io_manager_key}
+    for name, probe in definition.probes.items():
+        if unknown := sorted(set(probe.resources) - resources):
+            raise UsageError(
+                f"The probe {name} takes {unknown[0]}, which is neither `step` "
+                f"nor a resource of {function.__name__}."
+            )
+    if definition.volatile is None and resources and not definition.probes:
         raise UsageError(
             f"{function.__name__} takes the resource {', '.join(sorted(resources))}, and we cannot see "
-            "what it reads there. Add volatile=True to run it every time, or volatile=False if its result "
-            "depends only on its source, inputs and config."
+            "what it reads there. Add depends_on=[a probe that changes when that does], volatile=True to "
+            "run it every time, or volatile=False if its result depends on nothing that is there."
         )
     stated = spec.code_version
+    syntax.remember(home_of(function))
     input_types = {each.name: each.dagster_type for each in op.input_defs if not each.dagster_type.is_nothing}
     declared = marks.Declaration(
         function=function,
         definition=replace(
             definition,
             find_code_version=lambda: stated or code_version(function),
-            find_code_parts=lambda: {} if stated else code_parts(function),
+            states_version=bool(stated),
+            function=function,
+            unwrap=marks.own_function,
+            takes_resource=bool(resources),
+            returns_nothing=signature.returns_nothing,
         ),
         io_manager_key=io_manager_key,
         context_argument=signature.context,
@@ -152,6 +182,7 @@ def _build(function: Callable[..., Any], definition: Definition, arguments: Mapp
         input_types=input_types,
         output_type=op.output_def_named("result").dagster_type,
         output_required=arguments.get("output_required", True),
+        resource_keys=resources,
         own_checks={each.name: each.blocking for each in arguments.get("check_specs") or ()},
     )
 

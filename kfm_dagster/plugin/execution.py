@@ -1,7 +1,8 @@
 """The step of a `@kfm.asset`. It yields nothing to Dagster until every lock is released."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -13,7 +14,7 @@ from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.evaluate import explain
 from kfm_dagster.engine.queries import versions
 from kfm_dagster.engine.replay import REPLAY
-from kfm_dagster.engine.work import Definition, Result, Work
+from kfm_dagster.engine.work import Definition, Resource, Result, Work
 from kfm_dagster.model.errors import NoResult, NotPublished, UsageError
 from kfm_dagster.model.records import Check, Outcome, Slot
 from kfm_dagster.plugin import internals, tags
@@ -39,13 +40,23 @@ def execute(
     engine = engine_in(context.resources, declared.io_manager_key, f"The @kfm.asset {key.to_user_string()}")
     graph = Graph.of_job(context.job_def)
     graph.refuse_shared_dataset(key)
-    definition = graph.definition(key)
+    configured: Any = context.run.run_config.get("resources")
+    declared_today = graph.definition(key, configured)
+    definition = replace(declared_today, find_resources=partial(_as_in_step, declared_today, context))
     step = _Step(engine, graph, context, key, definition)
     warn_if_misplaced(step.engine, context.job_def, context.instance, context.log)
     if key in context.selected_asset_keys:
         yield from step.materialize(declared, values)
     else:
         yield from step.check_heads()
+
+
+def _as_in_step(definition: Definition, context: dg.AssetExecutionContext) -> dict[str, Resource]:
+    """A probe gets the resources that the step has opened."""
+    return {
+        name: replace(each, open=partial(nullcontext, getattr(context.resources, name, None)))
+        for name, each in definition.resources.items()
+    }
 
 
 @dataclass(frozen=True)
@@ -92,16 +103,19 @@ class _Step:
             empty=cache(self._empty),
         )
         bodies = [body(partition=key if len(partitions) > 1 else None) for key in partitions]
+        given = config.keyed(context.op_execution_context.op_config, values.get("config"))
         work = partial(
             Work,
             definition=self.definition,
-            config=config.keyed(context.op_execution_context.op_config, values.get("config")),
+            config=given,
+            default_config=bool(given) and config.is_default(context.assets_def, declared.config_type, given),
             recorded_config=config.recorded(context, values.get("config")),
             run=tags.run_of(context.run),
+            tags=context.run.tags,
             force=tags.forced_by(context.run),
             replay=tags.is_set(context.run, tags.REPLAY),
             retried_outside=bool((step := internals.step_of(context)) and step.retried),
-            warn=context.log.warning,
+            warn=cache(context.log.warning),
         )
         works = [
             work(partition=str(key), body=each, upstreams=partial(upstreams.of, str(key)))
@@ -143,7 +157,9 @@ class _Step:
         if len(served) == len(results):
             shown = metadata.of_step(self.engine, results)
             ours = {name: value for name, value in shown.items() if name.startswith("kfm/")}
-            self.context.set_data_version(self.key, dg.DataVersion(shown[CHECKSUM]))
+            self.context.set_data_version(
+                self.key, dg.DataVersion(metadata.data_version(results) or shown[CHECKSUM])
+            )
             yield dg.Output(
                 AlreadyPublished(self.definition.dataset),
                 metadata={**shown, **(only.metadata if only else {}), **ours},

@@ -1,7 +1,8 @@
 """The asset graph, as far as the ledger needs it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import dagster as dg
@@ -10,8 +11,15 @@ from kfm_dagster.engine.work import Definition
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.labels import Protection, combined
 from kfm_dagster.plugin import internals
-from kfm_dagster.plugin.declaration import DATASET_VERSION, dataset_id, definition_of, protection_in
+from kfm_dagster.plugin.declaration import (
+    DATASET_VERSION,
+    dataset_id,
+    declaration_of,
+    definition_of,
+    protection_in,
+)
 from kfm_dagster.plugin.internals import Partitions, partitions_of
+from kfm_dagster.plugin.resources import resources_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,11 +127,24 @@ class Graph:
                 seen |= new
         return combined(protection_in(self.spec(key).metadata) for key in seen)
 
-    def definition(self, key: dg.AssetKey) -> Definition:
-        return replace(
-            definition_of(self.assets(key), self.spec(key)),
+    def definition(
+        self,
+        key: dg.AssetKey,
+        resources: Mapping[str, Any] | None = None,
+        instance: dg.DagsterInstance | None = None,
+    ) -> Definition:
+        """`resources` is the run config's part for them."""
+        assets = self.assets(key)
+        found = replace(
+            definition_of(assets, self.spec(key)),
             find_declared_upstream=lambda: self.declared(self.readable(key) - {key}),
         )
+        if (declared := declaration_of(assets)) is None:
+            return found
+        find = partial(
+            resources_of, assets, declared.resource_keys, declared.function, resources or {}, instance
+        )
+        return replace(found, find_resources=find)
 
     def refuse_shared_dataset(self, key: dg.AssetKey) -> None:
         dataset, manager = self.dataset(key), self.io_manager_key(key)

@@ -21,6 +21,7 @@ try:
     from dagster._core.definitions.decorators.op_decorator import DecoratedOpFunction
     from dagster._core.definitions.partitions.context import partition_loading_context
     from dagster._core.definitions.utils import NoValueSentinel
+    from dagster._core.execution.build_resources import wrap_resource_for_execution
     from dagster._core.execution.context.compute import current_execution_context
     from dagster._core.execution.context.system import PlanData, StepExecutionContext
     from dagster._core.execution.plan.compute_generator import construct_config_from_context
@@ -52,6 +53,7 @@ _MEMBERS: dict[Any, str] = {
     dg.JobDefinition: "asset_layer get_subset",
     dg.OpDefinition: "compute_fn config_field",
     dg.OutputContext: "step_context",
+    dg.ResourceDefinition: "apply_config_mapping config_field get_required_resource_keys resource_fn",
 }
 # These are set on instances, so only the code that reads them can show that they are there.
 _FIELDS: list[tuple[Any, str]] = [
@@ -92,9 +94,11 @@ def asset_keys_of(job: dg.JobDefinition) -> set[dg.AssetKey]:
     return set(job.asset_layer.executable_asset_keys)
 
 
-def function_of(assets: dg.AssetsDefinition) -> Any:
-    """The function behind an asset's op, or None."""
-    node = assets.node_def if assets.is_executable else None
+def function_of(definition: dg.AssetsDefinition | dg.OpDefinition) -> Any:
+    """The function behind an op or an asset's op, or None."""
+    node: Any = definition
+    if isinstance(definition, dg.AssetsDefinition):
+        node = definition.node_def if definition.is_executable else None
     return getattr(getattr(node, "compute_fn", None), "decorated_fn", None)
 
 
@@ -133,13 +137,14 @@ def has_type(context: dg.AssetExecutionContext, kind: dg.DagsterType, value: Any
     return kind.type_check(context.get_step_execution_context().for_type(kind), value).success
 
 
-def narrowed_step(whole: dg.OpExecutionContext, partition: str | None) -> Any:
+def narrowed_step(whole: dg.OpExecutionContext, partition: str | None, as_tags: Callable[[Any], Any]) -> Any:
     """The step's own context. Every partition accessor reads the run's tags, so those name one partition."""
     step, partitions = whole.get_step_execution_context(), whole.assets_def.partitions_def
-    if partition is None or partitions is None:
-        return step
-    tags = {name: value for name, value in step.run_tags.items() if name not in (RANGE_START, RANGE_END)}
-    run = step.dagster_run.with_tags({**tags, **partitions.get_tags_for_partition_key(partition)})
+    tags = step.run_tags
+    if partition is not None and partitions is not None:
+        tags = {name: value for name, value in tags.items() if name not in (RANGE_START, RANGE_END)}
+        tags = {**tags, **partitions.get_tags_for_partition_key(partition)}
+    run = step.dagster_run.with_tags(as_tags(tags))
     step = copy.copy(step)
     step._plan_data = step._plan_data._replace(dagster_run=run)
     return step
@@ -171,6 +176,29 @@ def op_config(assets: dg.AssetsDefinition, given: Mapping[str, Any]) -> tuple[An
 
 def config_object(kind: type[dg.Config], values: Any) -> dg.Config:
     return construct_config_from_context(kind, SimpleNamespace(op_config=values))  # type: ignore[arg-type]
+
+
+def resource_parts(
+    definition: dg.ResourceDefinition, given: Mapping[str, Any]
+) -> tuple[Any, Any, dict[str, dg.ResourceDefinition]]:
+    """What makes a resource, the config that a step would give it, and the resources inside it.
+
+    The config is None if it is not complete. `given` is the resource's part of the run config.
+    """
+    field = definition.config_field
+    done = process_config({"config": field} if field else {}, dict(given))
+    if done.success:
+        done = definition.apply_config_mapping(done.value or {})
+    maker: Any = getattr(definition, "configurable_resource_cls", definition.resource_fn)
+    if "hardcoded_" in maker.__qualname__:
+        maker = maker.__closure__[0].cell_contents
+    nested = getattr(definition, "nested_resources", {})
+    inside = {name: wrap_resource_for_execution(each) for name, each in nested.items() if each is not None}
+    return maker, (done.value or {}).get("config") if done.success else None, inside
+
+
+def needed_by(definition: dg.ResourceDefinition, others: Mapping[str, dg.ResourceDefinition]) -> set[str]:
+    return set(definition.get_required_resource_keys(others))
 
 
 def on_event(instance: dg.DagsterInstance, run_id: str, listener: Callable[[dg.EventLogEntry], None]) -> None:

@@ -11,6 +11,7 @@ from pydantic import Field, PrivateAttr
 
 from kfm_dagster.engine import op_outputs
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.watched import load_as_read
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.records import Input, Slot
 from kfm_dagster.plugin import internals
@@ -47,6 +48,7 @@ class IdempotentIOManager(dg.ConfigurableIOManager):
     )
     allow_pickle: bool = Field(False, description="Store as a pickle what no other codec takes, and load it.")
     lock_timeout: float = Field(3600.0, description="How many seconds a step waits for its locks.")
+    ignore_reads: list[str] = Field([], description="Reads that do not count, for every asset.")
     publisher: str | None = Field(
         None, description="Who publishes the catalogues, if a dataset does not say."
     )
@@ -83,7 +85,7 @@ class IdempotentIOManager(dg.ConfigurableIOManager):
     ) -> Any:
         """The published value, or an earlier one by sequence number or by time. It works outside a run."""
         engine = engine_of(self)
-        return engine.load(engine.artifact(Slot(dataset, str(partition or "")), sequence, as_of))
+        return load_as_read(engine, Slot(dataset, str(partition or "")), sequence, as_of)
 
     def handle_output(self, context: dg.OutputContext, obj: Any) -> None:
         if isinstance(obj, plain.AlreadyPublished):
@@ -142,6 +144,7 @@ def engine_of(manager: IdempotentIOManager) -> Engine:
             retry=manager.retry,
             objectives=manager.objectives or (),
             lock_timeout=manager.lock_timeout,
+            ignore_reads=manager.ignore_reads,
             publisher=_setting(manager.publisher) or None,
             contact=_setting(manager.contact) or None,
         )

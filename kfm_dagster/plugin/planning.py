@@ -29,7 +29,7 @@ class ProjectGraph:
         self, project: Project, instance: dg.DagsterInstance, run_config: Mapping[str, Any] | None = None
     ) -> None:
         self._project, self._graph, self._instance = project, project.graph, instance
-        self._ops = (run_config or {}).get("ops", {})
+        self._ops, self._resources = ((run_config or {}).get(each, {}) for each in ("ops", "resources"))
         if self._ops:
             names = {self._graph.assets(key).node_def.name for key in self._graph.materializable()}
             if unknown := sorted(set(self._ops) - names):
@@ -55,7 +55,7 @@ class ProjectGraph:
         if dataset not in self._definitions:
             ours = dataset in self._project.keys
             self._definitions[dataset] = (
-                self._graph.definition(self.keys[dataset])
+                self._graph.definition(self.keys[dataset], self._resources, self._instance)
                 if ours
                 else Definition(dataset=dataset, plain=True)
             )
@@ -123,15 +123,7 @@ class ProjectGraph:
         assets = self._graph.assets(self.keys[dataset])
         if (declared := declaration_of(assets)) is None:
             return {}
-        values, errors = internals.op_config(assets, self._ops.get(assets.node_def.name) or {})
-        if errors:
-            raise UsageError(config.problem(errors))
-        try:
-            return config.keyed(
-                values, declared.config_type and internals.config_object(declared.config_type, values)
-            )
-        except Exception as error:
-            raise UsageError(f"The config is not valid: making it raised {type(error).__name__}.") from None
+        return config.planned(assets, declared.config_type, self._ops.get(assets.node_def.name) or {})
 
 
 def plan_project(

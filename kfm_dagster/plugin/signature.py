@@ -1,12 +1,14 @@
 """A body's arguments, sorted into ours and Dagster's."""
 
 import inspect
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from typing import Any, get_type_hints
 
 import dagster as dg
 
 from kfm_dagster.engine.step import Step
+from kfm_dagster.engine.work import Probe
 from kfm_dagster.model.errors import UsageError
 
 _CONTEXT_NAMES = ("context", "_context", "context_", "_")
@@ -39,6 +41,15 @@ class Signature:
         first = inspect.Parameter("context", inspect.Parameter.POSITIONAL_OR_KEYWORD)
         self._parameters = [first, *parameters]
 
+    @property
+    def returns_nothing(self) -> bool:
+        return self._returns in (
+            type(None),
+            dg.MaterializeResult,
+            dg.MaterializeResult[None],
+            dg.Output[None],
+        )
+
     def stand_in(self) -> Callable[..., Any]:
         """A function that looks to Dagster as the body would without its Step."""
 
@@ -56,3 +67,25 @@ class Signature:
         wrapper.__annotations__ = {
             name: kind for name, kind in annotations.items() if kind is not inspect.Signature.empty
         }
+
+
+def dependencies(given: Sequence[Any]) -> tuple[list[str], dict[str, Probe]]:
+    """The paths and the probes that `depends_on` lists."""
+    paths, probes = [], dict[str, Probe]()
+    for each in given:
+        if isinstance(each, str | os.PathLike):
+            paths.append(os.fspath(each))
+            continue
+        if not callable(each) or isinstance(each, dg.AssetsDefinition):
+            raise UsageError(
+                f"depends_on= takes paths and functions, not a {type(each).__name__}. Assets go in deps=."
+            )
+        parameters = inspect.signature(each).parameters.values()
+        needed = [one for one in parameters if one.default is one.empty and not str(one).startswith("*")]
+        step = next((one.name for one in needed if one.name == "step" or one.annotation is Step), None)
+        name = getattr(getattr(each, "func", each), "__name__", type(each).__name__).strip("<>")
+        name = f"{name} {len(probes) + 1}" if name in probes else name
+        probes[name] = Probe(
+            function=each, step=step, resources=[one.name for one in needed if one.name != step]
+        )
+    return paths, probes

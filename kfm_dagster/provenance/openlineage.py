@@ -105,7 +105,9 @@ def _governed(slot: Slot | None, protection: Protection) -> Json:
 def _inputs(recipe: Recipe | None, protection: Protection, namespace: str) -> list[Json]:
     if recipe is None:
         return []
-    read: dict[tuple[Slot, str | None], Input] = {(each.slot, each.version): each for each in recipe.inputs}
+    read: dict[tuple[Slot, str | None], Input] = {
+        (each.slot, each.version): each for each in recipe.all_inputs
+    }
     return [
         *([_source(recipe.source, protection)] if recipe.source else []),
         *(_dataset(each.slot, each.version, each.protection, namespace) for each in read.values()),

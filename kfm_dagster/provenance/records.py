@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import quote
 
 from kfm_dagster.model.journal import Decided, Entry, Sealed, Settled
-from kfm_dagster.model.records import Artifact, Attempt, Operation, Outcome
+from kfm_dagster.model.records import Artifact, Attempt, Outcome
 from kfm_dagster.telemetry.energy import Factors
 
 Record = dict[str, Any]
@@ -38,15 +38,11 @@ def key_record(entry: Entry, uri: Callable[[Artifact], str]) -> Record | None:
         "artifact_checksum": operation.artifact.checksum,
         "artifact_uri": uri(operation.artifact),
         "care_label": event.protection.label,
-        "replay_safe": _meant_to_repeat(operation),
+        "replay_safe": operation.is_repeatable,
         "replayed": False,
         "timestamp": operation.at.isoformat(),
         "governance_ref": governance_ref(entry.slot.dataset),
     }
-
-
-def _meant_to_repeat(operation: Operation) -> bool:
-    return operation.replayable and operation.recipe.result is None
 
 
 def key_snapshot(journal: Iterable[Sealed], uri: Callable[[Artifact], str]) -> Record:

@@ -9,12 +9,9 @@ from pathlib import Path
 
 from kfm_dagster.model.errors import SourceError, SourceGone
 from kfm_dagster.model.records import Slot
+from kfm_dagster.model.stamps import is_settled, stamp_of
 from kfm_dagster.sources.base import CHUNK, SourceUnavailable, Stage, Staged
 from kfm_dagster.sources.pattern import PLACEHOLDER
-
-SECOND = 10**9
-# Kernels stamp files from a clock that ticks every 16 ms at worst. FAT counts in steps of two seconds.
-FINE_TICK, COARSE_TICK = SECOND // 50, 2 * SECOND + SECOND // 50
 
 
 def names(pattern: str, start: Path) -> list[str]:
@@ -49,7 +46,7 @@ def require_folder(folder: Path, slot: Slot) -> None:
 
 def probe(path: str) -> str:
     with _explained(path):
-        return _stamp(Path(path).stat())
+        return stamp_of(Path(path).stat())
 
 
 def read(
@@ -62,7 +59,7 @@ def read(
     if not stat.S_ISREG(before.st_mode):
         kind = "a directory" if stat.S_ISDIR(before.st_mode) else "a pipe, socket or device"
         raise SourceError(f"The source {path} is {kind}. A source must be one regular file.")
-    if _stamp(before) == trusted:
+    if stamp_of(before) == trusted:
         return trusted, None
 
     def chunks() -> Iterator[bytes]:
@@ -74,9 +71,9 @@ def read(
             real = Path(path).resolve()
             if guard:
                 guard(str(real))
-            if _stamp(real.lstat()) != _stamp(before):
+            if stamp_of(real.lstat()) != stamp_of(before):
                 raise changed
-            while _stamp(os.fstat(file.fileno())) == _stamp(before):
+            while stamp_of(os.fstat(file.fileno())) == stamp_of(before):
                 if not (chunk := file.read(CHUNK)):
                     return
                 yield chunk
@@ -86,17 +83,7 @@ def read(
         f"The source {path} changed while it was being read. Run again once it is complete; "
         "writing under another name and then renaming avoids this."
     )
-    return _stamp(before) if _settled(before, now) else None, stage(chunks(), Path(path).name)
-
-
-def _stamp(status: os.stat_result) -> str:
-    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{status.st_ino}"
-
-
-def _settled(status: os.stat_result, now: int) -> bool:
-    """Whether any write after `now` must give other times. One within the same tick would not."""
-    ticks = [FINE_TICK if at % SECOND else COARSE_TICK for at in (status.st_ctime_ns, status.st_mtime_ns)]
-    return now - status.st_ctime_ns > ticks[0] and abs(now - status.st_mtime_ns) > ticks[1]
+    return stamp_of(before) if is_settled(before, now) else None, stage(chunks(), Path(path).name)
 
 
 @contextmanager

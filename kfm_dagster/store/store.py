@@ -1,7 +1,10 @@
 """Artifacts: written once under their checksums, and verified whenever they are read."""
 
+import hmac
+import json
 import mimetypes
 import re
+import secrets
 import shutil
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -28,6 +31,7 @@ from kfm_dagster.store.staged import Staged, decode, sha256_of
 # `intact` hashes an artifact up to this size, and trusts the seal of a larger one.
 ALWAYS_HASHED = 1 << 20
 
+_DIGEST_KEY = "reads.key"
 _SUFFIX = re.compile(r"(\.[A-Za-z0-9]{1,12}(?=\.(gz|bz2|xz|zst)\Z))?\.[A-Za-z0-9]{1,12}\Z")
 _MEDIA_TYPES = {
     ".parquet": "application/vnd.apache.parquet",
@@ -53,6 +57,7 @@ class Store:
         self.private, self.public = halves(store_url, public_url, s3_client)
         self._scratch = scratch.absolute()
         self._allow_pickle = allow_pickle
+        self._digest_key = b""
         # On the store's own disk, keeping a staged file takes a link instead of a second copy.
         self._staging = (
             self.private
@@ -127,6 +132,15 @@ class Store:
             )
         whole = not isinstance(codec_named(artifact.codec), PathCodec)
         return decode(artifact, self._chunks(artifact, whole=whole), self._scratch)
+
+    def keyed_digest(self, value: object, *, create: bool) -> str:
+        """A digest that nobody can test guesses against without the key, which lies in the private store."""
+        if not self._digest_key:
+            if create and not self.private.exists(_DIGEST_KEY):
+                self.private.put(_DIGEST_KEY, secrets.token_bytes(32))
+            with suppress(FileNotFoundError):
+                self._digest_key = self.private.read(_DIGEST_KEY)
+        return hmac.digest(self._digest_key, json.dumps(value).encode(), "sha256")[:16].hex()
 
     def uri(self, artifact: Artifact) -> str:
         return self.private.url(_key(artifact.checksum))

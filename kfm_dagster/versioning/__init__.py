@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from kfm_dagster.model.errors import NotCanonical
 from kfm_dagster.versioning.parts import Parts
@@ -11,38 +11,41 @@ from kfm_dagster.versioning.project import OwnCode
 from kfm_dagster.versioning.state import State
 from kfm_dagster.versioning.walk import Walk
 
+T = TypeVar("T")
+
 
 def code_version(function: Callable[..., Any]) -> str:
     """The version of the code as it is loaded now. No source file is read."""
-    return _walk(function)[0]
+    project = OwnCode(home_of(function))
+    return settle(function, lambda state: Walk(project, state).digest(function))
 
 
-def code_parts(function: Callable[..., Any]) -> dict[str, str]:
+def code_parts(root: Any, home: dict[str, Any] | None = None) -> dict[str, str]:
     """A short digest for each name that the version rests on. These enter no key."""
-    home = _home(function)
-    return Parts(OwnCode(home), _walk(function)[1], home).of(function)
+    namespace = home_of(root) if home is None else home
+    project = OwnCode(namespace)
+    return settle(root, lambda state: Parts(project, state, namespace).of(root))
 
 
-def _walk(function: Callable[..., Any]) -> tuple[str, State]:
-    project, state = OwnCode(_home(function)), State()
+def settle(root: Any, walk: Callable[[State], T]) -> T:
+    """A walk may meet a cache before the code that writes to it, so it repeats until it learns nothing."""
+    state = State()
     try:
-        # A walk may meet a cache before the code that writes to it, so it repeats until it learns nothing.
         while True:
-            known = state.size()
-            version = Walk(project, state).digest(function)
+            known, found = state.size(), walk(state)
             if state.size() == known:
-                return version, state
+                return found
     except RecursionError:
         raise NotCanonical(
-            f"{getattr(function, '__name__', 'The function')} reaches a value that nests too deeply to be "
+            f"{getattr(root, '__name__', 'The function')} reaches a value that nests too deeply to be "
             "part of a code version. Give the asset a code_version."
         ) from None
 
 
-def _home(function: Any) -> dict[str, Any]:
+def home_of(function: Any) -> dict[str, Any]:
     """The globals of the module that defines the function beneath its wrappers."""
     function = inspect.unwrap(function)
     if isinstance(function, functools.partial):
-        return _home(function.func)
+        return home_of(function.func)
     call = function if inspect.isroutine(function) else type(function).__call__
     return getattr(call, "__globals__", {})

@@ -6,9 +6,11 @@ import functools
 import re
 import sys
 import typing
+from collections import deque
 from collections.abc import ItemsView, Iterator, KeysView, Mapping, ValuesView
 from datetime import date, time, timedelta
 from decimal import Decimal
+from enum import Enum
 from types import BuiltinFunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -77,6 +79,26 @@ def parts(value: Any) -> Any:
     if type(value).__eq__ is not object.__eq__ or package(type(value)) in _VALUES:  # type: ignore[comparison-overlap]
         return _pickled(value)
     return None
+
+
+def is_opaque(value: Any) -> bool:
+    """Whether nothing inside the object counts."""
+    plain = isinstance(value, list | tuple | dict | set | deque | Enum) or is_wrapt(value)
+    return not plain and generator_state(value) is None and parts(value) is None
+
+
+def wrapped(value: Any) -> Any:
+    """The function beneath a decorator, or None."""
+    return value.__wrapped__ if is_wrapt(value) else getattr(value, "__dict__", {}).get("__wrapped__")
+
+
+def is_wrapt(value: Any) -> bool:
+    """Such a wrapper claims the class, and most attributes, of what it wraps."""
+    return any(each.__name__ == "_FunctionWrapperBase" for each in type(value).__mro__)
+
+
+def wrapt_parts(value: Any) -> Any:
+    return value.__wrapped__, value._self_wrapper, value._self_instance
 
 
 def _is_module_function(method: Any) -> bool:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import lru_cache
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
+from types import FunctionType, ModuleType
 from typing import Any
 
 from kfm_dagster.versioning.uses import Import
@@ -22,14 +23,28 @@ class OwnCode:
     """Seen from the module whose globals are `namespace`."""
 
     def __init__(self, namespace: Mapping[str, Any]) -> None:
-        self._namespace = namespace
+        self.namespace = namespace
         self._package = str(namespace.get("__package__") or namespace.get("__name__")).partition(".")[0]
         self._places = _places(str(namespace.get("__file__") or ""))
+
+    @property
+    def root(self) -> str:
+        """The project's folder. For code with no file, that is the working directory."""
+        return self._places[0][0] if self._places else str(Path.cwd())
+
+    @property
+    def is_installed(self) -> bool:
+        return installed(str(self.namespace.get("__file__") or ""))
+
+    @property
+    def package_folder(self) -> str | None:
+        """Where the own package lies among the libraries, if it is installed."""
+        return f"{self.root}/{self._package}" if self.is_installed else None
 
     def owns(self, namespace: Mapping[str, Any]) -> bool:
         """Whether these are the globals of an own module."""
         file = namespace.get("__file__") or next(iter(namespace.get("__path__") or ()), None)
-        return namespace is self._namespace or self._owns(str(namespace.get("__name__")), file)
+        return namespace is self.namespace or self._owns(str(namespace.get("__name__")), file)
 
     def owns_class(self, kind: type) -> bool:
         name = str(kind.__module__)
@@ -40,6 +55,12 @@ class OwnCode:
             return getattr(sys.modules.get(name), kind.__name__, None) is not kind
         module = sys.modules.get(name) or sys.modules.get(name.partition(".")[0])
         return self.owns(vars(module)) if module else self._owns(name, None)
+
+    def defines(self, value: Any) -> bool:
+        """Whether the value is an own function, class or module."""
+        if isinstance(value, FunctionType | ModuleType):
+            return self.owns(value.__globals__ if isinstance(value, FunctionType) else vars(value))
+        return isinstance(value, type) and self.owns_class(value)
 
     def _owns(self, name: str, file: str | None) -> bool:
         package = name.partition(".")[0]

@@ -18,6 +18,9 @@ from kfm_dagster.versioning.project import OwnCode
 from kfm_dagster.versioning.state import MISSING, State, first_seen
 from kfm_dagster.versioning.uses import Step, Use, reading
 
+# On a function that watches for reads: the library's own, which it counts as.
+SPIES_ON = "__kfm_spies_on__"
+
 _SCALARS = (type(None), bool, float, complex, range, type(...))
 _BASES = (str, int, float, bytes, bytearray, list, tuple, deque, dict, set, frozenset)
 # What Python and libraries note on a class, function or module: names, places, documentation and caches.
@@ -70,16 +73,19 @@ class Walk:
         kind = type(value)
         if kind in _BASES:
             return kind.__name__, self._content(value)
+        if libraries.is_wrapt(value):
+            return self._value(libraries.wrapt_parts(value))
         if kind is FunctionType:
+            if SPIES_ON in vars(value):
+                return self._describe(vars(value)[SPIES_ON])
             if self._project.owns(value.__globals__):
                 return self._own_function(value)
             return self._library_function(value)
         if issubclass(kind, type):
             if self._project.owns_class(value) and not getattr(value, "__kfm_opaque__", False):
                 return self._queued(value), value.__name__
-            return value.__name__, None if self._project.owns_class(value) else counted_module(
-                value.__module__, value.__name__
-            )
+            ours = self._project.owns_class(value)
+            return value.__name__, None if ours else self._module_of(value.__module__, value.__name__)
         if issubclass(kind, ModuleType):
             return self._queued(value) if self._project.owns(vars(value)) else value.__name__
         if getattr(kind, "__kfm_opaque__", False):
@@ -99,6 +105,10 @@ class Walk:
         if (position := libraries.generator_state(value)) is not None:
             return self._value(kind), self._value(first_seen(value, position))
         return self._value(kind), self._value(libraries.parts(value))
+
+    def _module_of(self, module: str | None, qualified_name: str) -> str | None:
+        """What a library's class or function counts by, beside its name."""
+        return counted_module(module, qualified_name)
 
     def _own_function(self, function: FunctionType) -> Any:
         return self._queued(function), reading(function.__code__).shape
@@ -154,13 +164,13 @@ class Walk:
         code, given = function.__code__, []
         if "<locals>" in code.co_qualname:
             for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-                value = _inside(cell)
+                value = inside(cell)
                 for use in reading(code).uses:
                     if use.write and use.name == name and not use.is_global:
                         self._state.note(use, cell, value, code)
                 given.append(self._state.at(cell, name, value))
         wrapped = [vars(function).get(name) for name in ("__wrapped__", "registry")]
-        module = counted_module(function.__globals__.get("__name__"), code.co_qualname)
+        module = self._module_of(function.__globals__.get("__name__"), code.co_qualname)
         return module, code.co_qualname, self._value([given, wrapped])
 
     def _function(self, function: FunctionType) -> Any:
@@ -178,7 +188,7 @@ class Walk:
             bound: list[tuple[Any, Any]] = [(None, value) for name, value in imports if name == use.name]
             if use.is_global:
                 return bound or [(namespace, namespace.get(use.name, MISSING))]
-            return [*bound, (cells[use.name], _inside(cells[use.name]))] if use.name in cells else bound
+            return [*bound, (cells[use.name], inside(cells[use.name]))] if use.name in cells else bound
 
         for use in read.uses:
             if not use.write:
@@ -243,7 +253,7 @@ class Walk:
         return found
 
 
-def _inside(cell: CellType) -> Any:
+def inside(cell: CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:

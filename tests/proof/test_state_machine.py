@@ -27,6 +27,9 @@ from tests.proof.model import Model
 
 SLOT, ASKED = Slot("d"), decisions.Asked("a test", "by chance")
 READER, READS = Definition(dataset="e"), [Upstream(argument="d", slot=SLOT)]
+# An effect fills a table from `d` and a file, and `sum` reads that table.
+LOADER = Definition(dataset="loader", returns_nothing=True)
+SUM, OF_THE_TABLE = Definition(dataset="sum"), [Upstream(argument="", slot=Slot("loader"))]
 SMALL = st.integers(0, 1)
 
 
@@ -71,6 +74,8 @@ class OneSlot(RuleBasedStateMachine):
         super().__init__()
         self.folder = Path(tempfile.mkdtemp())
         self.engine, self.model, self.bodies = Engine(home=self.folder / "home"), Model(), 0
+        self.table, self.loads, self.offset = [], 0, self.folder / "offset"
+        self.offset.write_text("0")
 
     def teardown(self):
         try:
@@ -134,6 +139,44 @@ class OneSlot(RuleBasedStateMachine):
             after = self.plan()
             assert after[0].action == "current" or after[0].blocked_by == "rollback", after[0]
             assert not after[0].due
+            self.load(breaks=False)
+
+    @rule(offset=SMALL)
+    def the_loaders_file_changes(self, offset):
+        self.offset.write_text(str(offset * 100))
+
+    @precondition(lambda self: self.model.head is not None)
+    @rule(breaks=st.booleans())
+    def load(self, breaks):
+        def fill(step, inputs, _):
+            self.loads += 1
+            self.table = [int(self.engine.load(inputs[0].artifact))]
+            if breaks:
+                raise RuntimeError
+            self.table.append(int(self.offset.read_text()))
+            return Produced(value=None)
+
+        def add_up(*_):
+            return Produced(value=sum(self.table))
+
+        def run(definition, body, upstreams):
+            work = Work(definition=definition, body=body, upstreams=lambda: upstreams)
+            return lifecycle.run(self.engine, [work])[0].attempt.outcome
+
+        wanted, loaded, added = (
+            [self.model.head, int(self.offset.read_text())],
+            run(LOADER, fill, READS),
+            None,
+        )
+        assert loaded in ("published", "duplicate", "relabelled", "failed", "frozen")
+        if loaded != "frozen":
+            added = run(SUM, add_up, OF_THE_TABLE)
+        if loaded.ok:
+            loads = self.loads
+            assert (self.table, run(LOADER, fill, READS), self.loads) == (wanted, "duplicate", loads)
+        assert loaded != "failed" or added == "blocked"
+        if added and added.ok:
+            assert self.engine.load(self.engine.artifact(Slot("sum"))) == sum(wanted)
 
     def parity(self, step, inputs, config):
         return Produced(value=int(self.engine.load(inputs[0].artifact)) % 2)
@@ -165,9 +208,10 @@ class OneSlot(RuleBasedStateMachine):
         self.model.approve()
 
     @precondition(lambda self: self.model.head is not None)
-    @rule()
-    def roll_back(self):
-        rollback(self.engine, self.definition, ASKED, slot=SLOT)
+    @rule(downstream=st.booleans())
+    def roll_back(self, downstream):
+        definitions = {"d": self.definition(), "e": READER, "loader": LOADER, "sum": SUM}
+        rollback(self.engine, definitions.get, ASKED, slot=SLOT, downstream=downstream)
         self.model.rollback()
 
     @rule()

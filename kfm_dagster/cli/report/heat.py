@@ -61,7 +61,7 @@ def condition(plan: Plan, trouble: Attempt | None) -> Condition:
         return Condition.RUNNING
     if trouble and trouble.outcome in (Outcome.FAILED, Outcome.DIVERGED):
         return Condition.FAILED
-    if plan.blocked_by in (Block.SOURCE, Block.DECLARATION, Block.PURGE):
+    if plan.blocked_by in (Block.SOURCE, Block.DECLARATION, Block.PURGE, Block.DOUBT):
         return Condition.BLOCKED
     if waiting:
         return Condition.HELD if waiting.outcome is Outcome.HELD else Condition.REJECTED

@@ -37,7 +37,7 @@ def _approve(writer: Writer, state: SlotState, waiting: Waiting, asked: Asked) -
         raise Refused(f"The mask of {writer.slot} has changed since its result was held. Run it again first.")
     plan = replace(_plan_of(writer, state, operation), changes=(f"{asked.who} approved it",))
     # Labels that the held step saw only in declarations still count.
-    then = [each.protection for each in operation.recipe.inputs]
+    then = [each.protection for each in operation.recipe.all_inputs]
     origin = origin_today(Reader(writer.session, [writer.slot]), definition, operation.recipe, at_least=then)
     # An operator may change their mind about a result that they rejected.
     state = replace(state, standing=tuple(each for each in state.standing if each.action != "reject"))

@@ -158,7 +158,7 @@ def _bytes_of(session: Session, slot: Slot) -> tuple[dict[str, set[str]], set[st
             operation := event.waiting.operation if event.waiting else event.operation
         ):
             made.setdefault(operation.artifact.checksum, set()).update(_snapshot(operation.recipe))
-            inputs |= {each.artifact.checksum for each in operation.recipe.inputs if each.artifact}
+            inputs |= {each.artifact.checksum for each in operation.recipe.all_inputs if each.artifact}
     return made, snapshots, inputs
 
 

@@ -12,7 +12,7 @@ from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.evaluate import evaluate
 from kfm_dagster.engine.inputs import origin_today
 from kfm_dagster.engine.work import Definition
-from kfm_dagster.ledger import history
+from kfm_dagster.ledger import history, slots
 from kfm_dagster.ledger.reader import Reader
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import failpoints
@@ -43,10 +43,13 @@ class RolledBack:
     moved: list[Moved]
     left: list[Slot]
     stale: list[Slot]
+    # Effects, which cannot go back.
+    again: list[Slot]
 
     def lines(self) -> list[str]:
         found = [f"{'Would roll' if self.dry_run else 'Rolled'} back {each}." for each in self.moved]
         found += [f"{slot} has moved on since that run, and is left alone." for slot in self.left]
+        found += [f"{slot} returns nothing, and is left to run again: kfm materialize" for slot in self.again]
         if self.stale:
             names = ", ".join(map(str, self.stale))
             advice = "Add --downstream to take them back too" if self.dry_run else "Run kfm materialize"
@@ -73,7 +76,7 @@ def rollback(
         named = (
             rollback_plan.of_slot(session, slot, to) if slot else rollback_plan.of_run(session, run_id or "")
         )
-        if not named.moves:
+        if not (named.moves or named.again):
             raise Refused(f"All that run {run_id} published has been replaced since. Nothing was done.")
         whole = rollback_plan.with_downstream(session, named)
         # Gates can be slow, so they run before any commit has to wait. Their verdicts are then known.
@@ -84,15 +87,20 @@ def rollback(
                 whole = rollback_plan.with_downstream(session, named)
                 changes = _changes(engine, session, whole if downstream else named, declared, asked, changes)
                 commit(engine, session, list(changes.values()))
+                for each in sorted((whole if downstream else named).again):
+                    undone = replace(asked.to("invalidate"), target=named.first)
+                    engine.append(session, each, slots.raise_fence(session, each)[1], undone)
                 failpoints.reached("rollback.before_commit")
             failpoints.reached("rollback.committed")
-            engine.dispatch(session, list(changes))
+            engine.dispatch(session, [*changes, *whole.again])
     moves = (whole.moves[each] for each in changes)
     moved = [
         Moved(each.slot, each.state.sequence, each.target.sequence if each.target else None, each.checksum)
         for each in moves
     ]
-    return RolledBack(dry_run, moved, named.left, [each for each in whole.moves if each not in changes])
+    again = (whole if downstream else named).again
+    stale = [each for each in (*whole.moves, *whole.again) if each not in changes and each not in again]
+    return RolledBack(dry_run, moved, named.left, stale, again)
 
 
 def _refuse_if_moved(session: Session, plan: Plan) -> None:

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from kfm_dagster.engine.inputs import read_inputs
+from kfm_dagster.engine.work import Upstream
 from kfm_dagster.ledger import history, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.errors import NotPublished, Refused
@@ -33,14 +35,35 @@ class Move:
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """`moves` are in order, upstream first. `left` are slots that have moved on since the run in question."""
+    """`moves` are in order, upstream first. `left` are slots that have moved on since the run in question.
+
+    `again` are the effects that it reaches, which cannot go back and must run again.
+    """
 
     moves: dict[Slot, Move]
     left: list[Slot] = field(default_factory=list)
+    again: list[Slot] = field(default_factory=list)
+
+    @property
+    def first(self) -> Slot:
+        return next(iter([*self.moves, *self.again]))
 
 
 def of_slot(session: Session, slot: Slot, sequence: int | None) -> Plan:
     state = slots.state(session, slot)
+    if state.head and state.artifact and state.artifact.is_effect:
+        operation = history.operation(session, state.head.key)
+        inputs = sorted(
+            {each.slot for each in (operation.recipe.all_inputs if operation else ()) if each.artifact}
+        )
+        instead = (
+            f"Roll its input back instead, and it runs again: {inputs[0].command('rollback')} --downstream"
+            if inputs
+            else "Put right what it reads, and run it again."
+        )
+        raise Refused(
+            f"{slot} returns nothing, so its work is elsewhere and has no earlier version. {instead}"
+        )
     if sequence is None:
         if state.artifact is None:
             raise NotPublished(
@@ -60,13 +83,17 @@ def of_slot(session: Session, slot: Slot, sequence: int | None) -> Plan:
 
 def of_run(session: Session, run_id: str) -> Plan:
     """Take back what a run published, in each slot that still shows it."""
-    moved = defaultdict(list)
+    moved, effects = defaultdict(list), {}
     for each in history.of_run(session, run_id):
-        if each.slot in moved or _changed_bytes(session, each):
+        if each.artifact and each.artifact.is_effect:
+            effects[each.slot] = each.key
+        elif each.slot in moved or _changed_bytes(session, each):
             moved[each.slot].append(each)
-    if not moved:
+    if not (moved or effects):
         raise NotPublished(f"Run {run_id} published nothing new, so there is nothing to take back.")
     plan = Plan({})
+    for slot, latest in history.latest(session, effects).items():
+        (plan.again if latest.key == effects[slot] else plan.left).append(slot)
     for slot, made in moved.items():
         first, last = made[0], made[-1]
         if any(_changed_bytes(session, each) for each in history.of_slot(session, slot, last.sequence)):
@@ -80,25 +107,33 @@ def of_run(session: Session, run_id: str) -> Plan:
 
 def with_downstream(session: Session, plan: Plan) -> Plan:
     """Also take back every head that was built from bytes which the plan revokes."""
-    readers = defaultdict(list)
+    readers, effects = defaultdict(list), {}
     for dataset in slots.datasets(session):
         for slot, head in history.latest_of_dataset(session, dataset).items():
-            for read in _reads(history.operation(session, head.key)):
+            operation = history.operation(session, head.key)
+            for read in _reads(operation):
                 readers[read].append(slot)
-    moves = dict(plan.moves)
+            if operation and operation.artifact.is_effect:
+                effects[slot] = read_inputs(session, [Upstream(argument="", slot=slot)])[0].effect or ""
+    moves, again = dict(plan.moves), dict.fromkeys(plan.again)
     bad = {(move.slot, move.revokes) for move in moves.values() if move.revokes}
+    bad |= {(slot, effects[slot]) for slot in again}
     while waiting := sorted({slot for read in bad for slot in readers.get(read, ())} - set(plan.moves)):
         # A slot with several bad inputs is planned again as each is found, and then goes after them.
         before = len(bad)
         for slot in waiting:
-            move = replace(_downstream_move(session, slot, bad, moves), behind=next(iter(plan.moves)))
+            if slot in effects:
+                again[slot] = None
+                bad.add((slot, effects[slot]))
+                continue
+            move = replace(_downstream_move(session, slot, bad, moves), behind=plan.first)
             if moves.get(slot) != move:
                 moves.pop(slot, None)
                 moves[slot] = move
         bad |= {(move.slot, move.revokes) for move in moves.values() if move.revokes}
         if len(bad) == before:
             break
-    return Plan(moves, plan.left)
+    return Plan(moves, plan.left, list(again))
 
 
 def _downstream_move(
@@ -113,14 +148,18 @@ def _downstream_move(
     for earlier in reversed(history.of_slot(session, slot)):
         reads = _reads(history.operation(session, earlier.key))
         planned = [moves[read].checksum == version for read, version in reads if read in moves]
-        if planned and all(planned) and _usable(state, earlier):
+        if planned and all(planned) and _usable(state, earlier) and not reads & bad:
             return Move(slot, state, earlier)
     return Move(slot, state, _last_good(session, slot, state, clean))
 
 
 def _reads(operation: Operation | None) -> set[tuple[Slot, str]]:
-    inputs = operation.recipe.inputs if operation else ()
-    return {(each.slot, each.artifact.checksum) for each in inputs if each.artifact}
+    inputs = operation.recipe.all_inputs if operation else ()
+    return {
+        (each.slot, each.effect or "" if each.artifact.is_effect else each.artifact.checksum)
+        for each in inputs
+        if each.artifact
+    }
 
 
 def _last_good(

@@ -10,7 +10,7 @@ from kfm_dagster.engine import op_outputs
 from kfm_dagster.engine.admin import rollback_plan
 from kfm_dagster.ledger import journal, maintenance, slots
 from kfm_dagster.ledger.session import Session
-from kfm_dagster.model.errors import NotPublished
+from kfm_dagster.model.errors import NotPublished, Refused
 from kfm_dagster.model.journal import CONTROLS, Settled
 from kfm_dagster.model.records import Artifact, Operation, Outcome, Publication, Recipe, Revision, Slot
 from kfm_dagster.model.state import SlotState
@@ -86,7 +86,7 @@ class Retained:
                 newest.setdefault(each.artifact.checksum, each.key)
         recent = (old.key for old, new in pairwise(publications) if new.at >= self._since)
         kept = {*newest.values(), *recent}
-        with suppress(NotPublished):
+        with suppress(NotPublished, Refused):
             target = rollback_plan.of_slot(self._session, slot, None).moves[slot].target
             kept.add(target.key if target else None)
         return kept
@@ -100,4 +100,4 @@ def _made_from(operation: Operation) -> Iterator[str]:
 def _read_by(recipe: Recipe) -> Iterator[str]:
     if recipe.source and recipe.source.snapshot:
         yield recipe.source.snapshot.checksum
-    yield from (each.artifact.checksum for each in recipe.inputs if each.artifact)
+    yield from (each.artifact.checksum for each in recipe.all_inputs if each.artifact)

@@ -52,10 +52,10 @@ def _trace(session: Session, heads: Sequence[Publication]) -> Derivation:
             code_version=recipe.code_version,
             timestamp=operation.at,
             tools=operation.tools,
-            inputs=tuple(dict.fromkeys([*(file.id for file in files), *map(_id, recipe.inputs)])),
+            inputs=tuple(dict.fromkeys([*(file.id for file in files), *map(_id, recipe.all_inputs)])),
         )
         nodes |= {file.id: file for file in files if file.sovereign or file.id not in nodes}
-        waiting += recipe.inputs
+        waiting += recipe.all_inputs
     return Derivation(tuple(map(_id, roots)), tuple(nodes.values()))
 
 

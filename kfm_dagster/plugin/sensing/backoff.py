@@ -8,7 +8,7 @@ from typing import NamedTuple
 from pydantic import TypeAdapter, ValidationError
 
 from kfm_dagster.model import clock
-from kfm_dagster.model.records import Slot
+from kfm_dagster.model.records import Attempt, Slot
 
 FIRST_WAIT, LONGEST_WAIT = 30, 3600
 
@@ -17,6 +17,8 @@ class _Asked(NamedTuple):
     work: str
     wait: int
     not_before: int
+    # The slot's last attempt at that time.
+    after: str = ""
 
 
 _CURSOR = TypeAdapter(dict[str, dict[str, _Asked]])
@@ -41,11 +43,18 @@ class Backoff:
         earlier = self._earlier(slot, work)
         return earlier is None or earlier.not_before <= clock.now().timestamp()
 
-    def note(self, slot: Slot, work: str) -> None:
+    def is_answered(self, slot: Slot, work: str, last: Attempt | None) -> bool:
+        """Whether this very work was asked for, and a step has ended well since."""
+        earlier = self._earlier(slot, work)
+        return earlier is not None and last is not None and last.outcome.ok and last.id != earlier.after
+
+    def note(self, slot: Slot, work: str, last: Attempt | None) -> None:
         earlier = self._earlier(slot, work)
         wait = min(earlier.wait * 2, LONGEST_WAIT) if earlier else FIRST_WAIT
         not_before = int(clock.now().timestamp() + wait * random.uniform(0.8, 1))
-        self._asked.setdefault(slot.dataset, {})[slot.partition] = _Asked(work, wait, not_before)
+        self._asked.setdefault(slot.dataset, {})[slot.partition] = _Asked(
+            work, wait, not_before, last.id if last else ""
+        )
 
     def keep_only(self, dataset: str, partitions: Collection[str]) -> None:
         asked = self._asked.get(dataset, {})

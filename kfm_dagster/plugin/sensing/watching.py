@@ -13,7 +13,7 @@ from kfm_dagster.engine.planner import Planner
 from kfm_dagster.engine.source_check import remember
 from kfm_dagster.engine.tighten import tighten_dataset
 from kfm_dagster.model.errors import UsageError, describe
-from kfm_dagster.model.keys import operation_key, sha256
+from kfm_dagster.model.keys import recipe_key, sha256
 from kfm_dagster.model.records import Artifact, Slot
 from kfm_dagster.plugin.planning import ProjectGraph
 from kfm_dagster.plugin.project import Project
@@ -45,7 +45,17 @@ class Tick:
         self.problems: list[str] = []
         # Before the ledger is read, so that a run which ends meanwhile shows in one or the other.
         self._busy = busy(project, instance, repository)
-        self._graph = ProjectGraph(project, instance)
+        self._graph = ProjectGraph(
+            project,
+            instance,
+            {
+                "resources": {
+                    name: each
+                    for name, each in run_config.get("resources", {}).items()
+                    if name != project.io_manager_key
+                }
+            },
+        )
         self._shapes = {each: Shape.of(project, project.keys[each]) for each in datasets}
         self._planner = Planner(
             engine=project.engine, graph=self._graph, quick=True, expects=self._wants, stored=self._stored
@@ -67,7 +77,7 @@ class Tick:
         for plan in (self._wanted[slot] for batch in chosen for slot in batch.slots):
             # One that only follows its inputs' run has not been tried by itself.
             if plan.tightens or not plan.after:
-                self.backoff.note(plan.slot, self._work(plan))
+                self.backoff.note(plan.slot, self._work(plan), plan.last)
         return [batch.request(self.project, self.run_config) for batch in chosen]
 
     def _plan(self, dataset: str) -> None:
@@ -82,7 +92,11 @@ class Tick:
             tighten_dataset(engine, self._graph.definition(dataset))
         if source := self._planner.sources.get(dataset):
             remember(engine, source)
-        stuck = [each.reasons[-1] for each in plans if each.blocked_by in (Block.SOURCE, Block.DECLARATION)]
+        stuck = [
+            each.reasons[-1]
+            for each in plans
+            if each.blocked_by in (Block.SOURCE, Block.DECLARATION, Block.DOUBT)
+        ]
         stuck += [describe(source.error)] if source and source.error else []
         self.problems += [f"{dataset}: {each}" for each in list(dict.fromkeys(stuck))[:_MOST_PROBLEMS]]
         unfinished = {each.slot.partition for each in plans if each.due or each.tightens}
@@ -109,7 +123,13 @@ class Tick:
         if not plan.due or any(each.slot.partition in self._busy[each.slot.dataset] for each in inputs):
             return False
         if not plan.after:
-            return allowed
+            # A worker may see other files, variables or code than this process does. Its word is final.
+            ours_alone = plan.seen or (
+                plan.head and plan.recipe and plan.head.recipe.code_version != plan.recipe.code_version
+            )
+            return allowed and not (
+                ours_alone and self.backoff.is_answered(slot, self._work(plan), plan.last)
+            )
         # It joins its inputs' run, if a step that finds nothing new would end well and run no body.
         cheap = plan.action is not Action.ALWAYS and (plan.last is None or plan.last.outcome.ok)
         shape = self._shapes[slot.dataset]
@@ -123,8 +143,8 @@ class Tick:
         file = source.files.get(plan.slot.partition) if source else None
         if recipe and recipe.source:
             recipe = replace(recipe, source=replace(recipe.source, snapshot=None))
-        key = recipe and operation_key(replace(recipe, config={}))
-        return sha256(f"{key} {file and file.seen} {plan.tightens}")[-16:]
+        key = recipe and recipe_key(replace(recipe, config={}))
+        return sha256(f"{key} {file and file.seen} {plan.tightens} {plan.seen}")[-16:]
 
     def _check_config(self, dataset: str) -> None:
         """Dagster drops all of a tick's requests after one whose config is wrong."""

@@ -4,10 +4,10 @@ import asyncio
 import hashlib
 import inspect
 import logging
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 import dagster as dg
@@ -16,6 +16,7 @@ from kfm_dagster.engine.replay import timeless
 from kfm_dagster.engine.step import Step
 from kfm_dagster.engine.work import Produced
 from kfm_dagster.model.errors import NoResult, UsageError
+from kfm_dagster.model.reads import Kind
 from kfm_dagster.model.records import Input, Slot, Verdict
 from kfm_dagster.plugin import internals
 from kfm_dagster.plugin.declaration import Declaration
@@ -23,6 +24,7 @@ from kfm_dagster.plugin.graph import Edge
 from kfm_dagster.plugin.steps import config, metadata
 from kfm_dagster.plugin.steps.context import SlotContext
 from kfm_dagster.plugin.steps.loading import PromisedInput
+from kfm_dagster.versioning.reads.watch import note
 
 _EVENTS = (dg.Output, dg.MaterializeResult, dg.AssetCheckResult)
 
@@ -50,6 +52,7 @@ class Body:
         self._skip_after_no_result(inputs)
         for name in declared.input_types:
             arguments[name] = self._input(name, [each for each in inputs if each.argument == name])
+        _note_classes([arguments[name] for name in declared.input_types])
         settings = self.context.op_execution_context.op_config
         if recorded:
             settings = config.restored(recorded, config.resolved(settings, arguments.get("config")))
@@ -74,6 +77,9 @@ class Body:
             verdicts=self._verdicts(),
             log_digest=logged.hexdigest()[:32],
             borrowed=arguments,
+            data_version=next(
+                (each.data_version.value for each in events if getattr(each, "data_version", None)), None
+            ),
         )
 
     def _skip_after_no_result(self, inputs: Sequence[Input]) -> None:
@@ -151,6 +157,15 @@ class Body:
                 f"{what} of {self.declared.function.__name__} is a {type(value).__name__}, "
                 f"which is not a valid {kind.display_name}."
             )
+
+
+def _note_classes(values: Iterable[Any], depth: int = 2) -> None:
+    """The methods of an input's class are code that the body may call, whoever loaded the value."""
+    for value in islice(values, 100):
+        if (kind := type(value)) in (dict, list, tuple):
+            _note_classes((value.values() if kind is dict else value) if depth else (), depth - 1)
+        elif kind.__module__ != "builtins":
+            note(Kind.IMPORTED, f"{kind.__module__}:{kind.__qualname__}")
 
 
 def _finish(returned: Any) -> list[Any]:

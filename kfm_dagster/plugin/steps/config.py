@@ -1,19 +1,18 @@
 """A step's config: all of it enters the key, and all but its secrets is recorded for replay."""
 
 import os
-import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import dagster as dg
 from pydantic_core import to_jsonable_python
 
-_SECRET_NAME = re.compile(
-    r"(password|passwd|secret|token|credential|(api|access|private)_?key)s?(?![a-z])", re.IGNORECASE
-)
-_SECRET_TEXT = re.compile(
-    r"://[^/\s]*:[^/\s]*@|[?&;\s](sig|[\w-]*signature|\w*token|password|pwd)=", re.IGNORECASE
-)
+from kfm_dagster.model.errors import KfmError, UsageError
+from kfm_dagster.model.keys import config_digests
+from kfm_dagster.model.secrets import holds_a_secret, names_a_secret
+from kfm_dagster.plugin import internals
+
 _ENVIRONMENT, _WITHHELD = "kfm/env", "kfm/withheld"
 
 
@@ -26,6 +25,26 @@ def resolved(values: Any, config: object) -> Mapping[str, Any]:
 def keyed(values: Any, config: object) -> Mapping[str, Any]:
     """Default factories of nested config show only in the object."""
     return {**resolved(values, config), **(config.model_dump() if isinstance(config, dg.Config) else {})}
+
+
+def planned(
+    assets: dg.AssetsDefinition, kind: type[dg.Config] | None, given: Mapping[str, Any]
+) -> Mapping[str, Any]:
+    """What `keyed` would be in a step, if `given` is the op's part of the run config."""
+    values, errors = internals.op_config(assets, given)
+    if errors:
+        raise UsageError(problem(errors))
+    try:
+        return keyed(values, kind and internals.config_object(kind, values))
+    except Exception as error:
+        raise UsageError(f"The config is not valid: making it raised {type(error).__name__}.") from None
+
+
+def is_default(assets: dg.AssetsDefinition, kind: type[dg.Config] | None, config: Mapping[str, Any]) -> bool:
+    """Whether a run with no config of its own would have had this one."""
+    with suppress(KfmError):
+        return config_digests(planned(assets, kind, {})) == config_digests(config)
+    return False
 
 
 def problem(errors: Sequence[Any]) -> str:
@@ -64,12 +83,12 @@ def _hide(name: str, value: Any, written: Any) -> Any:
         return {_ENVIRONMENT: written["env"], "text": isinstance(value, str)}
     if isinstance(value, dict):
         given = written if isinstance(written, Mapping) else {}
-        secret = name if _SECRET_NAME.search(name) else ""
+        secret = name if names_a_secret(name) else ""
         return {key: _hide(secret or key, item, given.get(key)) for key, item in value.items()}
     if isinstance(value, list):
         items = written if isinstance(written, list) and len(written) == len(value) else [None] * len(value)
         return [_hide(name, *pair) for pair in zip(value, items, strict=True)]
-    if isinstance(value, str) and (_SECRET_NAME.search(name) or _SECRET_TEXT.search(value)):
+    if isinstance(value, str) and (names_a_secret(name) or holds_a_secret(value)):
         return {_WITHHELD: True}
     return value
 

@@ -1,16 +1,56 @@
 """The context that a body sees: one partition, even when its step walks a range."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import dagster as dg
 
+from kfm_dagster.model.reads import Kind
 from kfm_dagster.plugin.internals import narrowed_step
+from kfm_dagster.versioning.reads.watch import Role, current
+
+
+class _Tags(dict[str, str]):
+    """A run's tags, which tell the watch what the body asks for."""
+
+    def _asked(self, name: str) -> None:
+        watch, caller = current(), sys._getframe(2)
+        by_name = caller.f_code.co_name in ("get_tag", "has_tag") and caller.f_back
+        while (
+            by_name
+            and caller.f_code.co_name in ("get_tag", "has_tag", "wrapped_fn", "inner")
+            and caller.f_back
+        ):
+            caller = caller.f_back
+        # The partition is part of the key already.
+        if watch and watch.role(caller) is Role.OWN and "partition" not in name.partition("dagster/")[2]:
+            watch.note(Kind.TAG, name, None, caller)
+
+    def __getitem__(self, name: str) -> str:
+        self._asked(name)
+        return super().__getitem__(name)
+
+    def __contains__(self, name: object) -> bool:
+        self._asked(str(name))
+        return super().__contains__(name)
+
+    def get(self, name: str, default: Any = None, /) -> Any:
+        self._asked(name)
+        return super().get(name, default)
+
+    def __iter__(self) -> Iterator[str]:
+        self._asked("*")
+        return super().__iter__()
+
+    def items(self) -> Any:
+        self._asked("*")
+        return super().items()
 
 
 class _OpContext(dg.OpExecutionContext):
     def __init__(self, whole: dg.OpExecutionContext, partition: str | None, config: Any) -> None:
-        super().__init__(narrowed_step(whole, partition))
+        super().__init__(narrowed_step(whole, partition, _Tags))
         self._whole, self._config = whole, config
         self.added_metadata: dict[str, Any] = {}
 

@@ -98,5 +98,14 @@ def of_range(results: Sequence[Result]) -> dict[str, Any]:
     }
 
 
+def data_version(results: Sequence[Result]) -> str | None:
+    """What Dagster is told of effects, whose checksum never changes. None if there is no effect."""
+    operations = [each.operation for each in results if each.operation]
+    if not any(each.artifact.is_effect and each.effect for each in operations):
+        return None
+    versions = [(each.effect or each.artifact.checksum).removeprefix("version ") for each in operations]
+    return versions[0] if len(versions) == 1 else sha256(" ".join(versions))
+
+
 def of_step(engine: Engine, results: Sequence[Result]) -> dict[str, Any]:
     return of_slot(engine, results[0]) if len(results) == 1 else of_range(results)

@@ -22,7 +22,7 @@ class Links:
         return [Fault("lineage", reading.slot, problem, repair)]
 
     def _first_broken(self, head: Operation) -> Input | None:
-        waiting, seen = list(head.recipe.inputs), set()
+        waiting, seen = list(head.recipe.all_inputs), set()
         while waiting:
             read = waiting.pop()
             link = (read.key, read.version)
@@ -35,6 +35,6 @@ class Links:
                 return read
             if made is None or made.recipe.slot != read.slot or not made.artifact.same_content(read.artifact):
                 return read
-            waiting += made.recipe.inputs
+            waiting += made.recipe.all_inputs
         self._sound |= seen
         return None

@@ -1,0 +1,80 @@
+"""Call a body under watch, and start it again if someone changes what it reads."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import datetime
+from typing import Any
+
+from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.inputs import as_input
+from kfm_dagster.engine.reads import Reads, head_name
+from kfm_dagster.engine.work import Produced, Upstream
+from kfm_dagster.ledger import history
+from kfm_dagster.model.changes import listed
+from kfm_dagster.model.errors import ReadsMoved
+from kfm_dagster.model.labels import combined
+from kfm_dagster.model.reads import Kind, Read
+from kfm_dagster.model.records import Input, Recipe, Slot
+from kfm_dagster.versioning.reads.watch import current, note
+
+RESTARTS = 3
+# Stands as the argument of a version that was loaded from another ledger.
+ELSEWHERE = "another ledger"
+
+
+def watched(
+    reads: Reads, recipe: Recipe, body: Callable[[], Produced], *, restarts: int, failed: list[Read]
+) -> tuple[Produced, Recipe]:
+    """The body's result, and the recipe with its reads. If it raises, `failed` gets what it had read."""
+    surroundings, own_head = reads.surroundings, (Kind.HEAD, head_name(recipe.slot))
+    for _ in range(restarts + 1):
+        declared, watch = reads.declared(recipe), surroundings.watch()
+        try:
+            with watch.running(sys._getframe()):
+                produced = body()
+        except Exception:
+            failed[:] = [*declared, *surroundings.recorded(watch)[0]]
+            raise
+        found, moved = surroundings.recorded(watch, produced.value)
+        if not (moved and restarts):
+            break
+        surroundings.forget()
+    else:
+        raise ReadsMoved(
+            f"While the body of {recipe.slot} ran, {listed(moved)} changed, {restarts + 1} times over. "
+            "Run it when that has settled, or name it in ignore_reads."
+        )
+    seen = {**watch.inherited(), **watch.seen}
+    loaded = tuple(each for place, each in seen.items() if place[0] is Kind.HEAD and place != own_head)
+    elsewhere = {head_name(each.slot) for each in loaded if each.argument}
+    found = [
+        Read(Kind.PREVIOUS, "")
+        if each.place == own_head
+        else Read(Kind.OPAQUE, ELSEWHERE)
+        if each.kind is Kind.HEAD and each.name in elsewhere
+        else each
+        for each in found
+    ]
+    for each in (each for each in found if each.kind is Kind.WRITTEN):
+        surroundings.files.wrote(each, str(recipe.slot))
+    unique = {each.place: each for each in (*declared, *found)}
+    produced = replace(produced, named_by_chance=watch.made(produced.value))
+    return produced, replace(recipe, reads=tuple(sorted(unique.values())), loaded=loaded, result=None)
+
+
+def load_as_read(engine: Engine, slot: Slot, sequence: int | None, as_of: datetime | None) -> Any:
+    """Load a version. In a body, the slot's head becomes a read, and passes on its protection."""
+    if (watch := current()) is None:
+        return engine.load(engine.artifact(slot, sequence, as_of))
+    with engine.session() as session:
+        head = as_input(Upstream(argument="", slot=slot), history.latest(session, [slot]).get(slot))
+        earlier = history.version(session, slot, sequence, as_of) if sequence or as_of else None
+    read = replace(head, protection=combined([head.protection, *([earlier.protection] if earlier else [])]))
+    if engine.ledger != watch.ledger:
+        read = Input(argument=ELSEWHERE, slot=slot, protection=read.protection)
+    note(Kind.HEAD, head_name(slot), read)
+    asked = sequence is not None or as_of is not None
+    return engine.load(
+        head.artifact if head.artifact and not asked else engine.artifact(slot, sequence, as_of)
+    )

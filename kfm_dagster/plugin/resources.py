@@ -1,0 +1,72 @@
+"""The resources that a body takes, as reads: their own code and their settings."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import dagster as dg
+from pydantic_core import to_jsonable_python
+
+from kfm_dagster.engine.work import Resource
+from kfm_dagster.plugin import internals
+from kfm_dagster.plugin.declaration import own_function
+from kfm_dagster.versioning import home_of
+from kfm_dagster.versioning.reads.reach import reach
+
+
+def resources_of(
+    assets: dg.AssetsDefinition,
+    names: Collection[str],
+    function: Any,
+    given: Mapping[str, Any],
+    instance: dg.DagsterInstance | None,
+) -> dict[str, Resource]:
+    """`given` is the run config's part for resources. Those that a resource needs count with it."""
+    definitions, found = assets.resource_defs, {}
+    waiting = sorted(names)
+    for name in waiting:
+        if name in definitions and name not in found:
+            code, settings = list[Any](), dict[str, Any]()
+            _gather(definitions[name], given.get(name) or {}, "", code, settings)
+            waiting += sorted(definitions[name].required_resource_keys)
+            found[name] = Resource(
+                code=code,
+                reach=reach(code, own_function, home_of(function)),
+                settings=settings,
+                open=partial(_opened, definitions, name, given, instance),
+            )
+    return found
+
+
+def _gather(
+    definition: dg.ResourceDefinition, given: Any, prefix: str, code: list[Any], settings: dict[str, Any]
+) -> None:
+    maker, values, nested = internals.resource_parts(definition, given)
+    if getattr(maker, "__kfm_opaque__", False):
+        return
+    if isinstance(maker, str | int | float | dict | list):
+        values = {"value": maker}
+    else:
+        code.append(maker)
+    named = values if isinstance(values, Mapping) else {} if values is None else {"config": values}
+    for name, value in named.items():
+        settings[f"{prefix}{name}"] = to_jsonable_python(value, fallback=lambda each: type(each).__name__)
+    for name, each in nested.items():
+        _gather(each, {}, f"{prefix}{name}.", code, settings)
+
+
+@contextmanager
+def _opened(
+    definitions: Mapping[str, dg.ResourceDefinition],
+    name: str,
+    given: Mapping[str, Any],
+    instance: dg.DagsterInstance | None,
+) -> Iterator[Any]:
+    """A resource outside a step, for a probe."""
+    needed = [name]
+    for each in needed:
+        needed += sorted(internals.needed_by(definitions[each], definitions) - {*needed})
+    config = {each: given[each] for each in needed if each in given}
+    with dg.build_resources({each: definitions[each] for each in needed}, instance, config) as built:
+        yield getattr(built, name)

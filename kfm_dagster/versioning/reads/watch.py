@@ -1,0 +1,203 @@
+"""What one call of a function is seen to read and write. `hooks` reports to it."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from enum import Enum
+from types import FrameType, FunctionType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from kfm_dagster.model.reads import Kind, Place
+from kfm_dagster.versioning.reads.files import DATABASES, Files, glance, is_file
+
+# What these open or connect to is their own business, even when a body calls them.
+_MACHINERY = (
+    *("kfm_dagster.", "dagster._core.", "dagster._grpc.", "dagster_postgres.", "opentelemetry.", "coverage."),
+    *(
+        "importlib._bootstrap",
+        "importlib.metadata.",
+        "importlib_metadata.",
+        "_frozen_importlib",
+        "zipimport.",
+    ),
+    *(
+        "logging.",
+        "linecache.",
+        "traceback.",
+        "inspect.",
+        "warnings.",
+        "tempfile.",
+        "mimetypes.",
+        "platform.",
+    ),
+    *("zoneinfo.", "ctypes.util.", "sysconfig."),
+)
+_NOT_MACHINERY = ("dagster._core.pipes.subprocess.", "dagster._core.definitions.utils.")
+
+
+class Role(Enum):
+    OWN = 1
+    LIBRARY = 2
+    MACHINERY = 3
+
+
+class Sureness(Enum):
+    """Whether a path was surely read, only looked at, or only named to something that we cannot see into."""
+
+    LOOKED = 1
+    NAMED = 2
+    READ = 3
+
+
+# The watch of each thread that runs a body, and for a thread that a body started, that body's thread.
+active: dict[int, "Watch"] = {}
+started_by: WeakKeyDictionary[threading.Thread, int] = WeakKeyDictionary()
+# What each caching function has ever read in this process.
+_cached: WeakKeyDictionary[FunctionType, dict[Place, Any]] = WeakKeyDictionary()
+
+
+def current() -> "Watch | None":
+    if not active:
+        return None
+    return active.get(threading.get_ident()) or active.get(started_by.get(threading.current_thread(), 0))
+
+
+def note(kind: Kind, name: str, value: Any = None) -> None:
+    """Report a read that our own code makes for the body, if one is running."""
+    if watch := current():
+        watch.note(kind, name, value, sys._getframe())
+
+
+class Watch:
+    """`seen` has each read as it was at first: for a path, its sureness, its stamp and maybe its digest."""
+
+    def __init__(
+        self,
+        files: Files,
+        owns: Callable[[Mapping[str, Any]], bool],
+        caches: Sequence[FunctionType],
+        ledger: str,
+    ) -> None:
+        self.files, self.owns, self.ledger = files, owns, ledger
+        self.thread, self._started = threading.get_ident(), time.time_ns()
+        self.seen: dict[Place, Any] = {}
+        self.written: set[str] = set()
+        self.appended: set[str] = set()
+        self.temporary: tuple[str, ...] = ()
+        # What was named to code that we cannot see into, which may as well have written it.
+        self.named: set[str] = set()
+        self.named_variables: dict[str, object] = {}
+        self.variables_set: set[str] = set()
+        # Each database file that was opened, with its stamp at that time.
+        self.databases: dict[str, object] = {}
+        self._caches = caches
+        self._caching = {id(each.__code__) for each in caches}
+        self._roles: dict[object, Role] = {}
+        self._base: FrameType | None = None
+
+    @contextmanager
+    def running(self, base: FrameType) -> Iterator[None]:
+        """Frames from `base` upward are the caller's, and take no part."""
+        outer, self._base, active[self.thread] = active.get(self.thread), base, self
+        try:
+            yield
+        finally:
+            self._base = None
+            if outer:
+                active[self.thread] = outer
+            else:
+                del active[self.thread]
+
+    def inherited(self) -> dict[Place, Any]:
+        """What filled the caches that the function reaches, where it has not read that itself."""
+        found = {place: value for each in self._caches for place, value in _cached.get(each, {}).items()}
+        return {place: value for place, value in found.items() if place not in self.seen}
+
+    def role(self, frame: FrameType) -> Role:
+        name = frame.f_globals.get("__name__")
+        if (role := self._roles.get(name)) is None:
+            dotted = f"{name}."
+            if name and self.owns(frame.f_globals):
+                role = Role.OWN
+            elif dotted.startswith(_MACHINERY) and not dotted.startswith(_NOT_MACHINERY):
+                role = Role.MACHINERY
+            else:
+                role = Role.LIBRARY
+            self._roles[name] = role
+        return role
+
+    def callers(self, frame: FrameType | None) -> list[str] | None:
+        """The library functions between the own code and an event, or None if the event is not the body's."""
+        names = []
+        while frame and frame is not self._base and (role := self.role(frame)) is not Role.OWN:
+            if role is Role.MACHINERY:
+                return None
+            names.append(frame.f_code.co_name)
+            frame = frame.f_back
+        return names
+
+    def note(self, kind: Kind, name: str, value: Any, frame: FrameType | None) -> None:
+        value = self.seen.setdefault((kind, name), value)
+        while frame and self._caching:
+            if id(frame.f_code) in self._caching:
+                for each in (each for each in self._caches if each.__code__ is frame.f_code):
+                    _cached.setdefault(each, {})[kind, name] = value
+            frame = frame.f_back
+
+    def read(self, kind: Kind, path: str, sureness: Sureness, frame: FrameType | None) -> None:
+        if path in self.written or not self.counts(path):
+            return
+        if path.endswith(DATABASES) and kind is Kind.FILE:
+            if sureness is Sureness.READ:
+                self.database(path, frame)
+            return
+        if sureness is Sureness.NAMED and frame:
+            self.named.add(path)
+        if (first := self.seen.get((kind, path))) is None:
+            stamp, settled = self.files.stamp(kind, path)
+            # A write within the clock's tick would leave the stamp as it is.
+            first = sureness, stamp, None if settled else self.files.read(kind, path).digest
+        elif sureness.value > first[0].value:
+            first = self.seen[kind, path] = sureness, *first[1:]
+        self.note(kind, path, first, frame)
+
+    def write(self, path: str, *, appends: bool = False) -> None:
+        if self.counts(path):
+            (self.appended if appends else self.written).add(path)
+
+    def database(self, path: str, frame: FrameType | None) -> None:
+        if self.counts(path) and path not in self.written:
+            self.databases.setdefault(path, _content_stamp(path))
+            self.note(Kind.DATABASE, self.files.name(path), None, frame)
+
+    def predates(self, path: str) -> bool:
+        """Whether a file or folder was there, as it is, before the watch began."""
+        touched = any(f"{each}/".startswith(f"{path}/") for each in self.written | self.named)
+        return not touched and os.path.exists(path) and os.stat(path).st_ctime_ns < self._started
+
+    def made(self, value: object) -> bool:
+        """Whether the value is a temporary file or folder, whose name means nothing."""
+        return isinstance(value, os.PathLike) and f"{absolute(value)}/" in self.temporary
+
+    def changed_databases(self) -> bool:
+        return any(_content_stamp(path) != before for path, before in self.databases.items())
+
+    def counts(self, path: str) -> bool:
+        return self.files.counts(path) and not f"{path}/".startswith(self.temporary)
+
+
+def absolute(path: Any) -> str | None:
+    """None for a descriptor, a buffer or any other thing that is not a path."""
+    if not isinstance(path, str | bytes | os.PathLike):
+        return None
+    return os.path.abspath(os.fsdecode(path))
+
+
+def _content_stamp(path: str) -> object:
+    """Merely opening a database makes empty files, and changes their status."""
+    stamps = (glance(each)[0] for each in (path, f"{path}-wal", f"{path}.wal"))
+    return [each.split(":")[:2] for each in stamps if is_file(each) and not each.startswith("0:")]
