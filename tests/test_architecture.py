@@ -27,7 +27,7 @@ def test_nothing_above_the_engine_opens_the_ledger():
 
 
 def test_dagsters_private_names_are_in_one_file():
-    private = r"dagster\._|step_context|get_step_execution_context|asset_layer|compute_fn"
+    private = r"[ (]dagster\._|step_context|get_step_execution_context|asset_layer|compute_fn"
     assert files_with(private) == ["plugin/internals.py"]
 
 

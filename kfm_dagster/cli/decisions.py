@@ -135,6 +135,7 @@ def rollback_command(
         run_id=run_id,
         downstream=downstream,
         dry_run=dry_run,
+        beyond=workspace.project.beyond,
     )
     if not dry_run:
         report_heads(workspace.project, workspace.instance, [each.slot for each in done.moved])

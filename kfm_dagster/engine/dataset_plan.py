@@ -203,7 +203,9 @@ class DatasetPlan:
     def _given_inputs(
         self, plan: Plan, dependencies: Dependencies, inputs: Sequence[Input], before: Mapping[Slot, Plan]
     ) -> Plan:
-        unknown = {slot for slot, each in before.items() if not _gives_known_bytes(each)}
+        unknown = {
+            slot for slot, each in before.items() if not (_gives_known_bytes(each) or _gives_nothing(each))
+        }
         if unknown and plan.recipe:
             plan = self._with_unknown(plan, plan.recipe, unknown)
         if failing := next((each for each in before.values() if _fails(each)), None):
@@ -290,6 +292,11 @@ def _fails(plan: Plan) -> bool:
 
 def _gives_known_bytes(plan: Plan) -> bool:
     return plan.operation is not None and not _fails(plan)
+
+
+def _gives_nothing(plan: Plan) -> bool:
+    """Whether the body gave no result last time, and nothing has changed since."""
+    return plan.last is not None and plan.last.no_result and not plan.due and not plan.blocked_by
 
 
 def _as_expected(upstream: Upstream, now: Input, plan: Plan | None) -> Input:

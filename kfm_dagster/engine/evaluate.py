@@ -84,7 +84,7 @@ class Evaluation:
         for check in (each for each in held if each.fingerprint):
             then = checks.get(check.gate)
             if then is None or (
-                (then.fingerprint, then.reads) != (check.fingerprint, check.reads)
+                (then.fingerprint != check.fingerprint or then.reads not in (None, check.reads))
                 and then.verdict != check.verdict
             ):
                 return True

@@ -36,11 +36,11 @@ from kfm_dagster.telemetry import tracing
 # How often a slot starts from the top after it lost its lock or its inputs moved. This is no retry of a
 # failure, so it applies to every label.
 _STARTS = Retry(
-    6, initial=0.1, maximum=5, classify=lambda error: isinstance(error, _Again | LedgerUnreachable)
+    6, initial=0.1, maximum=5, classify=lambda error: isinstance(error, Interrupted | LedgerUnreachable)
 )
 
 
-class _Again(Exception):
+class Interrupted(Exception):
     def __init__(self, result: Result) -> None:
         self.result = result
 
@@ -59,7 +59,7 @@ def run(engine: Engine, works: Sequence[Work], known_partitions: Collection[str]
             files = listed if isinstance(listed, Exception) else listed.get(work.slot, ())
             try:
                 results.append(_STARTS.call(partial(_attempt, engine, work, files, heads.get(work.slot))))
-            except _Again as last:
+            except Interrupted as last:
                 results.append(last.result)
         return results
     finally:
@@ -100,7 +100,7 @@ def _attempt(
             if not isinstance(error, Exception):
                 raise
             if lost or isinstance(error, LockLost | InputsMoved):
-                raise _Again(replace(result, error=error)) from None
+                raise Interrupted(replace(result, error=error)) from None
             return replace(result, error=error)
         tracing.report(result.attempt)
         return result

@@ -120,7 +120,7 @@ class Plan:
 
 
 _MOST_READS = 8
-NOTHING_CHANGED = "Nothing changed in the source, inputs, code, config or reads"
+NOTHING_CHANGED = "Nothing changed in the source, inputs, code or config"
 
 
 @dataclass(frozen=True, slots=True)

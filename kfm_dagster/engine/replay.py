@@ -65,7 +65,8 @@ def replay(writer: Writer, decider: Decider, work: Work, plan: Plan) -> Result:
         outcome = Outcome.DIVERGED
         reason = (
             f"The replay of {plan.slot} diverged: {'; '.join(divergences)}. Likely cause: "
-            f"{_cause(decider.reads, work, computed.operation, original)}. The published version is untouched."
+            f"{_cause(decider.reads, work, computed.operation, original)}. "
+            "The published version is untouched."
         )
     else:
         outcome = Outcome.REPLAYED
@@ -129,7 +130,7 @@ def _cause(reads: Reads, work: Work, new: Operation, original: Operation) -> str
     if changed:
         return listed(reads.in_words(original, changed))
     if doubts := [each for each in now.values() if each.kind in UNWATCHED]:
-        return f"it reads {listed(doubts)}, which may have changed"
+        return f"the body is not deterministic, since it reads {listed(doubts)}"
     if original.recipe.reads is None and (found := [each for each in now.values() if each.kind in FOUND]):
         return f"it reads {listed(found)}, of which the published result has no record"
     tools = [

@@ -152,6 +152,7 @@ def _rollback(call: _Call, form: _Rollback) -> None:
         run_id=form.run,
         downstream=form.downstream,
         dry_run=form.dry_run,
+        beyond=call.project.beyond,
     )
     if not form.dry_run:
         report_heads(call.project, call.context.instance, [each.slot for each in done.moved])

@@ -1,7 +1,7 @@
 """A code location's datasets, for those who work on them outside a step: commands, sensors and jobs."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -47,6 +47,16 @@ class Project:
     def declared_or_bare(self, dataset: str) -> Definition:
         """A dataset that has left the definitions has no gate, and is not public."""
         return self.definition(dataset) if dataset in self.keys else Definition(dataset=dataset)
+
+    def beyond(self, datasets: Collection[str]) -> list[str]:
+        """The assets on other IO managers that read these datasets, and all that is built from those."""
+        named, ours = {self.keys[each] for each in datasets if each in self.keys}, set(self.keys.values())
+        found: dict[dg.AssetKey, str] = {}
+        for key in self.graph.materializable():
+            parents = self.graph.readable(key)
+            if parents & found.keys() or (key not in ours and parents & named):
+                found[key] = self.graph.dataset(key)
+        return list(found.values())
 
     def partitions(self, dataset: str, store: Partitions) -> Sequence[str]:
         """The dataset's partition keys in order, or `[""]` if it has none."""

@@ -28,6 +28,8 @@ def natural(revision: str) -> tuple[list[tuple[int, int, str]], str]:
 def shape(revision: str) -> str:
     """What is left without the numbers. Only revisions of one shape can be compared."""
     text = re.sub(_PRERELEASE.pattern + "[0-9]*", "", re.sub(r"^v(?=[0-9])", "", revision.casefold()))
+    # A date would outrank every counter beside it.
+    text = re.sub(r"^(19|20)[0-9]{2}(0[1-9]|1[0-2])[0-3][0-9](?![0-9])", "0:0", text)
     text = re.sub(r"[0-9]+(\.[0-9]+)*([a-z]$)?", "0", text)
     return "a" if re.fullmatch("[a-z]", text) else text
 

@@ -210,7 +210,12 @@ def test_the_number_of_queries_does_not_grow_with_the_partitions(lab, ledger_url
 
         sa.event.listen(sa.Engine, "before_cursor_execute", note)
         try:
-            assert set(needs().values()) == {"reuse"}
+            assert [needs()[each] for each in ("counts[0]", "total", "effect[0]", "last")] == [
+                "reuse",
+                "reuse",
+                "run",
+                "maybe",
+            ]
         finally:
             sa.event.remove(sa.Engine, "before_cursor_execute", note)
         ours = [each for each in statements if "kfm_" in each]

@@ -31,7 +31,8 @@ PROJECT = """
         return step.source.read_text()
 
     def down_of(meanwhile=lambda value: None, decorator=kfm.asset):
-        options = {"governance": labelled("public")} if decorator is kfm.asset else {}
+        ours = {"governance": labelled("public"), "ignore_reads": ["code"]}
+        options = ours if decorator is kfm.asset else {}
 
         @decorator(code_version="1", **options)
         def down(up):

@@ -18,7 +18,7 @@ def old(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("restored", [False, True], ids=["from its ledger", "from its WAL"])
-def test_it_opens_whole_and_its_keys_still_hit(old, restored):
+def test_it_opens_whole_and_each_body_runs_once_more(old, restored):
     if restored:
         Path("home/ledger.db").unlink()
         run("restore")
@@ -30,6 +30,8 @@ def test_it_opens_whole_and_its_keys_still_hit(old, restored):
     assert "Kept still" in run("status")
     run("verify --deep")
 
-    ended = outcomes("materialize")
-    assert (ended.pop("raw[1951]"), set(ended.values()), len(ended)) == ("revoked", {"duplicate"}, 7)
+    run("unfreeze note --reason upgrade")
+    for outcome in ("unchanged", "duplicate"):
+        ended = outcomes("materialize")
+        assert (ended.pop("raw[1951]"), set(ended.values()), len(ended)) == ("revoked", {outcome}, 7)
     assert (old.events(None), len(old.public())) == ([], 3)

@@ -14,7 +14,7 @@ from kfm_dagster.engine.admin import decisions, purge
 from kfm_dagster.engine.admin.decisions import Asked
 from kfm_dagster.engine.admin.rollback import rollback
 from kfm_dagster.ledger.database import open_database
-from kfm_dagster.model import clock
+from kfm_dagster.model import clock, stamps
 from kfm_dagster.model.records import Slot
 from kfm_dagster.plugin.graph import Graph
 from kfm_dagster.plugin.project import Project
@@ -28,7 +28,7 @@ ASKED = Asked("an operator", "a test")
 
 @pytest.fixture(autouse=True)
 def files_settle_at_once(monkeypatch):
-    monkeypatch.setattr(local, "FINE_TICK", -local.SECOND)
+    monkeypatch.setattr(stamps, "FINE_TICK", -stamps.SECOND)
 
 
 @pytest.fixture
@@ -168,7 +168,7 @@ def test_a_file_read_just_after_it_was_written_is_looked_at_again(lab, later, mo
     watch = Watch(lab, [reader("in/a.txt")])
     drop(lab, "a")
     with monkeypatch.context() as coarse:
-        coarse.setattr(local, "FINE_TICK", 3600 * local.SECOND)
+        coarse.setattr(stamps, "FINE_TICK", 3600 * stamps.SECOND)
         assert watch.settle() == ["raw"]
     later(minutes=5)
     assert watch.settle() == []

@@ -264,7 +264,8 @@ FORMS = {
 UNWATCHED = {
     "the database x.db": body("return sqlite3.connect('x.db').execute('select 1').fetchone()[0]"),
     "the database y.duckdb": body(
-        "return duckdb.connect('y.duckdb').sql('select 1').fetchall()[0][0]", f"{DUCKDB}\nduckdb.connect('y.duckdb').close()"
+        "return duckdb.connect('y.duckdb').sql('select 1').fetchall()[0][0]",
+        f"{DUCKDB}\nduckdb.connect('y.duckdb').close()",
     ),
     "the database behind CON": body(
         "return CON.execute('select 1').fetchone()[0]", "CON = sqlite3.connect('x.db')"

@@ -139,7 +139,9 @@ def test_a_replay_passes_it_over_and_a_lost_artifact_repeats_nothing(project):
     deliver(project, 1)
     [ending] = project.kfm("replay it --json")
     assert (ending["outcome"], "would repeat its effect" in ending["reason"]) == ("duplicate", True)
-    next(each for each in Path("home/store").glob("**/artifacts/*/*") if each.read_bytes() == b"null").unlink()
+    next(
+        each for each in Path("home/store").glob("**/artifacts/*/*") if each.read_bytes() == b"null"
+    ).unlink()
     assert (project.step(), bodies()) == ("rebuilt", 1)
 
 

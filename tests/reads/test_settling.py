@@ -102,13 +102,24 @@ def test_the_order_of_a_config_mapping_counts(project):
     project.define(body("return next(iter(config.rules))", head, arguments="seed, config: Rules"))
     for rules, first in (("{a: 1, b: 2}", "a"), ("{b: 2, a: 1}", "b")):
         project.write({"run.yaml": f"ops: {{it: {{config: {{rules: {rules}}}}}}}"})
-        assert first == "a" or "The order of config rules changed." in project.kfm("plan --config run.yaml --json")["slots"][1]["reasons"]
-        assert (project.outcomes("materialize --config run.yaml")["it"], project.value()) == ("published", first)
+        assert (
+            first == "a"
+            or "The order of config rules changed."
+            in project.kfm("plan --config run.yaml --json")["slots"][1]["reasons"]
+        )
+        assert (project.outcomes("materialize --config run.yaml")["it"], project.value()) == (
+            "published",
+            first,
+        )
 
 
 def test_the_sensor_sees_a_new_default_unless_the_slot_ran_with_config_of_its_own(project):
     schema = "config_schema={'n': dg.Field(int, default_value=1)}"
-    project.define(body("return context.op_config['n']", arguments="context: dg.OpExecutionContext, seed", options=schema))
+    project.define(
+        body(
+            "return context.op_config['n']", arguments="context: dg.OpExecutionContext, seed", options=schema
+        )
+    )
     project.outcomes()
     project.edit("default_value=1", "default_value=2")
     assert project.tick() == ["it"]

@@ -12,10 +12,13 @@ from kfm_dagster.engine.plan import Action, Plan
 from kfm_dagster.engine.tighten import tighten
 from kfm_dagster.engine.work import Definition, Result
 from kfm_dagster.engine.writer import Writer, head_operation, open_writer
+from kfm_dagster.ledger import history, revisions
 from kfm_dagster.ledger.reader import Reader
+from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.errors import InputsMoved, NotPublished, Refused
 from kfm_dagster.model.journal import Run, Waiting
-from kfm_dagster.model.records import Operation, Outcome, Slot
+from kfm_dagster.model.keys import revision_id
+from kfm_dagster.model.records import Operation, Outcome, Revision, Slot
 from kfm_dagster.model.state import SlotState
 
 
@@ -35,6 +38,8 @@ def _approve(writer: Writer, state: SlotState, waiting: Waiting, asked: Asked) -
     engine, definition, operation = writer.engine, writer.definition, waiting.operation
     if operation.recipe.mask != definition.mask_settings:
         raise Refused(f"The mask of {writer.slot} has changed since its result was held. Run it again first.")
+    if source := _withdrawn_source(writer.session, operation):
+        raise Refused(f"The held result was built from {source.uri}, which has been withdrawn. Run it again.")
     plan = replace(_plan_of(writer, state, operation), changes=(f"{asked.who} approved it",))
     # Labels that the held step saw only in declarations still count.
     then = [each.protection for each in operation.recipe.all_inputs]
@@ -56,6 +61,26 @@ def _approve(writer: Writer, state: SlotState, waiting: Waiting, asked: Asked) -
     granted = replace(state, standing=(*state.standing, approval))
     approved = evaluate(engine, definition, granted, operation, origin, known=today.checks)
     return publish(writer, plan, Computed(operation), approved, approval=approval)
+
+
+def _withdrawn_source(session: Session, operation: Operation) -> Revision | None:
+    waiting, seen = [operation], set[str | None]()
+    for each in waiting:
+        source = each.recipe.source
+        if (
+            source
+            and (found := revisions.find(session, source.slot, revision_id(source)))
+            and found.withdrawn
+        ):
+            return source
+        # An input that has the same bytes today is sound, wherever they first came from.
+        latest = history.latest(session, (read.slot for read in each.recipe.all_inputs if read.key))
+        for read in (read for read in each.recipe.all_inputs if read.slot in latest and read.artifact):
+            now = latest[read.slot]
+            key = now.key if read.artifact and read.artifact.same_content(now.artifact) else read.key
+            waiting += filter(None, [None if key in seen else history.operation(session, key)])
+            seen.add(key)
+    return None
 
 
 def reject(engine: Engine, definition: Definition, slot: Slot, checksum: str | None, asked: Asked) -> None:

@@ -5,15 +5,18 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from kfm_dagster.engine.admin.decisions import Asked
+from kfm_dagster.engine.commit import commit
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.tighten import relabel, tightening
 from kfm_dagster.engine.work import Definition
+from kfm_dagster.engine.writer import head_operation
 from kfm_dagster.ledger import dead_letters, revisions, slots
 from kfm_dagster.ledger.revisions import OnRecord
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.errors import BadEnvelope, Refused, UsageError
-from kfm_dagster.model.journal import Received
+from kfm_dagster.model.journal import Received, Run
 from kfm_dagster.model.keys import of_envelope, revision_id
-from kfm_dagster.model.labels import strictest
+from kfm_dagster.model.labels import Protection, strictest
 from kfm_dagster.model.records import Envelope, Revision, Slot
 from kfm_dagster.sources.events import EventSource
 
@@ -25,7 +28,7 @@ class Admitted:
     """An envelope that its dataset takes."""
 
     slot: Slot
-    pipeline: str
+    definition: Definition
     envelope: Envelope
 
 
@@ -44,7 +47,7 @@ def admit(definition: Definition, envelope: Envelope) -> Admitted:
             "Give it source=kfm.EventSource(allow=[...])."
         )
     definition.source.admit(envelope)
-    return Admitted(Slot(definition.dataset, envelope.partition), definition.pipeline, envelope)
+    return Admitted(Slot(definition.dataset, envelope.partition), definition, envelope)
 
 
 def submit(engine: Engine, admitted: Sequence[Admitted]) -> list[Receipt]:
@@ -61,7 +64,11 @@ def _record(engine: Engine, session: Session, admitted: Admitted) -> Receipt:
     known = revisions.find(session, slot, identifier)
     if known is None or (first := known.revision.envelope) is None:
         engine.append(
-            session, slot, slots.state(session, slot), Received(envelope=envelope), admitted.pipeline
+            session,
+            slot,
+            slots.state(session, slot),
+            Received(envelope=envelope),
+            admitted.definition.pipeline,
         )
         return receipt
     revisions.count_duplicate(session, slot, identifier)
@@ -69,7 +76,12 @@ def _record(engine: Engine, session: Session, admitted: Admitted) -> Receipt:
     if label != first.care_label:
         # A step under way has read the looser label, and must start again.
         _, state = slots.raise_fence(session, slot)
-        engine.append(session, slot, state, Received(envelope=replace(first, care_label=label)))
+        state = engine.append(session, slot, state, Received(envelope=replace(first, care_label=label)))
+        head = head_operation(session, state)
+        published = head and head.recipe.source and revision_id(head.recipe.source) == identifier
+        if published and (stricter := tightening(admitted.definition, state, Protection(), label)):
+            change = relabel(session, slot, state, stricter, Run())
+            commit(engine, session, [replace(change, definition=admitted.definition)])
     # Queues deliver more than once, so a repeat must not undo an operator's decision.
     if known.withdrawn:
         return replace(receipt, status="withdrawn")
@@ -110,7 +122,9 @@ def receive(
     engine: Engine, admitted: Sequence[Admitted], seen: Sequence[Revision], refused: Sequence[tuple[str, str]]
 ) -> list[Receipt]:
     """Put a queue's envelopes and files on record, and keep each refused message with its reason."""
-    with engine.session() as session, session.transaction():
+    # A stricter label on a published version must be seen by every commit that has read it.
+    may_tighten = any(Protection(each.envelope.care_label).guarded for each in admitted)
+    with engine.session() as session, session.transaction(exclusive=may_tighten):
         # In one order, so that two senders cannot deadlock.
         for slot in sorted({each.slot for each in admitted}):
             slots.for_update(session, slot)

@@ -1,6 +1,6 @@
 """Roll back: every head that a request reaches moves, or none does."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -45,11 +45,18 @@ class RolledBack:
     stale: list[Slot]
     # Effects, which cannot go back.
     again: list[Slot]
+    # Assets on other IO managers that read what is taken back, and all that is built from them.
+    out_of_reach: list[str]
 
     def lines(self) -> list[str]:
         found = [f"{'Would roll' if self.dry_run else 'Rolled'} back {each}." for each in self.moved]
         found += [f"{slot} has moved on since that run, and is left alone." for slot in self.left]
         found += [f"{slot} returns nothing, and is left to run again: kfm materialize" for slot in self.again]
+        if self.out_of_reach:
+            names = ", ".join(self.out_of_reach)
+            found.append(
+                f"Stored elsewhere, or built from what is, and so left stale: {names}. Run kfm materialize."
+            )
         if self.stale:
             names = ", ".join(map(str, self.stale))
             advice = "Add --downstream to take them back too" if self.dry_run else "Run kfm materialize"
@@ -67,6 +74,7 @@ def rollback(
     run_id: str | None = None,
     downstream: bool = False,
     dry_run: bool = False,
+    beyond: Callable[[Collection[str]], list[str]] = lambda _: [],
 ) -> RolledBack:
     """It waits for no slot's lock: the commit raises the fences, so that runs under way start again."""
     if bool(slot) == bool(run_id) or (run_id and to is not None):
@@ -100,7 +108,14 @@ def rollback(
     ]
     again = (whole if downstream else named).again
     stale = [each for each in (*whole.moves, *whole.again) if each not in changes and each not in again]
-    return RolledBack(dry_run, moved, named.left, stale, again)
+    return RolledBack(
+        dry_run,
+        moved,
+        named.left,
+        stale,
+        again,
+        beyond({each.dataset for each in (*whole.moves, *whole.again)}),
+    )
 
 
 def _refuse_if_moved(session: Session, plan: Plan) -> None:

@@ -132,7 +132,7 @@ class Body:
                 )
             self.check_results[str(name)] = result
         if not outputs and not self.declared.output_required:
-            raise NoResult("The body gave no result, so the published version stays.")
+            raise NoResult("The body gave no result, so nothing was published.")
         if len(outputs) != 1:
             raise UsageError(
                 f"A body must give one result, and {self.declared.function.__name__} gave {len(outputs)}."
