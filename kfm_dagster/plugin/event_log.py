@@ -30,10 +30,13 @@ class Logged:
         return text(self.metadata, CHECKSUM)
 
     @property
+    def has_own_version(self) -> bool:
+        return _VERSION in self.tags and (self.observed or f"{_VERSION}_is_user_provided" in self.tags)
+
+    @property
     def version(self) -> str:
         """The data version if its author supplied it. Dagster's own follows the code and not the data."""
-        supplied = self.observed or f"{_VERSION}_is_user_provided" in self.tags
-        if supplied and _VERSION in self.tags:
+        if self.has_own_version:
             return f"version:{self.tags[_VERSION]}"
         return self.checksum or f"materialization:{self.run_id}:{self.at!r}"
 

@@ -1,5 +1,6 @@
 """The resources that a body takes, as reads: their own code and their settings."""
 
+import inspect
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -30,13 +31,23 @@ def resources_of(
             code, settings = list[Any](), dict[str, Any]()
             _gather(definitions[name], given.get(name) or {}, "", code, settings)
             waiting += sorted(definitions[name].required_resource_keys)
+            reached = reach(code, own_function, home_of(function))
+            if any(map(_prepares, code)):
+                reached.texts.update(each for each in settings.values() if isinstance(each, str))
             found[name] = Resource(
                 code=code,
-                reach=reach(code, own_function, home_of(function)),
+                reach=reached,
                 settings=settings,
                 open=partial(_opened, definitions, name, given, instance),
             )
     return found
+
+
+def _prepares(maker: Any) -> bool:
+    """Whether it has code that runs before any body is watched, and may read a file that a setting names."""
+    own = [each for each in getattr(maker, "__mro__", ()) if not each.__module__.startswith("dagster")]
+    hooks = {"setup_for_execution", "create_resource", "yield_for_execution"}
+    return inspect.isfunction(maker) or any(hooks & vars(each).keys() for each in own)
 
 
 def _gather(

@@ -85,6 +85,7 @@ class Upstreams:
             if promised is None
             and slot in published
             and (slot.partition not in logged or logged[slot.partition].checksum)
+            and not _is_versioned_effect(published[slot], logged.get(slot.partition))
             else self._foreign(edge, slot, logged.get(slot.partition), published.get(slot))
             for slot in slots
         ]
@@ -108,7 +109,12 @@ class Upstreams:
         self, edge: Edge, slot: Slot, logged: event_log.Logged | None, head: Publication | None
     ) -> Upstream:
         version = logged.version if logged else None
-        if head and head.artifact and (logged is None or logged.checksum):
+        if (
+            head
+            and head.artifact
+            and (logged is None or logged.checksum)
+            and not _is_versioned_effect(head, logged)
+        ):
             # Ours, but loaded by other code. Dagster may not have heard of the head.
             version = head.artifact.checksum
         news = [(logged.run_id, logged.at)] if logged else []
@@ -149,3 +155,9 @@ class Upstreams:
             if not (self.graph.is_decorated(key) or (logged and logged.checksum)):
                 waiting += (new := (self.graph.readable(key) | (logged.inputs if logged else set())) - seen)
                 seen |= new
+
+
+def _is_versioned_effect(head: Publication, logged: event_log.Logged | None) -> bool:
+    """A plain asset gives its data version to Dagster, and not to its IO manager."""
+    effect = head.artifact is not None and head.artifact.is_effect
+    return effect and logged is not None and logged.run_id == head.run_id and logged.has_own_version

@@ -124,7 +124,8 @@ FORMS = {
         options="depends_on=[mark]",
     ),
     "a script through Pipes": text(
-        "pipes.run(command=[sys.executable, 'script.py'], context=context)\nreturn int(Path('out').read_text())",
+        "pipes.run(command=[sys.executable, 'script.py'], context=context)\n"
+        "return int(Path('out').read_text())",
         "script.py",
         "open('out', 'w').write('{}')",
         head="RESOURCES = {'pipes': dg.PipesSubprocessClient()}",
@@ -152,10 +153,18 @@ FORMS = {
         head=RESOURCE.replace("n=1", "n=dg.EnvVar.int('KFM_TEST_N')"),
         **STORE,
     ),
+    "a file that a resource loads beforehand": text(
+        "return table",
+        head="class Table(dg.ConfigurableResource):\n    path: str\n    def create_resource(self, _):\n"
+        "        return int(Path(self.path).read_text())\nRESOURCES = {'table': Table(path='n.txt')}",
+        arguments="seed, table: dg.ResourceParam[int]",
+        options="volatile=False",
+    ),
     "a nested resource": edited(
         "outer.inner.n",
         "return outer.inner.get()",
-        f"{RESOURCE}class Outer(dg.ConfigurableResource):\n    inner: Base\nRESOURCES = {{'outer': Outer(inner=Real(n=1))}}",
+        f"{RESOURCE}class Outer(dg.ConfigurableResource):\n    inner: Base\n"
+        f"RESOURCES = {{'outer': Outer(inner=Real(n=1))}}",
         ("n=1", "n=2"),
         arguments="seed, outer: Outer",
         options="volatile=False",
@@ -170,7 +179,8 @@ FORMS = {
     "a configured function as a resource": edited(
         "thing.n",
         "return context.resources.thing",
-        "@dg.resource(config_schema={'n': int})\ndef made(context):\n    return context.resource_config['n']\n"
+        "@dg.resource(config_schema={'n': int})\ndef made(context):\n"
+        "    return context.resource_config['n']\n"
         "RESOURCES = {'thing': made.configured({'n': 1 + 0})}",
         arguments="context, seed",
         options="volatile=False, required_resource_keys={'thing'}",
@@ -199,7 +209,8 @@ FORMS = {
     "a helper under wrapt": edited(
         "helper",
         "return helper()",
-        "import wrapt\n@wrapt.decorator\ndef passing(wrapped, _, args, kwargs):\n    return wrapped(*args, **kwargs)\n"
+        "import wrapt\n@wrapt.decorator\ndef passing(wrapped, _, args, kwargs):\n"
+        "    return wrapped(*args, **kwargs)\n"
         "@passing\ndef helper():\n    return 1 + 0",
     ),
     "a template": edited(
@@ -213,7 +224,8 @@ FORMS = {
         "from templates import ENV",
         ("1 + 0", "2 + 0", "templates.py"),
         {
-            "templates.py": "import jinja2\nENV = jinja2.Environment()\ndef f(_):\n    return 1 + 0\nENV.filters['f'] = f"
+            "templates.py": "import jinja2\nENV = jinja2.Environment()\ndef f(_):\n    return 1 + 0\n"
+            "ENV.filters['f'] = f"
         },
     ),
     "a grouper": edited(
@@ -249,7 +261,8 @@ FORMS = {
     "an input's file name": edited(
         "file name of input named",
         "return int(named.stem)",
-        "@kfm.asset\ndef named(seed):\n    (path := Path(f'{1 + 0}.txt')).write_text('same')\n    return path",
+        "@kfm.asset\ndef named(seed):\n    (path := Path(f'{1 + 0}.txt')).write_text('same')\n"
+        "    return path",
         arguments="named",
     ),
     "its own metadata": edited(
@@ -290,7 +303,8 @@ UNWATCHED = {
 
 ORDINARY = {
     "a log and a stopwatch": body(
-        "started = time.time()\nwith open('calls.log', 'a') as log:\n    log.write(f'{time.time() - started}')\n"
+        "started = time.time()\nwith open('calls.log', 'a') as log:\n"
+        "    log.write(f'{time.time() - started}')\n"
         "context.log.info('done')\nLOG.warning('done')\nreturn seed",
         "import logging, time\nLOG = logging.getLogger('x')\nLOG.addHandler(logging.FileHandler('x.log'))",
         arguments="context, seed",
@@ -302,7 +316,8 @@ ORDINARY = {
         "import tempfile",
     ),
     "a returned temporary file": body(
-        "with tempfile.NamedTemporaryFile('w', delete=False, dir='.') as file:\n    file.write('x')\nreturn Path(file.name)",
+        "with tempfile.NamedTemporaryFile('w', delete=False, dir='.') as file:\n    file.write('x')\n"
+        "return Path(file.name)",
         "import tempfile",
     ),
     "a file that it writes and reads back": body(
@@ -326,7 +341,8 @@ ORDINARY = {
     ),
     "a variable that it sets": body("os.environ['KFM_TEST_N'] = '5'\nreturn os.environ.pop('KFM_TEST_N')"),
     "time zones and a late import": body(
-        "import scipy.stats, zoneinfo\nreturn [str(zoneinfo.ZoneInfo('America/Chicago')), float(scipy.stats.norm.cdf(0))]"
+        "import scipy.stats, zoneinfo\n"
+        "return [str(zoneinfo.ZoneInfo('America/Chicago')), float(scipy.stats.norm.cdf(0))]"
     ),
     "another asset's key": body("return seed_again.key.to_user_string()", "seed_again = seed"),
 }

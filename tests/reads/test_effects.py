@@ -124,9 +124,12 @@ def test_a_changed_secret_repeats_no_effect(project, monkeypatch):
 
 
 @pytest.mark.parametrize("gives", ["dg.Output(None, %s)", "dg.MaterializeResult(%s)"])
-def test_readers_count_its_data_version(project, gives):
+@pytest.mark.parametrize("decorator", ["kfm.asset(volatile=False)", "kfm.asset(volatile=True)", "dg.asset"])
+def test_readers_count_its_data_version(project, gives, decorator):
     version = gives % "data_version=dg.DataVersion(str(seed // 10))"
-    project.define(WAREHOUSE.replace("return None", f"return {version}"))
+    project.define(
+        WAREHOUSE.replace("return None", f"return {version}").replace("kfm.asset(volatile=False)", decorator)
+    )
     ended = []
     for seed in (10, 11, 12, 20):
         project.write({"seed.txt": str(seed)})

@@ -1,4 +1,4 @@
-"""Where reads meet caches, ranges, other processes, gates, labels and the sensor; and how users settle them."""
+"""Where reads meet caches, ranges, processes, gates, labels and the sensor; and how users settle them."""
 
 import os
 import subprocess
@@ -50,7 +50,9 @@ from functools import cache
 def factor():
     return int(Path('.'.join(['n', 'txt'])).read_text())
 
-@kfm.asset(partitions_def=dg.StaticPartitionsDefinition(list("abc")), backfill_policy=dg.BackfillPolicy.single_run())
+LETTERS = dg.StaticPartitionsDefinition(list("abc"))
+
+@kfm.asset(partitions_def=LETTERS, backfill_policy=dg.BackfillPolicy.single_run())
 def it(step: kfm.Step, seed):
     Path("last.txt").write_text(step.partition)
     return factor() * int(Path(f"{step.partition}.in").read_text())
@@ -194,7 +196,8 @@ def test_a_rejected_or_failed_body_is_asked_for_when_its_file_is_mended(project)
     project.define(
         LOOKUP.replace(
             "asset()",
-            "asset(gates=[lambda n: n > 0], governance=kfm.Governance(care_label='restricted', license='MIT', steward='Us'), description='N.')",
+            "asset(gates=[lambda n: n > 0], description='N.', "
+            "governance=kfm.Governance(care_label='restricted', license='MIT', steward='Us'))",
         )
     )
     for text, outcome in (("x", "failed"), ("0", "rejected")):

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 import stat
 import sys
 import time
@@ -31,7 +32,9 @@ _OF_THE_USER = (
     *(".cache/", ".config/matplotlib/", ".dagster/", ".duckdb/"),
 )
 _OF_THE_HOME = ("scratch/", "store/", "ledger.db", "events.jsonl", "openlineage.jsonl")
-_NEVER = ("/site-packages/", "/dist-packages/", "/__pycache__/", "/.kfm/", "/.git/")
+_NEVER = re.compile(r"/(?:site-packages|dist-packages|__pycache__|\.kfm|\.git)/")
+# Taken before any spy is put on it.
+_stat = os.stat
 
 # Each file's last stamp, with the digest that it stands for.
 _digests: dict[str, tuple[str, str]] = {}
@@ -41,7 +44,7 @@ def glance(path: str) -> tuple[str, bool]:
     """A file's stamp, or what else is there, and whether a later write must change it."""
     now = time.time_ns()
     try:
-        status = os.stat(path)
+        status = _stat(path)
     except (OSError, ValueError):
         return ABSENT, True
     if stat.S_ISREG(status.st_mode):
@@ -70,7 +73,7 @@ class Files:
         path += "/"
         if self._package and path.startswith(f"{self._package}/"):
             return "/__pycache__/" not in path
-        return not path.startswith(self._left_out) and not any(each in path for each in _NEVER)
+        return not path.startswith(self._left_out) and not _NEVER.search(path)
 
     def name(self, path: str) -> str:
         """Names are stored as JSON. One that is not UTF-8 is not found again, so its body always runs."""

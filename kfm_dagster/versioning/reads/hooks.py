@@ -77,11 +77,13 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
 def _open(watch: Watch, frame: FrameType, file: Any, _: Any, flags: int) -> None:
     if (path := absolute(file)) is None or _removes_a_tree(frame):
         return
+    if not flags & os.O_ACCMODE:
+        return watch.read(Kind.FILE, path, Sureness.READ, frame)
     if flags & os.O_APPEND:
         watch.write(path, appends=True)
-    if flags & os.O_ACCMODE != os.O_WRONLY and not flags & (os.O_TRUNC | os.O_EXCL):
+    if flags & os.O_RDWR and not flags & (os.O_TRUNC | os.O_EXCL):
         watch.read(Kind.FILE, path, Sureness.READ, frame)
-    if flags & os.O_ACCMODE != os.O_RDONLY and not flags & os.O_APPEND:
+    if not flags & os.O_APPEND:
         watch.write(path)
 
 

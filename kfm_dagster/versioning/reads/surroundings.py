@@ -2,25 +2,20 @@
 
 import os
 import pkgutil
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property
-from importlib import metadata
-from importlib.util import find_spec
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
 from kfm_dagster.model.reads import ABSENT, FOUND, OF_PATHS, UNKNOWN, UNWATCHED, Kind, Place, Read, is_ignored
 from kfm_dagster.model.secrets import without_secrets
 from kfm_dagster.versioning.project import OwnCode
 from kfm_dagster.versioning.reads import hooks, signs
-from kfm_dagster.versioning.reads.files import FOLDER, SPECIAL, Files, glance, hash_file, is_file
+from kfm_dagster.versioning.reads.files import Files
+from kfm_dagster.versioning.reads.installed import library_version
 from kfm_dagster.versioning.reads.reach import Reach, reach
+from kfm_dagster.versioning.reads.recording import PathReads
 from kfm_dagster.versioning.reads.watch import Sureness, Watch
-
-# The versions of libraries that are loaded, which can no longer change in this process.
-_versions: dict[tuple[str, int], str] = {}
 
 
 @dataclass(kw_only=True)
@@ -48,9 +43,9 @@ class Surroundings:
     def in_code(self) -> dict[Place, str]:
         """What the code itself shows: its libraries, its library objects, and what cannot be checked."""
         packages = {each for one in self.reaches for each in one.packages}
-        found = {(Kind.LIBRARY, each): self._version(each) for each in sorted(filter(_is_library, packages))}
-        found |= {place: each for one in self.reaches for place, each in one.reads.items()}
-        return {place: each for place, each in found.items() if each or place[0] is not Kind.LIBRARY}
+        versions = {(Kind.LIBRARY, each): library_version(each) for each in sorted(packages)}
+        shown = {place: each for one in self.reaches for place, each in one.reads.items()}
+        return {place: each for place, each in versions.items() if each} | shown
 
     def counts(self, place: Place) -> bool:
         return not (self.ignore and is_ignored(place, self.ignore))
@@ -69,7 +64,7 @@ class Surroundings:
             elif kind is Kind.HEAD:
                 self._now[read.place] = Read(kind, name, self.head(name))
             else:
-                self._now[read.place] = self._imported(name) or Read(kind, name, ABSENT)
+                self._now[read.place] = next(iter(self._imported(name)), Read(kind, name, ABSENT))
         return self._now[read.place]
 
     def forget(self) -> None:
@@ -125,86 +120,34 @@ class Surroundings:
 
     def recorded(self, watch: Watch, returned: object = None) -> tuple[list[Read], list[Read]]:
         """The reads of a call that has ended, and those of them that someone else changed meanwhile."""
-        result = os.path.abspath(returned) if isinstance(returned, Path) else None
-        if result and watch.predates(result):
-            watch.read(Kind.FILES if os.path.isdir(result) else Kind.FILE, result, Sureness.LOOKED, None)
-        inherited, reads, moved = watch.inherited(), list[Read](), list[Read]()
-        variables = {
-            name: each for name, each in watch.named_variables.items() if name not in watch.variables_set
-        }
-        for (kind, name), first in {**inherited, **watch.seen}.items():
-            if kind is Kind.ENV:
-                variables[name] = first
-            elif kind not in OF_PATHS:
-                reads += self._other(kind, name, first)
-            elif (kind, name) in inherited:
-                now = self._read(kind, name, first)
-                reads += [now or Read(kind, self.files.name(name))] if first[0] is Sureness.READ else []
-            elif read := self._read(kind, name, first) if _untouched(watch, kind, name) else None:
-                reads += self._unless_idle(read, first[0])
-            elif read := self._changed(watch, kind, name, first):
-                reads.append(read)
-                moved += [read] if read.kind is kind and not read.digest and first[0] is Sureness.READ else []
-        reads += [each for name, value in variables.items() for each in self._variable(name, value)]
-        rewritten = {self.files.path(each.name) for each in reads if each.kind is Kind.REWRITTEN}
-        for path in watch.written - rewritten - watch.databases.keys():
-            if not f"{path}/".startswith(f"{result}/") and glance(path)[0] not in (ABSENT, SPECIAL):
-                reads += filter(None, [self._read(Kind.WRITTEN, path, None)])
-        uses_a_database = any(each.kind is Kind.DATABASE for each in reads) or any(
-            kind is Kind.DATABASE for kind, _ in self.in_code
+        paths, own = PathReads(watch, returned, self.counts), self.reaches[0]
+        reads, named = paths.reads, watch.named_variables
+        if own.mentions & signs.ASKS_FOR_TIMES:
+            opened = [
+                each for each in reads if each.kind is Kind.FILE and each.digest not in (ABSENT, UNKNOWN)
+            ]
+            reads += [self.files.read(Kind.MODIFIED, self.files.path(each.name)) for each in opened]
+        variables = {(Kind.ENV, name): named[name] for name in named.keys() - watch.variables_set}
+        for (kind, name), first in {**variables, **watch.inherited(), **watch.seen}.items():
+            reads += [] if kind in OF_PATHS else self._of_another_kind(kind, name, first)
+        uses_a_database = any(
+            kind is Kind.DATABASE for kind, _ in (*self.in_code, *(each.place for each in reads))
         )
-        if watch.changed_databases() or (uses_a_database and self.reaches[0].may_write_sql):
+        if watch.changed_databases() or (uses_a_database and own.may_write_sql):
             reads.append(Read(Kind.WRITES, ""))
-        return reads, [each for each in moved if self.counts(each.place)]
+        return reads, paths.moved
 
-    def _read(self, kind: Kind, path: str, first: tuple[Sureness, str, str | None] | None) -> Read | None:
-        """None if the path is no longer as it was at first."""
-        if not self.counts((kind, name := self.files.name(path))):
-            return Read(kind, name)
-        read = self.files.read(kind, path)
-        if first and (read.stamp or self.files.stamp(kind, path)[0]) != first[1]:
-            return None
-        return None if first and first[2] not in (None, read.digest) else read
-
-    def _unless_idle(self, read: Read, sureness: Sureness) -> Iterator[Read]:
-        """A word that names no file is no read, and neither is a folder that was only passed through."""
-        if read.kind is Kind.FILE and (
-            read.digest in (FOLDER, SPECIAL) or (read.digest == ABSENT and sureness is Sureness.NAMED)
-        ):
-            return
-        yield read
-        if (
-            read.kind is Kind.FILE
-            and read.digest != ABSENT
-            and self.reaches[0].mentions & signs.ASKS_FOR_TIMES
-        ):
-            yield self.files.read(Kind.MODIFIED, self.files.path(read.name))
-
-    def _changed(
-        self, watch: Watch, kind: Kind, path: str, first: tuple[Sureness, str, str | None]
-    ) -> Read | None:
-        """What counts of a path that was written to while the function ran, by it or by someone else."""
-        sureness, before, _ = first
-        name, ours = self.files.name(path), watch.written | watch.appended if kind is not Kind.FILE else ()
-        if kind is not Kind.FILE:
-            folder = path.partition("*")[0].rpartition("/")[0] if "*" in path else path
-            by_itself = any(f"{each}/".startswith(f"{folder}/") for each in (*ours, *watch.temporary))
-            unseen = sureness is not Sureness.READ or any(each is Kind.SUBPROCESS for each, _ in watch.seen)
-            return self._read(kind, path, None) if by_itself or unseen else Read(kind, name)
-        unseen = sureness is Sureness.NAMED or path in watch.named or path in watch.databases
-        by_itself = unseen or path in watch.written or path in watch.appended
-        if sureness is Sureness.READ and by_itself and (is_file(before) or path in watch.appended):
-            return Read(Kind.REWRITTEN, name)
-        if by_itself and path not in watch.appended:
-            watch.written.add(path)
-        return None if by_itself or glance(path)[0] == FOLDER else Read(kind, name)
-
-    def _other(self, kind: Kind, name: str, first: Any) -> Iterable[Read]:
-        if kind is Kind.IMPORTED:
-            return filter(None, [self._imported(name)])
-        if kind is Kind.TAG:
-            return [self._tag(name)]
-        return [Read(kind, name, first.version or ABSENT) if kind is Kind.HEAD else Read(kind, name)]
+    def _of_another_kind(self, kind: Kind, name: str, first: Any) -> list[Read]:
+        match kind:
+            case Kind.ENV:
+                return self._variable(name, first)
+            case Kind.IMPORTED:
+                return self._imported(name)
+            case Kind.TAG:
+                return [self._tag(name)]
+            case Kind.HEAD:
+                return [Read(kind, name, first.version or ABSENT)]
+        return [Read(kind, name)]
 
     def _variable(self, name: str, value: object) -> list[Read]:
         """A secret is a read of its own, so that an effect can leave it out."""
@@ -220,58 +163,21 @@ class Surroundings:
         value = users if name == "*" else tags.get(name)
         return Read(Kind.TAG, name, self.keyed(value) if value is not None else ABSENT)
 
-    def _imported(self, name: str) -> Read | None:
-        """A module or a class that is found at run time. None unless it is own code."""
+    def _imported(self, name: str) -> list[Read]:
+        """A module or a class that is found at run time, if it is own code, and what it leaves unwatched."""
         try:
             found = pkgutil.resolve_name(name)
         except Exception:
-            return None
-        if self._project.defines(found):
-            reached = reach(found, home=self._project.namespace)
-            stable = {place: each for place, each in reached.reads.items() if place[0] is Kind.OBJECT}
-            return Read(Kind.IMPORTED, name, " ".join([reached.digest, *sorted(stable.values())]))
-        return None
-
-    def _version(self, package: str) -> str:
-        """Empty for a package that is not installed."""
-        module = sys.modules.get(package)
-        if (key := (package, id(module))) not in _versions or module is None:
-            _versions[key] = _installed_version(package)
-        return _versions[key]
-
-
-def _untouched(watch: Watch, kind: Kind, path: str) -> bool:
-    return kind is not Kind.FILE or not (
-        path in watch.written or path in watch.appended or path in watch.databases
-    )
+            return []
+        if not self._project.defines(found):
+            return []
+        reached = reach(found, home=self._project.namespace)
+        objects = sorted(each for (kind, _), each in reached.reads.items() if kind is Kind.OBJECT)
+        unwatched = [Read(*place) for place in reached.reads if place[0] in UNWATCHED]
+        return [Read(Kind.IMPORTED, name, " ".join([reached.digest, *objects])), *unwatched]
 
 
 def _environment(name: str) -> object:
     if name.endswith("*"):
         return {key: value for key, value in sorted(os.environ.items()) if key.startswith(name[:-1])} or None
     return os.environ.get(name)
-
-
-def _is_library(package: str) -> bool:
-    ours = package.startswith(("dagster", "kfm_dagster", "_", "pydantic_core"))
-    return not ours and package not in sys.stdlib_module_names and package != "None"
-
-
-def _installed_version(package: str) -> str:
-    try:
-        return metadata.version(package)
-    except (metadata.PackageNotFoundError, ValueError):
-        pass
-    try:
-        spec = find_spec(package)
-    except (ImportError, ValueError):
-        return ""
-    if spec is None:
-        return ""
-    if names := _distributions().get(package):
-        return " ".join(sorted({metadata.version(each) for each in names}))
-    # It was copied into place, so only its own text can tell.
-    return f"with checksum {hash_file(spec.origin)[:8]}" if spec.origin else ""
-
-
-_distributions = cache(metadata.packages_distributions)

@@ -6,9 +6,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from enum import Enum
+from enum import Enum, IntEnum
 from types import FrameType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from kfm_dagster.model.reads import Kind, Place
@@ -45,12 +45,20 @@ class Role(Enum):
     MACHINERY = 3
 
 
-class Sureness(Enum):
+class Sureness(IntEnum):
     """Whether a path was surely read, only looked at, or only named to something that we cannot see into."""
 
     LOOKED = 1
     NAMED = 2
     READ = 3
+
+
+class First(NamedTuple):
+    """A path as it was when the function came to it. It has a digest if the stamp proved nothing."""
+
+    sureness: Sureness
+    stamp: str
+    digest: str | None
 
 
 # The watch of each thread that runs a body, and for a thread that a body started, that body's thread.
@@ -73,7 +81,7 @@ def note(kind: Kind, name: str, value: Any = None) -> None:
 
 
 class Watch:
-    """`seen` has each read as it was at first: for a path, its sureness, its stamp and maybe its digest."""
+    """`seen` has each read as it was at first: a `First`, a variable's value or a loaded head."""
 
     def __init__(
         self,
@@ -160,9 +168,9 @@ class Watch:
         if (first := self.seen.get((kind, path))) is None:
             stamp, settled = self.files.stamp(kind, path)
             # A write within the clock's tick would leave the stamp as it is.
-            first = sureness, stamp, None if settled else self.files.read(kind, path).digest
-        elif sureness.value > first[0].value:
-            first = self.seen[kind, path] = sureness, *first[1:]
+            first = First(sureness, stamp, None if settled else self.files.read(kind, path).digest)
+        elif sureness > first.sureness:
+            first = self.seen[kind, path] = first._replace(sureness=sureness)
         self.note(kind, path, first, frame)
 
     def write(self, path: str, *, appends: bool = False) -> None:
@@ -187,14 +195,16 @@ class Watch:
         return any(_content_stamp(path) != before for path, before in self.databases.items())
 
     def counts(self, path: str) -> bool:
-        return self.files.counts(path) and not f"{path}/".startswith(self.temporary)
+        return self.files.counts(path) and not (self.temporary and f"{path}/".startswith(self.temporary))
 
 
 def absolute(path: Any) -> str | None:
     """None for a descriptor, a buffer or any other thing that is not a path."""
-    if not isinstance(path, str | bytes | os.PathLike):
-        return None
-    return os.path.abspath(os.fsdecode(path))
+    if type(path) is not str:
+        if not isinstance(path, str | bytes | os.PathLike):
+            return None
+        path = os.fsdecode(path)
+    return os.path.normpath(path if path[:1] == "/" else f"{os.getcwd()}/{path}")
 
 
 def _content_stamp(path: str) -> object:
