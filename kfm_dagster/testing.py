@@ -69,6 +69,7 @@ def _temporary(home: Path, like: IdempotentIOManager) -> IdempotentIOManager:
         store_url=home / "store",
         public_url=home / "public",
         allow_pickle=like.allow_pickle,
+        ignore_reads=like.ignore_reads,
         s3=like.s3,
     )
 
@@ -126,8 +127,11 @@ class _Trial:
         ended = versions.attempts_of_run(engine_of(self.manager), result.run_id)
         problems = [
             f"{slot} ended as {each.outcome}: {each.reason}"
-            for slot, (each, _) in ended.items()
-            if not (each.outcome.ok and each.outcome in good)
+            for slot, (each, state) in ended.items()
+            # An effect has no result to compare.
+            if not (
+                each.outcome.ok and (each.outcome in good or (state.artifact and state.artifact.is_effect))
+            )
         ]
         if problems or not result.success:
             errors = [getattr(each.event_specific_data, "error", None) for each in result.all_events]

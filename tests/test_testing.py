@@ -63,6 +63,17 @@ def test_a_body_that_is_skipped_as_a_duplicate_is_caught_by_the_replay():
         assert_idempotent(drifting)
 
 
+@pytest.mark.parametrize(("volatile", "times"), [(False, 1), (True, 2)])
+def test_an_effect_is_not_replayed(tmp_path, volatile, times):
+    @kfm.asset(volatile=volatile)
+    def loader():
+        with (tmp_path / "table").open("a") as table:
+            table.write("x")
+
+    assert_idempotent([loader])
+    assert (tmp_path / "table").read_text() == "x" * times
+
+
 def test_a_bodys_own_error_is_shown():
     @kfm.asset
     def broken():

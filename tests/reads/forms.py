@@ -288,7 +288,8 @@ UNWATCHED = {
         "import sqlalchemy\nENGINE = sqlalchemy.create_engine('sqlite:///z.db')\nENGINE.connect().close()",
     ),
     "the network (127.0.0.1)": body(
-        "with socket.create_server(('127.0.0.1', 0)) as server, socket.create_connection(server.getsockname()):\n"
+        "with socket.create_server(('127.0.0.1', 0)) as server:\n"
+        "    socket.create_connection(server.getsockname()).close()\n"
         "    return 1",
         "import socket",
     ),
@@ -332,7 +333,8 @@ ORDINARY = {
     ),
     "databases in memory": body(
         "frame = pd.DataFrame({'n': [seed]})\nframe.to_sql('t', con := sqlite3.connect(':memory:'))\n"
-        "return [con.execute('select n from t').fetchone()[0], duckdb.sql('select n from frame').fetchall()[0][0]]",
+        "return [con.execute('select n from t').fetchone()[0], "
+        "duckdb.sql('select n from frame').fetchall()[0][0]]",
         DUCKDB,
     ),
     "a caught error's traceback": body(

@@ -9,6 +9,7 @@ WAREHOUSE = """
 class Warehouse(dg.ConfigurableResource):
     path: str
     password: str = "one"
+    seconds: float = 5
 
     def run(self, *statement):
         with sqlite3.connect(self.path) as connection:
@@ -108,6 +109,8 @@ def test_a_new_database_is_filled_and_a_new_password_repeats_nothing(project):
     deliver(project, 1)
     project.edit('path="a.db"', 'path="a.db", password="two"')
     assert project.step() == "duplicate"
+    as_the_launchpad_sends_it = {"db": {"config": {"password": "two", "path": "a.db", "seconds": 5}}}
+    assert project.step(run_config={"resources": as_the_launchpad_sends_it}) == "duplicate"
     project.edit("a.db", "b.db")
     assert (project.step(), table("b.db")) == ("published", [1])
     configured = {"resources": {"db": {"config": {"path": "c.db"}}}}

@@ -93,7 +93,7 @@ class Tick:
         if source := self._planner.sources.get(dataset):
             remember(engine, source)
         stuck = [
-            each.reasons[-1]
+            " ".join(each.reasons) if each.blocked_by is Block.DOUBT else each.reasons[-1]
             for each in plans
             if each.blocked_by in (Block.SOURCE, Block.DECLARATION, Block.DOUBT)
         ]

@@ -41,9 +41,10 @@ def planned(
 
 
 def is_default(assets: dg.AssetsDefinition, kind: type[dg.Config] | None, config: Mapping[str, Any]) -> bool:
-    """Whether a run with no config of its own would have had this one."""
+    """Whether a run with no config of its own would have had this one, in this order."""
     with suppress(KfmError):
-        return config_digests(planned(assets, kind, {})) == config_digests(config)
+        default = planned(assets, kind, {})
+        return config_digests(default) == config_digests(config) and repr(default) == repr(config)
     return False
 
 
