@@ -1,5 +1,6 @@
 """Notice SIGINT and SIGTERM, also while Dagster has its own handlers in place and swallows them."""
 
+import os
 import signal
 import socket
 import threading
@@ -7,6 +8,15 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 _STOPS = (signal.SIGINT, signal.SIGTERM)
+
+
+def _forget_in_child() -> None:
+    """A body's pool ends its workers with SIGTERM, which must end them and must not count as ours."""
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+os.register_at_fork(after_in_child=_forget_in_child)
 
 
 class Interrupts:

@@ -83,10 +83,12 @@ class Evaluation:
         held = [check for check in self.checks if check.fails("hold")]
         for check in (each for each in held if each.fingerprint):
             then = checks.get(check.gate)
-            if then is None or (
-                (then.fingerprint != check.fingerprint or then.reads not in (None, check.reads))
-                and then.verdict != check.verdict
-            ):
+            if then is None:
+                return True
+            altered = then.fingerprint != check.fingerprint or then.reads not in (None, check.reads)
+            # A rejection by an operator is added to the gate's own words.
+            rejected = then.verdict.message.startswith(f"{check.verdict.message.rstrip('.')}, and ")
+            if altered and then.verdict != check.verdict and not rejected:
                 return True
         told = [checks[APPROVAL].verdict.message] if APPROVAL in checks else []
         seen = {*checks, *(shown.grounds if shown and shown.grounds else stored_grounds(told))}

@@ -60,6 +60,7 @@ def execute(writer: Writer, reads: Reads, work: Work, plan: Plan) -> Computed:
         computed = Computed(
             replace(computed.operation, artifact=head.artifact, tools=head.tools, checks=checks)
         )
+    computed = replace(computed, operation=reads.with_lost_as_doubts(computed.operation))
     if doubts := reads.doubts(computed.operation.recipe.reads or ()):
         then = (
             "a step is blocked unless something else has changed"

@@ -15,7 +15,7 @@ from kfm_dagster.engine.work import Definition, Upstream
 from kfm_dagster.model import keys
 from kfm_dagster.model.changes import code_change, listed, read_change
 from kfm_dagster.model.errors import KfmError, SourceError, UsageError, describe
-from kfm_dagster.model.reads import FOUND, OF_CODE, UNWATCHED, Kind, Place, Read
+from kfm_dagster.model.reads import FOUND, OF_CODE, OF_PATHS, UNWATCHED, Kind, Place, Read
 from kfm_dagster.model.records import Input, Operation, Publication, Recipe, Slot
 from kfm_dagster.model.secrets import without_secrets
 from kfm_dagster.versioning.reads.surroundings import Surroundings
@@ -82,6 +82,18 @@ class Reads:
         return (
             operation.artifact.is_effect or Kind.PREVIOUS in kinds or reaches_out or self.is_effect(operation)
         )
+
+    def with_lost_as_doubts(self, operation: Operation) -> Operation:
+        """A file that changed under an effect may be its own work, which is no reason to repeat that."""
+        if not (operation.recipe.reads and self.is_effect(operation)):
+            return operation
+        lost = {
+            each: Read(Kind.REWRITTEN, each.name)
+            for each in operation.recipe.reads
+            if each.kind in OF_PATHS and not each.digest and self.surroundings.counts(each.place)
+        }
+        reads = tuple(sorted({lost.get(each, each) for each in operation.recipe.reads}))
+        return replace(operation, recipe=replace(operation.recipe, reads=reads))
 
     def compare(self, operation: Operation, recipe: Recipe) -> Comparison:
         """`recipe` is today's. Nothing but a probe reaches outside this machine."""

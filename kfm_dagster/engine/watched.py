@@ -37,6 +37,7 @@ def watched(
             failed[:] = [*declared, *surroundings.recorded(watch)[0]]
             raise
         found, moved = surroundings.recorded(watch, produced.value)
+        surroundings.files.wrote(watch.written, watch.appended, str(recipe.slot))
         if not (moved and restarts):
             break
         surroundings.forget()
@@ -56,8 +57,6 @@ def watched(
         else each
         for each in found
     ]
-    for each in (each for each in found if each.kind is Kind.WRITTEN):
-        surroundings.files.wrote(each, str(recipe.slot))
     unique = {each.place: each for each in (*declared, *found)}
     produced = replace(produced, named_by_chance=watch.made(produced.value))
     return produced, replace(recipe, reads=tuple(sorted(unique.values())), loaded=loaded, result=None)

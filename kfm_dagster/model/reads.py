@@ -13,6 +13,7 @@ class Kind(StrEnum):
     FILES = "files"
     FOLDER = "folder"
     MODIFIED = "modified"
+    LINK = "link"
     WRITTEN = "written"
     ENV = "env"
     SECRET = "secret"
@@ -24,6 +25,7 @@ class Kind(StrEnum):
     OBJECT = "object"
     GLOBAL = "global"
     LIBRARY = "library"
+    ZONE = "zone"
     RESOURCE = "resource"
     NAME = "name"
     ORDER = "order"
@@ -44,7 +46,7 @@ class Kind(StrEnum):
 
 Place = tuple[Kind, str]
 
-OF_PATHS = {Kind.FILE, Kind.FILES, Kind.FOLDER, Kind.MODIFIED, Kind.WRITTEN}
+OF_PATHS = {Kind.FILE, Kind.FILES, Kind.FOLDER, Kind.MODIFIED, Kind.LINK, Kind.WRITTEN}
 FOUND = {*OF_PATHS, Kind.ENV, Kind.SECRET, Kind.TAG, Kind.HEAD, Kind.IMPORTED}
 OF_CODE = {Kind.CODE, Kind.OBJECT, Kind.GLOBAL, Kind.IMPORTED}
 UNWATCHED = {Kind.DATABASE, Kind.NETWORK, Kind.SUBPROCESS, Kind.CLOCK, Kind.REWRITTEN, Kind.OPAQUE}
@@ -55,9 +57,11 @@ UNKNOWN = ""
 
 _WORDS = {
     Kind.FILE: "the file {}",
-    Kind.FILES: "the files {}",
+    Kind.FILES: "what is in {}",
     Kind.FOLDER: "the folder {}",
     Kind.MODIFIED: "the time of {}",
+    Kind.LINK: "the link {}",
+    Kind.ZONE: "the {} time zone",
     Kind.WRITTEN: "the file {}, which the body writes,",
     Kind.ENV: "the environment variable {}",
     Kind.SECRET: "the environment variable {}",

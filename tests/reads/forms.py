@@ -83,7 +83,7 @@ FORMS = {
     "a pyarrow dataset": parquet(
         "return ds.dataset('d').to_table()['n'][0].as_py()",
         "d/n.parquet",
-        "files d",
+        "is in d",
         head="import pyarrow.dataset as ds",
     ),
     "duckdb": csv(
@@ -113,6 +113,12 @@ FORMS = {
     ),
     "a file that was missing": Form(
         "n.txt is there", body(f"return 1 + Path({N('txt')}).exists()"), {}, {"n.txt": ""}
+    ),
+    "a link's target": Form(
+        "link prod",
+        body("return int(Path('prod').resolve().name)"),
+        {"prod": lambda path: path.symlink_to("1")},
+        {"prod": lambda path: (path.unlink(), path.symlink_to("2"))},
     ),
     "depends_on": Form(
         "d/*.x", body("return 1 + 0", options="depends_on=['d/*.x']"), {"d/a.x": "1"}, {"d/a.x": "2"}
@@ -282,6 +288,10 @@ UNWATCHED = {
     ),
     "the database behind CON": body(
         "return CON.execute('select 1').fetchone()[0]", "CON = sqlite3.connect('x.db')"
+    ),
+    "the database behind VIEWS": body(
+        "return VIEWS.sql('from v').fetchall()[0][0]",
+        f"{DUCKDB}\nVIEWS = duckdb.connect()\nVIEWS.execute('create view v as select 1')",
     ),
     "the database z.db": body(
         "return int(pd.read_sql('select 1 n', ENGINE).n[0])",

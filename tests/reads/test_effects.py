@@ -171,3 +171,24 @@ def test_accept_repeats_neither_it_nor_its_readers(project):
     project.edit("delete from t", "delete from t where 1")
     assert project.kfm("accept --reason same --json")["replayed"] == []
     assert (set(project.outcomes().values()), bodies()) == ({"duplicate"}, 1)
+
+
+@pytest.mark.parametrize(
+    "appends",
+    [
+        "rows.to_file(NAME + 'gpkg', mode='a' if os.path.exists(NAME + 'gpkg') else 'w')",
+        "rows.to_csv(NAME + 'csv', mode='a' if os.path.exists(NAME + 'csv') else 'w')",
+    ],
+)
+def test_partitions_that_add_to_one_file_are_not_repeated(project, appends):
+    project.define(f"""
+import geopandas as gpd
+NAME = "shared."
+
+@kfm.asset(partitions_def=dg.StaticPartitionsDefinition(list("abc")), volatile=False)
+def it(seed):
+    rows = gpd.GeoDataFrame(geometry=gpd.points_from_xy([1], [2]), crs=4326)
+    {appends}
+""")
+    assert set(project.outcomes().values()) == {"published"}
+    assert set(project.outcomes().values()) == {"duplicate"}

@@ -3,10 +3,12 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
+from tests.lab import kfm_command
 from tests.reads.forms import body
 
 LOOKUP = body("return seed * int(Path('n.txt').read_text())")
@@ -127,6 +129,23 @@ def test_the_sensor_sees_a_new_default_unless_the_slot_ran_with_config_of_its_ow
     assert project.tick() == ["it"]
     project.step(run_config={"ops": {"it": {"config": {"n": 7}}}})
     assert project.tick() == []
+
+
+def test_the_local_time_zone_counts_for_code_that_uses_it(project, monkeypatch, request):
+    project.define(body("return datetime.fromtimestamp(0).hour", "from datetime import datetime"))
+    request.addfinalizer(time.tzset)
+    with monkeypatch.context() as patch:
+        for zone, hour in (("UTC0", 0), ("JST-9", 9)):
+            patch.setenv("TZ", zone)
+            time.tzset()
+            assert (project.outcomes()["it"], project.value()) == ("published", hour)
+
+
+def test_a_pool_that_ends_its_workers_does_not_stop_the_command(project):
+    lines = "with multiprocessing.Pool(1) as pool:\n    pool.apply_async(time.sleep, [60])"
+    lines += "\n    time.sleep(0.5)\nreturn 1"
+    project.define(body(lines, "import multiprocessing, time"))
+    assert "2 published" in kfm_command(project.folder, "materialize")
 
 
 def test_a_secret_counts_and_is_stored_nowhere(project, monkeypatch):

@@ -6,7 +6,7 @@ import re
 import stat
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -91,7 +91,7 @@ class Files:
         if kind in (Kind.FILES, Kind.PATH):
             names = self._matches(path)
             digest = sha256(repr([(self.name(each), self.digest(each, *glance(each))) for each in names]))
-        elif kind in (Kind.FOLDER, Kind.MODIFIED):
+        elif kind in (Kind.FOLDER, Kind.MODIFIED, Kind.LINK):
             digest, settled = stamp, False
         else:
             digest = self.digest(path, stamp, settled)
@@ -110,6 +110,9 @@ class Files:
         if kind is Kind.MODIFIED:
             with suppress(OSError):
                 return str(os.stat(path).st_mtime_ns), True
+        if kind is Kind.LINK:
+            with suppress(OSError):
+                return sha256(self.name(os.readlink(path))), True
         return glance(path)
 
     def _matches(self, pattern: str) -> list[str]:
@@ -151,12 +154,15 @@ class Files:
             self._leave("digests", path, f"{stamp} {digest}")
         return digest[:-1]
 
-    def wrote(self, read: Read, slot: str) -> None:
-        self._leave("written", self.path(read.name), f"{read.digest} {slot}")
+    def wrote(self, written: Iterable[str], appended: Iterable[str], slot: str) -> None:
+        """Note which slot left each file as it is. A log that no slot has made gets no note."""
+        for path in {*written, *(each for each in appended if self._note("written", each))}:
+            if is_file(stamp := glance(path)[0]):
+                self._leave("written", path, f"{stamp} {slot}")
 
-    def written_by_another(self, now: Read, slot: str) -> bool:
-        digest, _, writer = self._note("written", self.path(now.name)).partition(" ")
-        return digest == now.digest and writer != slot
+    def written_by_another(self, name: str, slot: str) -> bool:
+        stamp, _, writer = self._note("written", self.path(name)).partition(" ")
+        return stamp == glance(self.path(name))[0] and writer != slot
 
     def _note(self, shelf: str, path: str) -> str:
         with suppress(OSError):

@@ -40,10 +40,15 @@ _ASK_FOR_OTHERS = {
 @cache
 def install() -> None:
     sys.addaudithook(_audit)
-    for name in ("stat", "lstat", "access"):
+    for name, handler in (("stat", _look), ("lstat", _look), ("access", _look), ("readlink", _link)):
         original = getattr(os, name)
-        spy(os, name, _look)
-        for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+        spy(os, name, handler)
+        for supported in (
+            os.supports_dir_fd,
+            os.supports_fd,
+            os.supports_follow_symlinks,
+            os.supports_effective_ids,
+        ):
             if original in supported:
                 supported.add(getattr(os, name))
     spy(type(os.environ), "__getitem__", _variable)
@@ -100,6 +105,11 @@ def _list(watch: Watch, frame: FrameType, folder: Any) -> None:
 def _look(watch: Watch, frame: FrameType, path: Any = None, *_: Any, dir_fd: Any = None, **__: Any) -> None:
     if dir_fd is None and watch.callers(frame) is not None and (found := absolute(path)):
         watch.read(Kind.FILE, found, Sureness.LOOKED, frame)
+
+
+def _link(watch: Watch, frame: FrameType, path: Any = None, *, dir_fd: Any = None) -> None:
+    if dir_fd is None and watch.callers(frame) is not None and (found := absolute(path)):
+        watch.read(Kind.LINK, found, Sureness.LOOKED, frame)
 
 
 def _rename(watch: Watch, _: FrameType, old: Any, new: Any, *__: Any) -> None:

@@ -22,7 +22,7 @@ from kfm_dagster.versioning.reads.signs import QUOTED, WRITING_SQL
 from kfm_dagster.versioning.reads.watch import Sureness, Watch, current
 from kfm_dagster.versioning.walk import SPIES_ON
 
-_WRITER = re.compile(r"_?(write|sink|to_|save|dump|export)")
+_WRITER = re.compile(r"_?(get_write|write|sink|to_|save|dump|export)")
 _WITH_SIDECARS = (".shp", ".tab", ".tif", ".tiff")
 
 
@@ -173,7 +173,7 @@ _HOOKS: dict[str, Callable[[ModuleType], None]] = {
     **dict.fromkeys(
         ("pyarrow", "pyarrow.fs", "pyarrow.dataset", "pyarrow.parquet"), _everywhere("_stringify_path")
     ),
-    "pyogrio": _everywhere("get_vsi_path_or_buffer"),
+    "pyogrio": _everywhere("vsi_path"),
     "rasterio": _everywhere("_parse_path"),
     "xarray": _everywhere("_normalize_path"),
     "h5py": _member("File.__init__", _h5py),

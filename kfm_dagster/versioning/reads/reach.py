@@ -3,6 +3,7 @@
 import ast
 import os
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -63,7 +64,9 @@ class Reach:
 
     @property
     def may_write_sql(self) -> bool:
-        return bool(self.mentions & signs.WRITING_METHODS) or any(map(signs.WRITING_SQL.search, self.texts))
+        return bool(self.mentions & signs.WRITING_METHODS) or any(
+            map(signs.WRITING_SQL.search, self.texts - self.object_texts)
+        )
 
     @property
     def seems_to_write(self) -> bool:
@@ -127,6 +130,8 @@ class _Reaching(Walk):
                 break
         found.digest = sha256("\n".join(lines))
         found.mentions |= self._state.mentioned
+        if found.mentions & signs.USES_LOCAL_TIME:
+            found.reads[Kind.ZONE, "local"] = f"{time.tzname} {time.timezone}"
         found.caches += [each for name in self._read & self._written.keys() for each in self._written[name]]
         found.reads |= {(Kind.OPAQUE, each): "" for each in found.packages & signs.UNSEEN_CLIENTS}
         return found

@@ -1,7 +1,7 @@
 """Turn what a watch saw of paths into reads, once the function has ended."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from kfm_dagster.model.reads import ABSENT, OF_PATHS, Kind, Place, Read
@@ -10,9 +10,15 @@ from kfm_dagster.versioning.reads.watch import First, Sureness, Watch
 
 
 class PathReads:
-    """`moved` are those of the `reads` that someone else changed under the function."""
+    """`moved` are those of the `reads` that someone else changed under the function.
 
-    def __init__(self, watch: Watch, returned: object, counts: Callable[[Place], bool]) -> None:
+    `targets` are the names of files that its code writes to.
+    """
+
+    def __init__(
+        self, watch: Watch, returned: object, counts: Callable[[Place], bool], targets: Collection[str]
+    ) -> None:
+        self._targets = targets
         self._watch, self._files, self._counts = watch, watch.files, counts
         self.reads: list[Read] = []
         self.moved: list[Read] = []
@@ -41,9 +47,12 @@ class PathReads:
             self._keep(read, first)
         elif kind is not Kind.FILE and (first.sureness is not Sureness.READ or self._wrote_within(path)):
             self.reads.append(self._now(kind, path))
-        elif kind is Kind.FILE and (first.sureness is Sureness.NAMED or path in watch.named):
+        elif kind is Kind.FILE and (
+            first.sureness is Sureness.NAMED or path in watch.named or os.path.basename(path) in self._targets
+        ):
             # Code that we cannot see into was given this path, and has written it.
             self._outputs.add(path)
+            watch.write(path)
             self._changed_by_itself(path, first)
         elif kind is not Kind.FILE or glance(path)[0] != FOLDER:
             self.reads.append(lost := self._lost(kind, path))

@@ -20,6 +20,7 @@ WRITING_SQL = re.compile(
 WRITING_METHODS = {"to_sql", "write_database", "to_postgis", "to_gbq"}
 ASKS_THE_ENVIRONMENT = {"environ", "getenv", "EnvVar", "expandvars"}
 ASKS_FOR_TIMES = {"st_mtime", "st_mtime_ns", "getmtime", "st_ctime", "getctime"}
+USES_LOCAL_TIME = {"fromtimestamp", "astimezone", "localtime", "mktime", "tzlocal", "get_localzone"}
 DATABASE_LIBRARIES = {"sqlite3", "duckdb", "sqlalchemy", "psycopg", "psycopg2", "pymysql"}
 # Clients in compiled code, which no spy sees.
 UNSEEN_CLIENTS = {
@@ -91,7 +92,12 @@ def paths_named(texts: Collection[str], starts: Iterable[str], *, folders: bool)
     named = sorted(filter(os.path.isdir, joined(words)))[:_MOST_FOLDERS]
     found: set[Place] = set()
     if folders:
-        parents = filter(os.path.isdir, joined(os.path.dirname(each) for each in words if "/" in each))
+        parents = filter(
+            os.path.isdir,
+            joined(
+                os.path.dirname(each) for each in words if "/" in each and "." not in os.path.basename(each)
+            ),
+        )
         whole = [*named, *(each for each in parents if not os.path.splitext(each)[1])]
         found |= {
             (Kind.FILES, each) for each in whole if not any(f"{b}/".startswith(f"{each}/") for b in bases)

@@ -76,7 +76,9 @@ class Surroundings:
             if read.kind in FOUND and self.counts(read.place):
                 now = self.now(read)
                 taken_over = (
-                    now != read and read.kind is Kind.WRITTEN and self.files.written_by_another(now, slot)
+                    now != read
+                    and read.kind is Kind.WRITTEN
+                    and self.files.written_by_another(now.name, slot)
                 )
                 if (now != read and not taken_over) or read.digest == UNKNOWN:
                     yield read, now
@@ -120,7 +122,7 @@ class Surroundings:
 
     def recorded(self, watch: Watch, returned: object = None) -> tuple[list[Read], list[Read]]:
         """The reads of a call that has ended, and those of them that someone else changed meanwhile."""
-        paths, own = PathReads(watch, returned, self.counts), self.reaches[0]
+        paths, own = PathReads(watch, returned, self.counts, self.reaches[0].outputs), self.reaches[0]
         reads, named = paths.reads, watch.named_variables
         if own.mentions & signs.ASKS_FOR_TIMES:
             opened = [
