@@ -57,10 +57,7 @@ def run(engine: Engine, works: Sequence[Work], known_partitions: Collection[str]
         results = []
         for work in works:
             files = listed if isinstance(listed, Exception) else listed.get(work.slot, ())
-            try:
-                results.append(_STARTS.call(partial(_attempt, engine, work, files, heads.get(work.slot))))
-            except Interrupted as last:
-                results.append(last.result)
+            results.append(run_slot(engine, work, files, heads.get(work.slot)))
         return results
     finally:
         failpoints.reached("unlocked")
@@ -73,6 +70,16 @@ def run(engine: Engine, works: Sequence[Work], known_partitions: Collection[str]
                     tracing.report_standing(recent_standing(engine, session, objectives))
         tracing.flush()
         failpoints.reached("delivered")
+
+
+def run_slot(
+    engine: Engine, work: Work, listed: Sequence[Revision] | Exception = (), head: Operation | None = None
+) -> Result:
+    """From taking the lock to releasing it. What the commit owes stays in the outbox."""
+    try:
+        return _STARTS.call(partial(_attempt, engine, work, listed, head))
+    except Interrupted as last:
+        return last.result
 
 
 def _attempt(

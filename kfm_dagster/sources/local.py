@@ -20,12 +20,10 @@ def names(pattern: str, start: Path) -> list[str]:
     for index, segment in enumerate(pattern.split("/")):
         folders = [f"{path}/" if index else "" for path in found]
         first, *rest = PLACEHOLDER.split(segment)
-        found = [
-            folder + name
-            for folder in folders
-            for name in (_entries(str(start / folder)) if rest else [segment])
-            if name.startswith(first)
-        ]
+        found = []
+        for folder in folders:
+            listed = _entries(str(start / folder)) if rest else [segment]
+            found += [folder + name for name in listed if name.startswith(first)]
     return found
 
 

@@ -24,7 +24,7 @@ class OwnCode:
 
     def __init__(self, namespace: Mapping[str, Any]) -> None:
         self.namespace = namespace
-        self._package = str(namespace.get("__package__") or namespace.get("__name__")).partition(".")[0]
+        self.package = str(namespace.get("__package__") or namespace.get("__name__")).partition(".")[0]
         self._places = _places(str(namespace.get("__file__") or ""))
 
     @property
@@ -39,7 +39,7 @@ class OwnCode:
     @property
     def package_folder(self) -> str | None:
         """Where the own package lies among the libraries, if it is installed."""
-        return f"{self.root}/{self._package}" if self.is_installed else None
+        return f"{self.root}/{self.package}" if self.is_installed else None
 
     def owns(self, namespace: Mapping[str, Any]) -> bool:
         """Whether these are the globals of an own module."""
@@ -66,7 +66,7 @@ class OwnCode:
         package = name.partition(".")[0]
         if package == "kfm_dagster":
             return f"{name}.".startswith("kfm_dagster.example.")
-        if package == self._package or name == "__main__":
+        if package == self.package or name == "__main__":
             return True
         if file:
             return not installed(file)

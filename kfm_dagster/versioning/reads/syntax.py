@@ -3,11 +3,12 @@
 import ast
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
 from kfm_dagster.versioning.project import OwnCode
@@ -25,7 +26,8 @@ _WRITING_CALL = re.compile(r"(write|sink|to)_\w+|save\w*|touch|unlink|FileHandle
 
 # Each own module's source as it was when the module was first seen, which is what its values were made from.
 _sources: dict[int, tuple[Namespace, object, str]] = {}
-_others: set[int] = set()
+# For each own package, the modules that are known not to be own.
+_others: dict[str, dict[str, object]] = defaultdict(dict)
 
 
 def remember(namespace: Namespace) -> None:
@@ -36,17 +38,20 @@ def remember(namespace: Namespace) -> None:
 
 
 def own_modules(project: OwnCode) -> list[Namespace]:
-    found = []
-    for module in list(sys.modules.values()):
-        if id(module) not in _others:
-            # A lazy module must not be woken.
-            with suppress(AttributeError):
-                namespace = object.__getattribute__(module, "__dict__")
-                if namespace.get("__file__") and project.owns(namespace):
-                    source(namespace)
-                    found.append(namespace)
-                elif "site-packages" in str(namespace.get("__file__")) and not project.is_installed:
-                    _others.add(id(module))
+    others, found = _others[project.package], []
+    for name, module in [each for each in sys.modules.copy().items() if others.get(each[0]) is not each[1]]:
+        package = name.partition(".")[0]
+        # A lazy module must not be woken.
+        namespace = (
+            object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
+        )
+        file = str(namespace.get("__file__") or "")
+        library = package != project.package and (package in sys.stdlib_module_names or "-packages/" in file)
+        if file and not library and project.owns(namespace):
+            source(namespace)
+            found.append(namespace)
+        else:
+            others[name] = module
     return found
 
 
