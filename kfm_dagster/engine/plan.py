@@ -15,7 +15,7 @@ from kfm_dagster.ledger.reader import Reader
 from kfm_dagster.model import keys
 from kfm_dagster.model.changes import changes, sentence
 from kfm_dagster.model.labels import Protection, combined
-from kfm_dagster.model.reads import Read
+from kfm_dagster.model.reads import Kind, Read
 from kfm_dagster.model.records import Artifact, Attempt, Operation, Outcome, Recipe, Slot
 from kfm_dagster.model.state import SlotState
 
@@ -120,6 +120,7 @@ class Plan:
 
 
 _MOST_READS = 8
+_DATA = {Kind.FILE, Kind.FILES, Kind.PATH, Kind.HEAD, Kind.PROBE}
 NOTHING_CHANGED = "Nothing changed in the source, inputs, code or config"
 
 
@@ -239,7 +240,7 @@ class Decider:
             # Other data has been published since, so the rollback says nothing of today's.
             return False
         earlier = (self.reader.operation(each.key) for each in had)
-        return any(each and _given(each.recipe) == _given(operation.recipe) for each in earlier)
+        return any(each and _same_given(each.recipe, operation.recipe) for each in earlier)
 
     def head_origin(self, state: SlotState, head: Operation, instead_of: Operation) -> Origin:
         """What flows to a head that stays, since the result that would replace it was rolled back."""
@@ -333,6 +334,12 @@ def _first(recipe: Recipe) -> str:
     return f"It has no published version{source}."
 
 
-def _given(recipe: Recipe) -> str:
-    """A digest of what a body is given, without its code."""
-    return keys.recipe_key(replace(recipe, dataset_version="", code_version="", mask=None, invalidations=0))
+def _same_given(earlier: Recipe, now: Recipe) -> bool:
+    """Whether two bodies were given the same, and read the same data, whatever their code."""
+    bare = (
+        replace(each, dataset_version="", code_version="", mask=None, invalidations=0)
+        for each in (earlier, now)
+    )
+    then = {each.place: each for each in earlier.reads or () if each.kind in _DATA}
+    same_reads = all(then.get(each.place, each) == each for each in now.reads or ())
+    return same_reads and len(set(map(keys.recipe_key, bare))) == 1

@@ -130,6 +130,8 @@ class Reads:
         then = {each.place: each for each in reads if each.kind not in FOUND}
         now = {each.place: each for each in self.declared(recipe, then)}
         missed = _MISSED - (set() if self.config else {Kind.ORDER})
+        if all(each.settings is not None for each in self.definition.resources.values()):
+            missed.add(Kind.RESOURCE)
         now = {place: Read(*place, "absent") for place in then if place[0] in missed} | now
         for place, read in now.items():
             checked = read.kind not in UNWATCHED and read.kind not in passed_over
@@ -159,7 +161,7 @@ class Reads:
             found.append(Read(Kind.CODE, "the body", own.digest))
         for name, resource in definition.resources.items():
             found.append(Read(Kind.CODE, f"the resource {name}", resource.reach.digest))
-            for setting, value in resource.settings.items():
+            for setting, value in (resource.settings or {}).items():
                 found.append(Read(Kind.RESOURCE, f"{name}.{setting}", keyed(without_secrets(setting, value))))
         found += [
             Read(Kind.METADATA, name, keys.digest(each)) for name, each in definition.shown.items() if each

@@ -54,7 +54,8 @@ class Resource:
 
     code: Any
     reach: Reach
-    settings: Mapping[str, Any]
+    # Those that are not at their defaults. None if it cannot be configured without a run.
+    settings: Mapping[str, Any] | None
     open: Callable[[], AbstractContextManager[Any]]
 
 

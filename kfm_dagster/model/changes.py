@@ -58,6 +58,8 @@ def _differing(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
 def read_change(then: Read | None, now: Read) -> str:
     if now.kind is Kind.LIBRARY and then:
         return f"{now} went from {then.digest} to {now.digest}"
+    if now.kind is Kind.RESOURCE:
+        return f"{now} changed"
     if then is None or then.digest == UNKNOWN:
         return f"there is no record of {str(now).rstrip(',')}"
     if ABSENT in (then.digest, now.digest) and now.kind in FOUND:

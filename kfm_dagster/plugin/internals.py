@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -183,7 +183,7 @@ def resource_parts(
 ) -> tuple[Any, Any, dict[str, dg.ResourceDefinition]]:
     """What makes a resource, the config that a step would give it, and the resources inside it.
 
-    The config is None if it is not complete. `given` is the resource's part of the run config.
+    The config is MISSING if it is not complete. `given` is the resource's part of the run config.
     """
     field = definition.config_field
     done = process_config({"config": field} if field else {}, dict(given))
@@ -194,7 +194,7 @@ def resource_parts(
         maker = maker.__closure__[0].cell_contents
     nested = getattr(definition, "nested_resources", {})
     inside = {name: wrap_resource_for_execution(each) for name, each in nested.items() if each is not None}
-    return maker, (done.value or {}).get("config") if done.success else None, inside
+    return maker, (done.value or {}).get("config") if done.success else MISSING, inside
 
 
 def needed_by(definition: dg.ResourceDefinition, others: Mapping[str, dg.ResourceDefinition]) -> set[str]:

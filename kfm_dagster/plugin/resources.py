@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import MISSING
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ import dagster as dg
 from pydantic_core import to_jsonable_python
 
 from kfm_dagster.engine.work import Resource
+from kfm_dagster.model.secrets import names_a_secret
 from kfm_dagster.plugin import internals
 from kfm_dagster.plugin.declaration import own_function
 from kfm_dagster.versioning import home_of
@@ -31,13 +33,13 @@ def resources_of(
             code, settings = list[Any](), dict[str, Any]()
             _gather(definitions[name], given.get(name) or {}, "", code, settings)
             waiting += sorted(definitions[name].required_resource_keys)
-            reached = reach(code, own_function, home_of(function))
+            reached = reach(code, own_function, home_of(function), key=name)
             if any(map(_prepares, code)):
                 reached.texts.update(each for each in settings.values() if isinstance(each, str))
             found[name] = Resource(
                 code=code,
                 reach=reached,
-                settings=settings,
+                settings=None if MISSING in settings.values() else settings,
                 open=partial(_opened, definitions, name, given, instance),
             )
     return found
@@ -60,8 +62,16 @@ def _gather(
         values = {"value": maker}
     else:
         code.append(maker)
+    if values is MISSING:
+        settings[prefix], values = MISSING, None
+    fields = getattr(maker, "model_fields", {}) if isinstance(maker, type) else {}
     named = values if isinstance(values, Mapping) else {} if values is None else {"config": values}
     for name, value in named.items():
+        # A library's new release may bring new settings, which must not repeat an effect.
+        if name in fields and type(fields[name].default) is not dg.EnvVar and value == fields[name].default:
+            continue
+        if isinstance(value, str) and names_a_secret(name):
+            continue
         settings[f"{prefix}{name}"] = to_jsonable_python(value, fallback=lambda each: type(each).__name__)
     for name, each in nested.items():
         _gather(each, {}, f"{prefix}{name}.", code, settings)

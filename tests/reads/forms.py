@@ -182,6 +182,18 @@ FORMS = {
         arguments="seed, thing: dg.ResourceParam[object]",
         options="volatile=False",
     ),
+    "a setting that goes back to its default": edited(
+        "store.n", "return store.get()", RESOURCE.replace("n: int", "n: int = 2"), ("n=1", ""), **STORE
+    ),
+    "a library's object as a resource": edited(
+        "makes thing",
+        "return thing.n",
+        "sys.path.append(os.path.abspath('site-packages'))\nimport boxes\n"
+        "RESOURCES = {'thing': boxes.Box(1 + 0)}",
+        files={"site-packages/boxes.py": "class Box:\n def __init__(self, n):\n  self.n = n"},
+        arguments="seed, thing: dg.ResourceParam[object]",
+        options="volatile=False",
+    ),
     "a configured function as a resource": edited(
         "thing.n",
         "return context.resources.thing",

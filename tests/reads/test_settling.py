@@ -328,6 +328,26 @@ def it(db: Db):
     assert (project.plan()["blocked_by"], project.step()) == ("source", "failed")
 
 
+def test_rolled_back_bytes_that_come_from_a_new_file_are_held(project):
+    project.define(LOOKUP)
+    for text in "12":
+        project.write({"n.txt": text})
+        project.outcomes()
+    project.kfm("rollback it --reason bad")
+    assert project.step() == "revoked"
+    project.write({"n.txt": "02"})
+    assert (project.step(), project.value()) == ("held", 10)
+
+
+def test_accept_refuses_code_that_is_known_to_give_another_result(project):
+    project.define(body("return 1"))
+    project.outcomes()
+    project.edit("return 1", "return 2")
+    project.outcomes()
+    project.edit("return 2", "return 1")
+    assert "known to give another result" in project.kfm("accept --reason same --verify 0", code=1)
+
+
 def test_a_replay_names_the_read_that_has_changed(project):
     project.define(LOOKUP)
     project.write({"n.txt": "1"})

@@ -44,6 +44,8 @@ def candidate(engine: Engine, definition: Definition, plan: Plan) -> Candidate |
         return None
     if (recipe := plan.recipe) is None or plan.action is Action.MAYBE:
         raise Refused(" ".join(plan.reasons))
+    if plan.operation and not plan.operation.artifact.same_content(plan.state.artifact):
+        raise Refused("Today's code is known to give another result, which the next run brings back.")
     with open_writer(engine, definition, plan.slot, Run()) as writer:
         decider = writer.decider(plan.config)
         reads, search = decider.reads, Search(decider.reads, decider.reader, plan.state, plan.head)
@@ -77,9 +79,7 @@ def found_by_replay(engine: Engine, samples: Sequence[Candidate]) -> set[Read]:
     found = []
     with engine.session() as session:
         for each in samples:
-            replay = [event.replay for _, event in journal.endings(session, each.plan.slot) if event.replay][
-                -1
-            ]
+            *_, replay = filter(None, (event.replay for _, event in journal.endings(session, each.plan.slot)))
             known = {read.place for read in each.operation.recipe.reads or ()}
             found.append(
                 {read for read in replay.reads if read.kind in _SEEN_IN_A_RUN and read.place not in known}

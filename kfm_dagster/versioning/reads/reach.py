@@ -92,12 +92,17 @@ class Reach:
         }
 
 
-def reach(root: Any, unwrap: Unwrap = lambda _: None, home: Mapping[str, Any] | None = None) -> Reach:
-    """`home` is the globals of the asset's module, if `root` is not the asset's function."""
+def reach(
+    root: Any, unwrap: Unwrap = lambda _: None, home: Mapping[str, Any] | None = None, key: str = ""
+) -> Reach:
+    """`home` is the globals of the asset's module, if `root` is not the asset's function.
+
+    `key` is the name under which a dictionary hands `root` to the orchestrator.
+    """
     project = OwnCode(home_of(root) if home is None else home)
     modules = syntax.own_modules(project)
     try:
-        return settle(root, lambda state: _Reaching(project, state, unwrap, modules).run(root))
+        return settle(root, lambda state: _Reaching(project, state, unwrap, modules).run(root, key))
     except NotCanonical:
         return Reach(project, reads={(Kind.OPAQUE, "a value that nests too deeply"): ""})
 
@@ -113,7 +118,8 @@ class _Reaching(Walk):
         self._written: dict[str, list[FunctionType]] = defaultdict(list)
         self._read: set[str] = set()
 
-    def run(self, root: Any) -> Reach:
+    def run(self, root: Any, key: str) -> Reach:
+        self._key, self._holder = key, (self._project.namespace, key, None) if key else None
         found, lines, done = self._found, [self._value(root)], 0
         explained: set[tuple[int, str]] = set()
         while True:
@@ -267,16 +273,21 @@ class _Reaching(Walk):
     def _note_object(self, value: Any) -> None:
         if self._holder:
             namespace, name, held = self._holder
-            self._objects.setdefault((id(namespace), name), (namespace, name, (held, value, self._user)))
+            self._objects.setdefault(
+                (id(namespace), name),
+                (namespace, name, (value if name == self._key else held, value, self._user)),
+            )
 
     def _explain(self, namespace: Any, dotted: str, objects: tuple[Any, Any, FunctionType | None]) -> None:
         """A library object counts by the statements that make it, and by the values that those name."""
         held, value, user = objects
         found, kind = self._found, type(value)
         places = [(each, name) for each in self._modules for name, item in each.items() if item is held]
-        lines = [_shown(value)]
-        for where, name in [(namespace, dotted), *(places if held is not None else ())]:
+        lines = [_shown(value, self._project)]
+        handed = [(each, dotted) for each in self._modules] if dotted == self._key else []
+        for where, name in [(namespace, dotted), *(places if held is not None else ()), *handed]:
             statements = syntax.makers(where, name, user.__code__ if user and where is namespace else None)
+            statements += syntax.entries(where, name) if handed else []
             statements = [each for each in statements if not isinstance(each, ast.Import | ast.ImportFrom)]
             lines += [without_secrets("", ast.unparse(each)) for each in statements]
             found.object_texts.update(texts := syntax.texts(statements))
@@ -312,13 +323,13 @@ class _Reaching(Walk):
                         yield code
 
 
-def _shown(value: Any) -> str:
+def _shown(value: Any, project: OwnCode) -> str:
     """What some objects say of themselves, since a factory may have made them from its arguments."""
     match libraries.package(type(value)), type(value).__name__:
         case "jinja2", "Template":
             return shape(value.root_render_func.__code__)
         case "sqlalchemy", "Engine":
-            return str(value.url.set(password=None, database=os.path.basename(value.url.database or "")))
+            return without_secrets("", str(value.url).replace(project.root, ""))  # type: ignore[no-any-return]
         case "pandas", "Grouper" | "TimeGrouper":
             return repr((value.key, value.level, value.freq))
     return ""

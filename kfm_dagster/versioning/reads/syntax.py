@@ -95,6 +95,18 @@ def makers(namespace: Namespace, name: str, user: CodeType | None = None) -> lis
     return found
 
 
+def entries(namespace: Namespace, key: str) -> list[ast.AST]:
+    """What the module's dictionaries hold under a key, as in `resources={"db": connect(URL)}`."""
+    nodes = ast.walk(_tree(source(namespace))) if key in source(namespace) else ()
+    pairs = (
+        pair
+        for each in nodes
+        if isinstance(each, ast.Dict)
+        for pair in zip(each.keys, each.values, strict=True)
+    )
+    return [value for name, value in pairs if isinstance(name, ast.Constant) and name.value == key]
+
+
 @lru_cache(maxsize=256)
 def _definitions(text: str) -> list[ast.FunctionDef | ast.AsyncFunctionDef]:
     return [each for each in ast.walk(_tree(text)) if isinstance(each, _FUNCTIONS)]
