@@ -1,6 +1,6 @@
 """What a gate is, and what it is shown."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol, runtime_checkable
@@ -21,6 +21,8 @@ class Candidate:
     sovereignty: tuple[str, ...]
     # Whether it would be copied to `public/`.
     public: bool
+    # The protected areas of what it was built from, each as GeoJSON.
+    _load_areas: Callable[[], Sequence[Any]] = tuple
 
     @property
     def dataset(self) -> str:
