@@ -8,13 +8,13 @@ from itertools import groupby
 import click
 import dagster as dg
 
+from kfm_dagster.cli.options import Span, between
 from kfm_dagster.cli.output import printable, progress
 from kfm_dagster.cli.slot_runs import SKIPPED, Ending, Launcher, current, failed
 from kfm_dagster.engine.current import record_current
 from kfm_dagster.engine.plan import Action, Plan
 from kfm_dagster.engine.planner import Planner
 from kfm_dagster.engine.source_check import remember
-from kfm_dagster.engine.tighten import tighten_dataset
 from kfm_dagster.model.errors import NotPublished, UsageError
 from kfm_dagster.model.records import Slot
 from kfm_dagster.plugin.graph import Edge
@@ -24,9 +24,6 @@ from kfm_dagster.sources.source import Source
 
 # A longer range would leave the progress bar standing still.
 _MOST_IN_A_RUN = 100
-
-# The first and last partition that were asked for.
-Span = tuple[str, str]
 
 
 class Backfill:
@@ -75,9 +72,10 @@ class Backfill:
                 self._update(
                     key, asked[key] if span and graph.spec(key).partitions_def else None, named=key in named
                 )
-        # Partitions that are no longer defined get no run.
-        for dataset in ours:
-            tighten_dataset(project.engine, self._graph.definition(dataset))
+        # Current slots get no step, and neither do partitions and datasets that are no longer defined.
+        changed = project.apply() if not named else project.apply_to(ours)
+        if not self._instance.is_ephemeral:
+            report_heads(project, self._instance, [each for each in changed if each.dataset in project.keys])
 
     def _update(self, key: dg.AssetKey, asked: Sequence[str] | None, *, named: bool) -> None:
         """Plan one asset, now that those before it have run, and run what it needs."""
@@ -151,14 +149,9 @@ class Backfill:
 
     def _within(self, key: dg.AssetKey, span: Span, *, required: bool) -> list[str]:
         dataset, known = self._project.graph.dataset(key), self._partitions(key)
-        if missing := [end for end in span if not end or end not in known]:
-            if not required:
-                return []
-            has = f"Its partitions run from {known[0]} to {known[-1]}." if any(known) else "It has none."
-            raise UsageError(f"{dataset} has no partition {missing[0]!r}. {has}")
-        if not (found := known[known.index(span[0]) : known.index(span[1]) + 1]):
-            raise UsageError(f"In {dataset}, {span[0]} comes after {span[1]}. Name the earlier one first.")
-        return found
+        if not required and not all(end and end in known for end in span):
+            return []
+        return between(dataset, known, span)
 
     def _nothing_to_build(self, key: dg.AssetKey, *, named: bool) -> None:
         project = self._project

@@ -13,6 +13,7 @@ from kfm_dagster.engine.maintenance.doctor.ledger import check_ledger
 from kfm_dagster.engine.maintenance.doctor.sinks import check_sinks
 from kfm_dagster.engine.maintenance.doctor.store import check_store
 from kfm_dagster.engine.maintenance.doctor.versions import check_versions
+from kfm_dagster.engine.queries.exposure import notices
 from kfm_dagster.model.errors import KfmError
 
 
@@ -50,8 +51,11 @@ def _examine(workspace: Workspace) -> Iterator[Finding]:
         return
     yield Finding("definitions", "ok", f"Datasets on the IO manager: {len(declared)}.")
     store = list(check_store(engine))
-    yield from check_ledger(engine, store_works=store[0].status == "ok")
+    yield from (ledger := list(check_ledger(engine, store_works=store[0].status == "ok")))
     yield from store
+    if engine.has_ledger and all(each.status != "fault" for each in (*ledger, *store)):
+        for each in (each for each in notices(engine, project.keys) if each.kind != "takedown"):
+            yield Finding("public", "fault" if each.kind == "place" else "note", each.message, each.next)
     yield from sinks
     gates = [gate for each in declared for gate in each.all_gates]
     masks = [each.governance.mask for each in declared if each.governance]

@@ -23,15 +23,17 @@ _MODULES = {
     "diff": "versions",
     "invalidate": "decisions",
     "accept": "accept",
-    "approve": "decisions",
-    "reject": "decisions",
+    "approve": "approvals",
+    "reject": "approvals",
     "rollback": "decisions",
     "audit": "records",
     "events": "events",
     "outbox": "outbox",
     "lineage": "lineage",
     "export": "records",
-    "purge": "maintenance",
+    "takedown": "erasure",
+    "purge": "erasure",
+    "places": "erasure",
     "verify": "maintenance",
     "restore": "maintenance",
     "gc": "maintenance",
@@ -44,6 +46,22 @@ _MODULES = {
     "init": "init",
     "doctor": "doctor",
 }
+
+
+def _refuse_repeats(
+    ctx: click.Context, command: click.Command, args: list[str], *, below: bool = True
+) -> None:
+    """Click keeps only the last value of an option that is given twice."""
+    own = command.context_class(command, parent=ctx)
+    try:
+        _, rest, order = command.make_parser(own).parse_args(list(args))
+    except click.UsageError:
+        return
+    for each in command.params:
+        if isinstance(each, click.Option) and not (each.multiple or each.is_flag) and order.count(each) > 1:
+            raise click.UsageError(f"{each.opts[-1]} was given more than once, and takes one value.")
+    if below and rest and isinstance(command, click.Group) and (inner := command.get_command(own, rest[0])):
+        _refuse_repeats(own, inner, rest[1:])
 
 
 class _Commands(click.Group):
@@ -66,7 +84,14 @@ class _Commands(click.Group):
         for each in args:
             if not is_unicode(each):
                 raise UsageError(f"The argument {os.fsencode(each)!r} is not UTF-8.")
-        return super().resolve_command(ctx, args)
+        name, command, rest = super().resolve_command(ctx, args)
+        if command and not ctx.resilient_parsing:
+            _refuse_repeats(ctx, command, rest)
+        return name, command, rest
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        _refuse_repeats(ctx, self, args, below=False)
+        return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

@@ -1,4 +1,4 @@
-"""`kfm verify`, `restore`, `gc` and `purge`."""
+"""`kfm verify`, `restore` and `gc`."""
 
 import os
 from datetime import timedelta
@@ -9,11 +9,9 @@ import dagster as dg
 from kfm_dagster.cli import options
 from kfm_dagster.cli.output import print_json, print_table, say
 from kfm_dagster.cli.workspace import Workspace
-from kfm_dagster.engine.admin import purge
 from kfm_dagster.engine.maintenance.gc import collect
 from kfm_dagster.engine.maintenance.restore import restore
-from kfm_dagster.engine.maintenance.verify import repair, verify
-from kfm_dagster.model.errors import UsageError
+from kfm_dagster.engine.maintenance.verify import repair
 
 _UNFINISHED = ("QUEUED", "NOT_STARTED", "STARTING", "STARTED", "CANCELING")
 
@@ -29,7 +27,7 @@ def verify_command(workspace: Workspace, dataset: str | None, deep: bool, mend: 
     dataset = None if dataset is None else workspace.dataset(dataset)
     if mend:
         repair(workspace.engine, dataset=dataset, deep=deep)
-    faults = verify(workspace.engine, dataset=dataset, deep=deep)
+    faults = workspace.project.verify(dataset, deep=deep)
     if as_json:
         print_json({"ok": not faults, "deep": deep, "faults": faults})
     else:
@@ -46,7 +44,7 @@ def verify_command(workspace: Workspace, dataset: str | None, deep: bool, mend: 
 def restore_command(workspace: Workspace, as_json: bool) -> None:
     """Rebuild an empty ledger from the store's WAL."""
     project = workspace.project
-    restored = restore(workspace.engine, [project.definition(name) for name in project.keys])
+    restored = restore(workspace.engine, project.definitions().values())
     if as_json:
         print_json(restored)
     else:
@@ -56,8 +54,10 @@ def restore_command(workspace: Workspace, as_json: bool) -> None:
         for key in restored.damaged_files:
             say(f"The WAL file {key} is damaged. Only its sound entries were used.")
         for gap in restored.gaps:
+            rules = f"The rules of {gap.slot.partition}"
+            own = rules if gap.slot.partition else "The controls (freezes, purges, takedowns, overrides)"
             say(
-                f"{gap.slot if gap.slot.dataset else 'The controls (freezes, purges, overrides)'}: the WAL "
+                f"{gap.slot if gap.slot.dataset else own}: the WAL "
                 f"lacks entry {gap.position}, so the {gap.left_out} after it were left out."
             )
         if restored.gaps or restored.damaged_files:
@@ -116,63 +116,3 @@ def gc_command(
         say(f"Removed {total}." if yes else f"{total} can go. Add --yes to remove them.")
     else:
         say("There is nothing to remove.")
-
-
-@click.command("purge")
-@options.dataset
-@options.partition
-@click.option("--checksum", metavar="C", help="The bytes, by the start of their checksum. Default: the head.")
-@click.option("--source", is_flag=True, help="Also erase the source snapshots that they were made from.")
-@click.option("--lift", is_flag=True, help="Allow purged bytes again. This does not bring them back.")
-@options.reason
-@options.yes
-@options.as_json
-@options.workspace
-def purge_command(
-    workspace: Workspace,
-    dataset: str,
-    partition: str | None,
-    checksum: str | None,
-    source: bool,
-    lift: bool,
-    reason: str,
-    yes: bool,
-    as_json: bool,
-) -> None:
-    """Erase an artifact's bytes for good, and keep the record of it."""
-    engine, decision, slot = workspace.engine, workspace.asked(reason), workspace.slot(dataset, partition)
-    if lift and source:
-        raise UsageError("--lift takes no --source. Without --checksum, it lifts all of the slot's purges.")
-    if lift:
-        lifted = purge.lift(engine, slot, checksum, decision)
-        if as_json:
-            print_json({"lifted": lifted})
-        else:
-            say(f"A run may store these again: {', '.join(lifted)}")
-        return
-    if as_json and not yes:
-        raise UsageError("--json cannot ask before it erases. Add --yes.")
-    erasures = purge.plan(engine, slot, checksum, source=source)
-    if not as_json:
-        for erasure in erasures:
-            _show(erasure)
-    if not yes:
-        click.confirm("Erase these bytes? It cannot be undone.", abort=True)
-    project = workspace.project
-    definitions = {name: project.definition(name) for name in project.keys}
-    erasures = purge.purge(engine, slot, [each.checksum for each in erasures], definitions, decision)
-    if as_json:
-        print_json({"purged": erasures})
-    else:
-        say("Purged. Backups, older S3 object versions and the source's own files are out of reach.")
-
-
-def _show(erasure: purge.Erasure) -> None:
-    say(f"Erases {erasure.checksum}, with its public copies.")
-    for title, found in (
-        ("Held by", erasure.holders),
-        ("Left with no published version", erasure.heads),
-        ("Made from it, and not erased with it", erasure.derived),
-    ):
-        if found:
-            say(f"  {title}: {', '.join(map(str, found))}")

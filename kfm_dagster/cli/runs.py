@@ -10,7 +10,7 @@ import click
 import yaml
 
 from kfm_dagster.cli import options
-from kfm_dagster.cli.backfill import Backfill, Span
+from kfm_dagster.cli.backfill import Backfill
 from kfm_dagster.cli.output import print_json, print_table, say
 from kfm_dagster.cli.slot_runs import Ending, Launcher
 from kfm_dagster.cli.workspace import Workspace
@@ -24,7 +24,7 @@ def _run_options(command: Callable[..., None]) -> Callable[..., None]:
         options.as_json,
         click.option("--verbose", is_flag=True, help="Show Dagster's log."),
         options.config,
-        click.option("--partition-range", metavar="FIRST...LAST", help="These partitions and all between."),
+        options.partition_range,
         options.partition,
     ):
         command = option(command)
@@ -50,7 +50,7 @@ def materialize_command(
     By default: every asset, and every partition that has something to build from.
     """
     launcher = Launcher(workspace, {tags.FORCE: "true"} if force else {}, read_run_config(config), verbose)
-    span = _span(partition, partition_range)
+    span = options.span(partition, partition_range)
     _report(Backfill(launcher).materialize(datasets, span), launcher, as_json)
 
 
@@ -71,16 +71,7 @@ def replay_command(
     By default: every partition that has one. Nothing is published.
     """
     launcher = Launcher(workspace, {tags.REPLAY: "true"}, read_run_config(config), verbose)
-    _report(Backfill(launcher).replay(dataset, _span(partition, partition_range)), launcher, as_json)
-
-
-def _span(partition: str | None, partition_range: str | None) -> Span | None:
-    if partition_range is None:
-        return None if partition is None else (partition, partition)
-    first, _, last = partition_range.partition("...")
-    if partition is not None or not (first and last):
-        raise UsageError("Give either --partition P or --partition-range FIRST...LAST, with three dots.")
-    return first, last
+    _report(Backfill(launcher).replay(dataset, options.span(partition, partition_range)), launcher, as_json)
 
 
 def read_run_config(file: Path | None) -> dict[str, Any]:

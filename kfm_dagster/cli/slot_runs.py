@@ -14,6 +14,7 @@ import dagster as dg
 from kfm_dagster.cli.interrupts import Interrupts
 from kfm_dagster.cli.output import printable
 from kfm_dagster.cli.workspace import Workspace
+from kfm_dagster.engine import configs
 from kfm_dagster.engine.outcome import duplicate
 from kfm_dagster.engine.plan import Plan
 from kfm_dagster.engine.queries import versions
@@ -140,7 +141,7 @@ class Launcher:
         engine = self.workspace.engine
         operation = versions.operation(engine, versions.state(engine, slot).head)
         today = (given or {}).get("config")
-        record = operation.config if operation else {}
+        record = configs.of(engine, operation) if operation else {}
         return {"config": config.restored(record.get("", record), today)}
 
     def _endings(self, result: dg.ExecuteInProcessResult, wanted: Sequence[Slot]) -> list[Ending]:
@@ -160,8 +161,7 @@ class Launcher:
                 replace(endings[0], ok=False, reason=f"{endings[0].reason} Then the run failed."),
             )
         if index is not None:
-            guarded = any(attempt.protection.guarded for attempt, _ in found.values())
-            endings[index] = replace(endings[index], error=_error(result, guarded=guarded))
+            endings[index] = replace(endings[index], error=_error(result))
         return endings
 
     def _unrecorded(self, result: dg.ExecuteInProcessResult, slot: Slot) -> Ending:
@@ -174,7 +174,7 @@ class Launcher:
         return failed(slot, "The run failed.")
 
 
-def _error(result: dg.ExecuteInProcessResult, *, guarded: bool) -> str | None:
+def _error(result: dg.ExecuteInProcessResult) -> str | None:
     failures = [
         event for event in result.all_events if event.is_step_failure or event.is_resource_init_failure
     ]
@@ -184,5 +184,6 @@ def _error(result: dg.ExecuteInProcessResult, *, guarded: bool) -> str | None:
     if error is None:
         return None
     own = [frame for frame in error.stack if "site-packages" not in frame] or error.stack
-    withheld = f"{error.cls_name}. Its message may quote protected data; --verbose shows it.\n"
-    return "".join([withheld if guarded else error.message, *own[-1:]]).rstrip()
+    if error.cls_name == "Failure":
+        return str(error.message).partition(": ")[2].rstrip()
+    return "".join([error.message, *own[-1:]]).rstrip()

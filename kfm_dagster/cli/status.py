@@ -12,6 +12,7 @@ from kfm_dagster.cli.output import print_json, print_table, say, short
 from kfm_dagster.cli.workspace import Workspace
 from kfm_dagster.engine.plan import Action, Block, Plan
 from kfm_dagster.engine.queries import records, versions
+from kfm_dagster.engine.queries.exposure import notices
 from kfm_dagster.model.journal import CONTROLS, Waiting
 from kfm_dagster.model.labels import Label, strictest
 from kfm_dagster.model.records import Outcome, Slot
@@ -79,13 +80,24 @@ def status_command(workspace: Workspace, dataset: str | None, partition: str | N
     undelivered: Counter[str] = Counter()
     for queue in queues:
         undelivered[queue.sink] += queue.pending + queue.failed
+    told = [
+        each for each in notices(workspace.engine, workspace.project.keys) if name in (None, *each.datasets)
+    ]
     heads = [_head(each) for each in plans if each.state.position] if name else []
     summaries = [] if name else [_summary(*each) for each in planned.items()]
 
     if as_json:
         shown = {"dataset": name, "slots": heads} if name else {"datasets": summaries}
         frozen = [{"dataset": e.subject, "who": e.who, "reason": e.reason, "at": e.at} for e in freezes]
-        print_json({**shown, "waiting": waiting, "freezes": frozen, "undelivered": dict(undelivered)})
+        print_json(
+            {
+                **shown,
+                "waiting": waiting,
+                "freezes": frozen,
+                "notices": told,
+                "undelivered": dict(undelivered),
+            }
+        )
         return
     if name:
         _print_heads(name, heads)
@@ -110,6 +122,8 @@ def status_command(workspace: Workspace, dataset: str | None, partition: str | N
         say(f"\n{each.slot} is {each.outcome}: {each.why}\n  Next: {each.next}")
     for freeze in freezes:
         say(f"\n{freeze.subject or 'Everything'} is frozen by {freeze.who}: {freeze.reason}")
+    for notice in told:
+        say(f"\n{notice.message}\n  {'To end that' if notice.kind != 'place' else 'Next'}: {notice.next}")
     if undelivered:
         owed = ", ".join(f"{count} for {sink}" for sink, count in sorted(undelivered.items()))
         say(f"\nNot delivered yet: {owed}. See: kfm outbox list")

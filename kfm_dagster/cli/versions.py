@@ -51,7 +51,9 @@ def get_command(
         raise UsageError(f"{path} exists already. Remove it, or name another with --output.")
     if suffix == ".parquet" and path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".json"):
         raise UsageError(f"{slot} is stored as Parquet, and is not converted. Name a .parquet file.")
-    store.export(artifact, path)
+    state = queries.state(workspace.engine, slot)
+    versions = (each for each in queries.publications(workspace.engine, slot) if each.artifact == artifact)
+    store.export(artifact, path, public=not rejected and any(map(state.exposes, versions)))
     if as_json:
         print_json({"slot": slot, "path": path, "checksum": artifact.checksum, "size": artifact.size})
     else:

@@ -9,6 +9,7 @@ from kfm_dagster.cli import options
 from kfm_dagster.cli.output import print_json, say
 from kfm_dagster.cli.status import next_step
 from kfm_dagster.cli.workspace import Workspace
+from kfm_dagster.engine import errors
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.plan import Block, Plan
 from kfm_dagster.engine.queries.plans import PlannedSlot
@@ -33,6 +34,8 @@ class _Why:
     gates: list[_Gate]
     plan: PlannedSlot
     next: str | None
+    # The text of the last error, where it was kept out of the log.
+    error: str | None
 
 
 @click.command("why")
@@ -69,6 +72,7 @@ def _why(engine: Engine, plan: Plan) -> _Why:
         gates,
         PlannedSlot.of(plan),
         _next(plan, last),
+        errors.last(engine, plan.slot) if last and last.error_withheld else None,
     )
 
 
@@ -79,7 +83,7 @@ def _next(plan: Plan, last: LastEvent | None) -> str | None:
     if plan.blocked_by:
         return plan.reasons[-1]
     if last and last.outcome is Outcome.FAILED:
-        return f"remove the cause, then run {run}, which shows the error"
+        return f"remove the cause, then run {run}"
     if last and last.outcome is Outcome.DIVERGED:
         return f"remove the cause and replay again, or accept a new result with {run} --force"
     return ("kfm materialize" if plan.after else run) if plan.due else None
@@ -94,6 +98,8 @@ def _lines(why: _Why) -> Iterator[str]:
         yield from (f"  Changed: {change}" for change in last.changes)
     else:
         yield "  Last:    it has never run."
+    if why.error:
+        yield "  Error:   " + why.error.replace("\n", "\n           ")
     for gate in why.gates:
         yield f"  Gate:    {gate.gate} ({gate.result})" + (f": {gate.message}" if gate.message else "")
     plan = why.plan

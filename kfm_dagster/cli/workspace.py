@@ -4,6 +4,7 @@ import getpass
 import os
 import sys
 import tomllib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
@@ -22,6 +23,7 @@ from kfm_dagster.model.records import Slot
 from kfm_dagster.plugin.graph import Graph
 from kfm_dagster.plugin.io_manager import IdempotentIOManager, engine_of
 from kfm_dagster.plugin.project import Project
+from kfm_dagster.sources.order import natural
 
 
 @dataclass
@@ -87,6 +89,13 @@ class Workspace:
             if name in versions.datasets(self.engine):
                 return name
             raise
+
+    def partitions(self, name: str) -> Sequence[str]:
+        """In order. A temporary instance knows no dynamic partition, so the ledger's count too."""
+        defined = self.project.partitions(name, self.instance)
+        if not (self.project.dynamic_name(name) and self.instance.is_ephemeral):
+            return defined
+        return sorted((each.partition for each in versions.states(self.engine, name)), key=natural)
 
     def slots(self, name: str, partition: str | None) -> list[Slot]:
         """The slot that was named, or with no partition, all of the dataset's that the ledger knows."""

@@ -7,12 +7,14 @@ from typing import Any
 
 from kfm_dagster.engine.admission import frozen, refuse_purged, why_stopped
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.inputs import is_current
+from kfm_dagster.engine.terms import Terms
 from kfm_dagster.engine.work import Definition
 from kfm_dagster.ledger import attempts, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import clock, failpoints
 from kfm_dagster.model.errors import InputsMoved
-from kfm_dagster.model.journal import Decided, Event, Run, Settled
+from kfm_dagster.model.journal import Event, Run, Settled
 from kfm_dagster.model.labels import Protection, combined
 from kfm_dagster.model.records import Artifact, Attempt, Input, Operation, Outcome, Publication, Slot
 from kfm_dagster.model.state import SlotState, withdraws_past
@@ -30,11 +32,14 @@ class Change:
     # The head is public if it is given its bytes' `sha256`.
     sha256: str | None = None
     areas: str | None = None
+    rejected: bool = False
+    # What the head was evaluated under.
+    terms: Terms | None = None
     # What the head was built from, as it was read.
     inputs: Sequence[Input] = ()
     # The fence of the lock's holder. A decision has none: it raises the fence, so that steps start again.
     fence: int | None = None
-    decisions: Sequence[Decided] = ()
+    decisions: Sequence[Event] = ()
     # A run's or an approval's own record. Only such new work can be frozen.
     attempt: Attempt | None = None
 
@@ -42,7 +47,7 @@ class Change:
     def reaches_downstream(self) -> bool:
         """Whether steps that have read the old head must see this before they commit."""
         old, new = self.before.latest, self.event.protection
-        return self.fence is None or (old is not None and combined([old.protection, new]) != old.protection)
+        return self.fence is None or self.rejected or (old is not None and not old.protection.covers(new))
 
     def publication(self, state: SlotState) -> Publication:
         event, old, operation = self.event, state.latest, self.event.operation
@@ -61,6 +66,7 @@ class Change:
             areas=self.areas,
             sha256=self.sha256,
             run_id=event.run.id,
+            rejected=self.rejected,
         )
 
 
@@ -84,7 +90,11 @@ def commit(
     """
     group = str(uuid.uuid4()) if len(changes) > 1 else None
     with session.transaction(exclusive=any(each.reaches_downstream for each in changes)):
-        controls = slots.controls(session)
+        judged = next((each.terms for each in changes if each.terms), None)
+        now = judged and Terms.read(engine, session, judged.definition)
+        if now and judged and not now.same_as(judged):
+            raise InputsMoved(f"The rules or takedowns of {judged.definition.dataset} changed while it ran.")
+        controls = now.controls if now else slots.controls(session)
         states = {each.slot: _lock(session, each) for each in sorted(changes, key=lambda each: each.slot)}
         for change in changes:
             slot, state, definition = change.slot, states[change.slot], change.definition
@@ -149,13 +159,16 @@ def _check_inputs(session: Session, controls: SlotState, state: SlotState, chang
         now = states.get(read.slot)
         if now is None or now.latest is None or read.artifact is None:
             continue
-        taken = replaces and now.sequence != read.sequence
+        taken, current = replaces and now.sequence != read.sequence, is_current(read, now.latest)
+        marked = Protection() if current else now.marked(read.sequence)
         if taken and read.artifact.checksum in now.revoked:
             fate = "rolled back"
         elif taken and controls.decisions("purge", read.artifact.checksum):
             fate = "purged"
-        elif combined([read.protection, now.latest.protection]) != read.protection:
+        elif not read.protection.covers(combined([now.latest.protection, marked])):
             fate = "protected more strictly"
+        elif replaces and current and now.latest.rejected:
+            fate = "rejected by its gates"
         else:
             continue
         raise InputsMoved(
@@ -173,7 +186,7 @@ def _with_publication(state: SlotState, change: Change) -> Settled:
         recipe=None,
         publication=new,
         moved=_moves(state, new.artifact),
-        relabelled=old is not None and (old.protection, old.public) != (new.protection, new.public),
+        relabelled=old is not None and (old.protection.told, old.public) != (new.protection.told, new.public),
         withdraws=old is not None and old.public and (rolled_back or withdraws_past(old, new)),
     )
 

@@ -10,16 +10,17 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
-from kfm_dagster.ledger import history, journal
+from kfm_dagster.ledger import history, journal, slots
 from kfm_dagster.ledger.database import database_exists, is_embedded, open_database, safe_url
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import clock
 from kfm_dagster.model.delivery import Delivery
 from kfm_dagster.model.errors import LedgerError, NotPublished, UsageError
-from kfm_dagster.model.journal import Entry, Event, Sealed, Settled
+from kfm_dagster.model.journal import Declared, Entry, Event, Run, Sealed, Settled, declarations
 from kfm_dagster.model.reads import ABSENT
 from kfm_dagster.model.records import Artifact, Publication, Slot
 from kfm_dagster.model.retries import Retry
+from kfm_dagster.model.rules import Owner, Rules
 from kfm_dagster.model.state import SlotState
 from kfm_dagster.outbox.announcements import announcements
 from kfm_dagster.outbox.catalogues import Catalogues
@@ -30,6 +31,7 @@ from kfm_dagster.outbox.public import PublicCopies
 from kfm_dagster.outbox.receivers import Follower, Sink
 from kfm_dagster.outbox.sinks.json_lines import JsonLinesSink
 from kfm_dagster.store.aws import default_client
+from kfm_dagster.store.local import make_home
 from kfm_dagster.store.store import Store
 from kfm_dagster.telemetry.objectives import Objectives
 from kfm_dagster.versioning.reads.files import Files
@@ -63,6 +65,9 @@ class Engine:
     publisher: str | None = None
     contact: str | None = None
     ignore_reads: Sequence[str] = ()
+    # Whether values of public data may go to the orchestrator's log, which cannot be erased.
+    preview: bool = False
+    project_id: str = ""
 
     @property
     def ledger(self) -> str:
@@ -122,10 +127,18 @@ class Engine:
             ignore=(*self.ignore_reads, *ignore),
         )
 
+    def owner(self, key: str, location: str | None = None) -> Owner:
+        """The project that has this engine under `key`, in the orchestrator's `location`."""
+        return Owner(f"{self.project_id}#{key}", location or "")
+
     def anchored(self, declared: T) -> T:
         """A source or a sink, with its relative paths starting at `folder`."""
         within = getattr(declared, "within", None)
         return within(self.folder) if self.folder and within else declared
+
+    @property
+    def has_ledger(self) -> bool:
+        return database_exists(self.ledger)
 
     def require_ledger(self) -> None:
         """A decision in a new ledger would have no effect on the real one, so none makes a ledger."""
@@ -148,6 +161,8 @@ class Engine:
 
     @contextmanager
     def session(self) -> Iterator[Session]:
+        if not (self.ledger_url or self.home.exists()):
+            make_home(self.home)
         database = open_database(self.ledger)
         with database.session() as session:
             store = self.store.private.url("")
@@ -179,6 +194,7 @@ class Engine:
 
         Without `announce`, only the store's mirror hears of it.
         """
+        self._make_home()
         if isinstance(event, Settled):
             event = replace(
                 event, began=before.running is not None and before.running.attempt == event.attempt
@@ -197,6 +213,24 @@ class Engine:
         deliveries = [Delivery(each.name) for each in self._followers if each.wants(entry)]
         deliveries += [Delivery(name, message) for name in self._sink_names for message in messages]
         return journal.write(session, before, sealed, deliveries if announce else [Delivery(MIRROR)])
+
+    def record(
+        self,
+        session: Session,
+        dataset: str,
+        declared: Declared,
+        run: Run,
+        *,
+        before: Rules | None = None,
+        pipeline: str | None = None,
+    ) -> None:
+        """Journal what holds for a dataset from now on. Call it in an exclusive transaction."""
+        slot, event = declarations(dataset), replace(declared, run=run, before=before)
+        self.append(session, slot, slots.for_update(session, slot), event, pipeline)
+
+    @cached_property
+    def _make_home(self) -> Callable[[], None]:
+        return cache(partial(make_home, self.home))
 
     @cached_property
     def _followers(self) -> list[Follower]:

@@ -13,6 +13,7 @@ from kfm_dagster.engine.inputs import inherited, read_inputs, with_effect
 from kfm_dagster.engine.plan import Action, Block, Decider, Plan
 from kfm_dagster.engine.reads import Reads, digest_of
 from kfm_dagster.engine.source_check import SourceCheck, SourceFile
+from kfm_dagster.engine.terms import Terms
 from kfm_dagster.engine.tighten import tightening
 from kfm_dagster.engine.work import Definition, Upstream
 from kfm_dagster.ledger import attempts, history, slots
@@ -73,7 +74,8 @@ class DatasetPlan:
         self._keep_config = keep_config
         wanted = [Slot(definition.dataset, each) for each in dependencies]
         self.states = slots.states(session, definition.dataset)
-        self._controls = slots.controls(session)
+        self._terms = Terms.read(engine, session, definition)
+        self._controls = self._terms.controls
         self._heads = history.head_operations(session, wanted)
         self._attempts = attempts.latest(session, definition.dataset, replays=False)
         self._reader = Reader(session, wanted)
@@ -96,17 +98,19 @@ class DatasetPlan:
         now = [self._inputs[each] for each in dependencies.upstreams]
         head = self._heads.get(slot) if state.head else None
         loaded = self._reads.loaded(head.recipe.loaded if head else ())
-        stricter = tightening(self._definition, state, inherited([*now, *loaded]), label)
+        stricter = tightening(self._terms, state, inherited([*now, *loaded]), label)
         before = {each.slot: expected[each.slot] for each in now if each.slot in expected}
         bare = Plan(
             slot=slot,
             action=Action.RUN if state.head else Action.ABSENT,
-            tightens=stricter is not None,
+            tightens=stricter is not None or state.retired,
             after=tuple(before),
             state=state,
             head=head,
             last=self._attempts.get(slot),
         )
+        if erased := self._terms.why_erased(slot):
+            return replace(bare, action=Action.RUN).blocked(Block.TAKEDOWN, erased)
         if file.error:
             if isinstance(file.error, NoSource) and not state.head:
                 return replace(bare, reasons=(str(file.error),))
@@ -116,17 +120,22 @@ class DatasetPlan:
             _as_expected(each, self._inputs[each], before.get(each.slot)) for each in dependencies.upstreams
         ]
         if before:
-            stricter = tightening(self._definition, state, inherited([*inputs, *loaded]), label)
+            stricter = tightening(self._terms, state, inherited([*inputs, *loaded]), label)
         if stricter and state.head:
-            state = replace(state, latest=replace(state.head, protection=stricter, public=False, areas=None))
+            latest = replace(state.head, protection=stricter.protection, rejected=state.fails_gates)
+            state = replace(
+                state, latest=latest if stricter.public else replace(latest, public=False, areas=None)
+            )
         keeps = self._keep_config and not (bare.last and bare.last.default_config)
         reads = self._reads if keeps else self._configured_reads
-        decider = Decider(self._engine, self._definition, self._reader, reads, partial(self._stored, slot))
+        decider = Decider(self._terms, self._reader, reads, partial(self._stored, slot))
         try:
             config = _last_config(bare) if keeps else self._config()
             recipe = self._definition.recipe(slot, state, config, file.revision, inputs)
             volatile = self._definition.is_volatile(dependencies.upstreams)
-            plan = decider.decide(state, bare.head, recipe, volatile=volatile, tightens=stricter is not None)
+            plan = decider.decide(
+                state, bare.head, recipe, volatile=volatile, tightens=stricter is not None or state.retired
+            )
             plan = self._given_last_attempt(
                 replace(plan, after=bare.after, last=bare.last, warning=file.warning)
             )
@@ -302,8 +311,8 @@ def _gives_nothing(plan: Plan) -> bool:
 def _as_expected(upstream: Upstream, now: Input, plan: Plan | None) -> Input:
     """The input as it will be once a plan that gives known bytes has been carried out."""
     if plan is None or plan.operation is None or plan.blocked_by:
-        return now
-    operation = plan.operation
+        return replace(now, rejected=now.rejected and not (plan and not plan.blocked_by))
+    operation, now = plan.operation, replace(now, rejected=False)
     protection = (
         combined([upstream.protection, plan.evaluation.ruling.protection])
         if plan.evaluation

@@ -1,27 +1,28 @@
 """Evaluate a result against today's gates and governance. Every path to a head goes through `evaluate`."""
 
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.inputs import Origin
+from kfm_dagster.engine.terms import Terms
 from kfm_dagster.engine.work import Definition
-from kfm_dagster.governance.flow import Ruling, rule, stored_grounds
+from kfm_dagster.governance.flow import Ruling, approved, stored_grounds
 from kfm_dagster.model.errors import ArtifactDamaged, describe
 from kfm_dagster.model.gate import Candidate, Gate
 from kfm_dagster.model.journal import Waiting
 from kfm_dagster.model.keys import sha256
-from kfm_dagster.model.labels import Label
+from kfm_dagster.model.labels import Protection, combined
 from kfm_dagster.model.records import Action, Artifact, Check, Input, Operation, Outcome, Slot, Verdict
-from kfm_dagster.model.state import SlotState
+from kfm_dagster.model.state import APPROVAL, SlotState, rejects
 from kfm_dagster.telemetry import tracing
 from kfm_dagster.versioning.reads.surroundings import Surroundings
 
-# The names of two checks that are not gates.
-APPROVAL, ROLLED_BACK = "approval", "rolled_back"
+# The name of a check that is no gate.
+ROLLED_BACK = "rolled_back"
 _BARRED = Verdict(False, "these bytes were rolled back once, and have come again from new inputs", "hold")
 
 
@@ -33,6 +34,7 @@ class Evaluation:
     were not on record: they were run, unless the caller asked that none be.
     """
 
+    terms: Terms
     operation: Operation
     inputs: tuple[Input, ...]
     ruling: Ruling
@@ -65,7 +67,8 @@ class Evaluation:
             state.head,
             (self.operation.key, self.ruling.protection, self.ruling.public, self.areas),
         )
-        return head is not None and (head.key, head.protection, head.public, head.areas) == wanted
+        same = head is not None and (head.key, head.protection, head.public, head.areas) == wanted
+        return same and not (head and head.rejected)
 
     def is_on_record(self, state: SlotState, definition: Definition) -> bool:
         """Whether the ledger says all of this already, so that a step would write nothing."""
@@ -96,8 +99,7 @@ class Evaluation:
 
 
 def evaluate(
-    engine: Engine,
-    definition: Definition,
+    terms: Terms,
     state: SlotState,
     operation: Operation,
     origin: Origin,
@@ -111,11 +113,16 @@ def evaluate(
     A gate whose verdict is `known`, or whose pass is on record, is not asked again. A failure on record is,
     unless no gate may run.
     """
+    engine, definition = terms.engine, terms.definition
     artifact, slot = operation.artifact, operation.recipe.slot
-    masked = operation.recipe.mask is not None
-    ruling = rule(definition.protection, origin.inherited, origin.envelope, masked=masked)
+    masked, own = operation.recipe.mask is not None, state.marked(0, artifact)
+    ruling = terms.rule(slot, combined([origin.inherited, own]), origin.envelope, masked=masked)
+    protection = ruling.protection
+    inherited_areas = [each for each in protection.areas if each not in terms.declared.areas]
     baseline = _baseline(state, artifact)
-    setting = f"{ruling.protection} {ruling.public} {artifact.codec} {baseline and baseline.checksum}"
+    setting = repr(
+        (protection.told, protection.areas, ruling.public, artifact.codec, baseline and baseline.checksum)
+    )
     if run_gates:
         on_record = [each for each in state.checks if each.verdict.passed or each.verdict.action == "warn"]
     else:
@@ -143,10 +150,12 @@ def evaluate(
                 guarded=ruling.protection.guarded,
                 sovereignty=ruling.protection.sovereignty,
                 public=ruling.public,
+                _load_areas=lambda: [terms.outlines(each) for each in inherited_areas],
+                _quotable=engine.preview and not ruling.grounds,
             )
             checks.append(_ask(gate, candidate, fingerprint, around))
     grounds = [*ruling.grounds, *(check.gate for check in checks if check.fails("hold"))]
-    if definition.governance:
+    if definition.governance or ruling.grounds:
         verdict = Verdict(
             not ruling.grounds, " and ".join(ruling.grounds.values()) or "None is needed.", "hold"
         )
@@ -154,24 +163,19 @@ def evaluate(
     if state.bars(artifact):
         # With the sequence number in it, no earlier answer covers this one.
         grounds.append(f"{ROLLED_BACK}:{state.sequence}")
-        if not approved(state, artifact.checksum, ruling.protection.label, grounds):
+        if not approved(state, artifact.checksum, protection, grounds):
             checks.append(Check(gate=ROLLED_BACK, checksum=artifact.checksum, verdict=_BARRED))
     return Evaluation(
+        terms=terms,
         operation=operation,
         inputs=origin.inputs,
         ruling=ruling,
         areas=definition.areas if ruling.public else None,
-        checks=tuple(_decided(check, state, ruling.protection.label, grounds) for check in checks),
+        checks=tuple(_decided(check, state, protection, grounds) for check in checks),
         grounds=tuple(grounds),
         unknown=tuple(unknown),
         doubtful=tuple(doubtful),
     )
-
-
-def approved(state: SlotState, checksum: str, label: Label | None, grounds: Collection[str]) -> bool:
-    """An approval binds the slot, the bytes and the label, and covers only what its giver was shown."""
-    given = (each for each in state.decisions("approve", checksum) if each.label == label)
-    return set(grounds) <= stored_grounds(ground for each in given for ground in each.grounds)
 
 
 def explain(slot: Slot, evaluation: Evaluation, *, of_head: bool) -> str:
@@ -182,9 +186,12 @@ def explain(slot: Slot, evaluation: Evaluation, *, of_head: bool) -> str:
             f"To publish it: {slot.command('approve')} --reason REASON"
         )
     if of_head:
+        meanwhile = (
+            "It has no public copy, and its readers wait," if rejects(evaluation.checks) else "It stays"
+        )
         return (
-            f"The published version of {slot} fails today's gates: {evaluation.failures}. It stays until "
-            f"it is replaced, or taken back with: {slot.command('rollback')} --reason REASON"
+            f"The published version of {slot} fails today's gates: {evaluation.failures}. {meanwhile} until "
+            f"it passes or is replaced, or taken back with: {slot.command('rollback')} --reason REASON"
         )
     return (
         f"{slot} was rejected: {evaluation.failures}. The published version is untouched. "
@@ -226,15 +233,15 @@ def _ask(gate: Gate, candidate: Candidate, fingerprint: str, around: Surrounding
     )
 
 
-def _decided(check: Check, state: SlotState, label: Label | None, grounds: Sequence[str]) -> Check:
+def _decided(check: Check, state: SlotState, protection: Protection, grounds: Sequence[str]) -> Check:
     """A hold that someone has already answered."""
     if not check.fails("hold"):
         return check
     message = check.verdict.message.rstrip(".")
     if rejections := state.decisions("reject", check.checksum):
         said = f"{message}, and {rejections[-1].who} rejected it ({rejections[-1].reason})"
-        return replace(check, verdict=replace(check.verdict, message=said, action="reject"))
-    if approved(state, check.checksum, label, grounds):
+        return replace(check, verdict=replace(check.verdict, message=said, action="reject"), declined=True)
+    if approved(state, check.checksum, protection, grounds):
         said = f"{message}, and {state.decisions('approve', check.checksum)[-1].who} approved it"
         return replace(check, verdict=replace(check.verdict, passed=True, message=said))
     return check

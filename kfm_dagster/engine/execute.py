@@ -10,6 +10,7 @@ from functools import cache, partial
 from importlib.metadata import version
 from typing import Any
 
+from kfm_dagster.engine import configs
 from kfm_dagster.engine.admission import after_failed_canary, frozen, refuse_purged, retry_policy, why_stopped
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.plan import Plan
@@ -132,7 +133,7 @@ def run_body(
         seconds=seconds,
         tools=_tools(),
         profile=staged.profile,
-        config=work.recorded_config,
+        config_file=writer.retrying(policy, partial(configs.keep, writer.engine, work.recorded_config)),
         metadata=metadata,
         emitted=tuple(step.emitted),
         checks=tuple(

@@ -66,6 +66,8 @@ def as_input(upstream: Upstream, latest: Publication | None) -> Input:
         artifact=latest.artifact if latest else None,
         sequence=latest.sequence if latest else 0,
         key=latest.key if latest else None,
+        rejected=bool(latest and latest.rejected),
+        behind=upstream.behind,
         protection=protection,
     )
 
@@ -88,10 +90,13 @@ def origin_today(
     The envelope of the operation that it stands `instead_of` counts too. `planned` are heads to come.
     """
     latest = reader.latest(each.slot for each in recipe.all_inputs if each.artifact) | dict(planned or {})
-    inputs = []
+    replaced = [each for each in recipe.all_inputs if not is_current(each, latest.get(each.slot))]
+    inputs, states = [], reader.states(each.slot for each in replaced if each.artifact)
     for each in recipe.all_inputs:
         now = latest.get(each.slot) if each.artifact else None
-        past = [] if now and each.artifact and each.artifact.same_content(now.artifact) else [each.protection]
+        past = []
+        if not is_current(each, now):
+            past = [each.protection, states.get(each.slot, SlotState()).marked(each.sequence)]
         inputs.append(replace(each, protection=combined([*past, *([now.protection] if now else [])])))
     sources = [each.source for each in (recipe, instead_of and instead_of.recipe) if each and each.source]
     named = {revision_id(each) for each in sources if each.envelope}
@@ -99,6 +104,21 @@ def origin_today(
     sources += [each for each in reader.revisions(recipe.slot) if revision_id(each) in named] if named else []
     flows = combined([definition.declared_upstream, inherited(inputs), *at_least])
     return Origin(tuple(inputs), flows, strictest(*(each.care_label for each in sources)))
+
+
+def is_current(read: Input, latest: Publication | None) -> bool:
+    """Whether the version that was read is still its slot's head."""
+    return bool(latest and read.artifact and read.artifact.same_content(latest.artifact))
+
+
+def why_waiting(inputs: Sequence[Input]) -> str | None:
+    """Why nothing may be built on these inputs for now."""
+    for each in inputs:
+        if each.rejected:
+            return f"It depends on {each.slot}, which fails today's gates. See: {each.slot.command('why')}"
+        if each.unfinished:
+            return f"It depends on {each.slot}, whose work is unfinished. Run that first."
+    return None
 
 
 def recheck(slot: Slot, before: Sequence[Input], now: Sequence[Input]) -> None:

@@ -13,16 +13,17 @@ from kfm_dagster.engine.admission import after_failed_canary, retry_policy, wait
 from kfm_dagster.engine.budgets import objectives_of, recent_standing
 from kfm_dagster.engine.commit import Change, commit
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.declare import Declaring, refuse_outdated
 from kfm_dagster.engine.evaluate import Evaluation, evaluate, explain
 from kfm_dagster.engine.execute import Computed, execute, keep
 from kfm_dagster.engine.inputs import Origin, inherited, read_inputs, recheck, superseded
 from kfm_dagster.engine.outcome import duplicate, outcome_of
 from kfm_dagster.engine.plan import Action, Block, Decider, Plan, why_revoked
 from kfm_dagster.engine.replay import plan_replay, replay
-from kfm_dagster.engine.tighten import tighten
+from kfm_dagster.engine.tighten import audit, tighten
 from kfm_dagster.engine.work import Result, Work
 from kfm_dagster.engine.writer import Writer, head_operation, open_writer
-from kfm_dagster.ledger import history, revisions
+from kfm_dagster.ledger import history, revisions, slots
 from kfm_dagster.ledger.database import LedgerUnreachable
 from kfm_dagster.model import clock, failpoints, keys
 from kfm_dagster.model.errors import ArtifactDamaged, Blocked, InputsMoved, LockLost
@@ -54,10 +55,10 @@ def run(engine: Engine, works: Sequence[Work], known_partitions: Collection[str]
         ]
     try:
         listed, heads = snapshots.list_source(engine, works, known_partitions), _look_up_heads(engine, works)
-        results = []
+        results, declared = [], Declaring()
         for work in works:
             files = listed if isinstance(listed, Exception) else listed.get(work.slot, ())
-            results.append(run_slot(engine, work, files, heads.get(work.slot)))
+            results.append(run_slot(engine, work, files, heads.get(work.slot), declared))
         return results
     finally:
         failpoints.reached("unlocked")
@@ -73,17 +74,25 @@ def run(engine: Engine, works: Sequence[Work], known_partitions: Collection[str]
 
 
 def run_slot(
-    engine: Engine, work: Work, listed: Sequence[Revision] | Exception = (), head: Operation | None = None
+    engine: Engine,
+    work: Work,
+    listed: Sequence[Revision] | Exception = (),
+    head: Operation | None = None,
+    declared: Declaring | None = None,
 ) -> Result:
     """From taking the lock to releasing it. What the commit owes stays in the outbox."""
     try:
-        return _STARTS.call(partial(_attempt, engine, work, listed, head))
+        return _STARTS.call(partial(_attempt, engine, work, listed, head, declared or Declaring()))
     except Interrupted as last:
         return last.result
 
 
 def _attempt(
-    engine: Engine, work: Work, listed: Sequence[Revision] | Exception, head: Operation | None
+    engine: Engine,
+    work: Work,
+    listed: Sequence[Revision] | Exception,
+    head: Operation | None,
+    declared: Declaring,
 ) -> Result:
     slot = work.slot
     with (
@@ -92,11 +101,15 @@ def _attempt(
     ):
         plan = refusal = None
         try:
+            declared.once(writer, work.owner)
             refusal = None if work.replay else wait_for_canary(writer)
             writer, state = replace(writer, default_config=work.default_config).lock()
+            refuse_outdated(writer.terms)
             decider = writer.decider(lambda: work.config, work.tags)
             with tracing.span("kfm.resolve"):
-                plan = plan_step(writer, decider, work, state, listed, head)
+                plan = plan_step(
+                    writer, decider, work, state, listed, head, declared.relabelled(writer, state)
+                )
             result = (replay if work.replay else update)(writer, decider, work, plan)
         except BaseException as raised:
             # Behind a failed canary a duplicate still passes, and nothing else may burn the budget.
@@ -108,9 +121,25 @@ def _attempt(
                 raise
             if lost or isinstance(error, LockLost | InputsMoved):
                 raise Interrupted(replace(result, error=error)) from None
+            _look_after_head(writer)
             return replace(result, error=error)
+        if not result.attempt.outcome.ok:
+            _look_after_head(writer)
         tracing.report(result.attempt)
         return result
+
+
+def _look_after_head(writer: Writer) -> None:
+    """A step that fails leaves the old head in place, which must pass today's gates too."""
+    # The step has its own error to report, and the next one looks again.
+    with suppress(Exception):
+        state = slots.state(writer.session, writer.slot)
+        if writer.fence is None or state.head is None:
+            return
+        if not state.fails_gates and state.head.mask == writer.definition.mask_settings:
+            audit(writer, state, only_news=True)
+        else:
+            tighten(writer, state, Protection(), None)
 
 
 def update(writer: Writer, decider: Decider, work: Work, plan: Plan) -> Result:
@@ -137,7 +166,7 @@ def update(writer: Writer, decider: Decider, work: Work, plan: Plan) -> Result:
         return _keep_head(writer, decider, plan, operation)
 
     load = computed.staged.load if computed.staged else None
-    evaluation = evaluate(writer.engine, definition, plan.state, operation, Origin.of(recipe), load=load)
+    evaluation = evaluate(writer.terms, plan.state, operation, Origin.of(recipe), load=load)
     # The commit checks the inputs that are pinned by a checksum. The others can only be read again.
     if not definition.plain and not all(each.is_pinned and each.artifact for each in recipe.inputs):
         recheck(plan.slot, recipe.inputs, read_inputs(writer.session, work.upstreams()))
@@ -156,10 +185,12 @@ def plan_step(
     locked: SlotState,
     listed: Sequence[Revision] | Exception,
     head: Operation | None,
+    relabelled: bool,
 ) -> Plan:
     """Read what the slot depends on, and plan it. A stricter label comes before anything that can fail.
 
     `listed` is the source's files, or why they could not be listed. `head` may spare a look-up.
+    `relabelled` is true if the step has changed the slot by applying its declaration.
     """
     session, definition, upstreams = writer.session, work.definition, work.upstreams()
     inputs = read_inputs(session, upstreams)
@@ -167,11 +198,13 @@ def plan_step(
         head = head_operation(session, locked)
     loaded = decider.reads.loaded(head.recipe.loaded if head else ())
     state = tighten(writer, locked, inherited([*inputs, *loaded]), None)
+    if erased := writer.terms.why_erased(work.slot):
+        raise Blocked(f"{work.slot} is blocked. {erased}")
     if combined([definition.protection, inherited([*inputs, *loaded])]).sovereignty:
         writer.lock_dataset()
         inputs = read_inputs(session, upstreams)
     if work.replay:
-        return plan_replay(writer, state, tightens=state.sequence != locked.sequence)
+        return plan_replay(writer, state, tightens=relabelled or state.sequence != locked.sequence)
     if isinstance(listed, Exception):
         raise listed
 
@@ -192,7 +225,7 @@ def plan_step(
         )
 
     recipe = definition.recipe(work.slot, state, keys.config_digests(work.config), source, inputs)
-    volatile, tightens = definition.is_volatile(upstreams), state.sequence != locked.sequence
+    volatile, tightens = definition.is_volatile(upstreams), relabelled or state.sequence != locked.sequence
     if warning:
         work.warn(warning)
     return replace(decider.decide(state, head, recipe, volatile=volatile, tightens=tightens), warning=warning)
@@ -238,6 +271,7 @@ def publish(
         definition=definition,
         sha256=sha256() if ruling.public else None,
         areas=evaluation.areas,
+        terms=evaluation.terms,
         inputs=evaluation.inputs,
         fence=writer.fence,
         decisions=decisions,
@@ -281,7 +315,7 @@ def _keep_head(writer: Writer, decider: Decider, plan: Plan, barred: Operation) 
             f"{plan.slot.command('rollback')} --to N"
         )
     origin = decider.head_origin(state, head, barred)
-    evaluation = evaluate(writer.engine, writer.definition, state, head, origin)
+    evaluation = evaluate(writer.terms, state, head, origin)
     if evaluation.refusal:
         return refuse(writer, plan, evaluation)
     return publish(writer, plan, Computed(head), evaluation, reported=(Outcome.REVOKED, reason))

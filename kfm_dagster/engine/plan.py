@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
-from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.evaluate import Evaluation, evaluate, explain
-from kfm_dagster.engine.inputs import Origin, inherited, origin_today
+from kfm_dagster.engine.inputs import Origin, inherited, origin_today, why_waiting
 from kfm_dagster.engine.reads import Reads, digest_of, unwatched, ways_to_settle
 from kfm_dagster.engine.search import Found, Search
+from kfm_dagster.engine.terms import Terms
 from kfm_dagster.engine.work import Definition
 from kfm_dagster.ledger.reader import Reader
 from kfm_dagster.model import keys
@@ -37,6 +37,7 @@ class Block(StrEnum):
     REJECTION = "rejection"
     ROLLBACK = "rollback"
     PURGE = "purge"
+    TAKEDOWN = "takedown"
     INPUT = "input"
     SOURCE = "source"
     DECLARATION = "declaration"
@@ -128,11 +129,14 @@ NOTHING_CHANGED = "Nothing changed in the source, inputs, code or config"
 class Decider:
     """`stored` says whether an artifact is in the store. Nothing here writes, or runs a gate."""
 
-    engine: Engine
-    definition: Definition
+    terms: Terms
     reader: Reader
     reads: Reads
     stored: Callable[[Artifact], bool]
+
+    @property
+    def definition(self) -> Definition:
+        return self.terms.definition
 
     def decide(
         self, state: SlotState, head: Operation | None, recipe: Recipe, *, volatile: bool, tightens: bool
@@ -158,8 +162,7 @@ class Decider:
             config=self.reads.config,
             volatile=volatile,
         )
-        if waits_for := next((each.slot for each in recipe.inputs if each.unfinished), None):
-            reason = f"It depends on {waits_for}, whose work is unfinished. Run that first."
+        if reason := why_waiting([*recipe.inputs, *self.reads.loaded(head.recipe.loaded if head else ())]):
             return plan.blocked(Block.INPUT, reason)
         found = None if self.definition.plain else search.closest(sought, key, volatile=volatile)
         if found and found.is_hit and not volatile:
@@ -261,7 +264,7 @@ class Decider:
         )
 
     def _recall(self, state: SlotState, operation: Operation, origin: Origin) -> Evaluation:
-        return evaluate(self.engine, self.definition, state, operation, origin, run_gates=False)
+        return evaluate(self.terms, state, operation, origin, run_gates=False)
 
     def _unless_refused(self, plan: Plan) -> Plan:
         """The body runs. If today's rules refuse this recipe's last result, they will refuse the next."""

@@ -175,7 +175,10 @@ class Planner:
 
 
 def _orphans(states: Mapping[Slot, SlotState]) -> Iterator[Plan]:
-    reason = "The ledger has it, and the definitions do not. Its versions stay as they are."
     for slot, state in states.items():
         if state.position:
+            copies = (
+                "It is still public." if state.head and state.exposes(state.head) else "It is not public."
+            )
+            reason = f"The ledger has it, and the definitions do not. Its versions stay. {copies}"
             yield Plan(slot=slot, action=Action.ORPHAN, reasons=(reason,), state=state)

@@ -13,8 +13,9 @@ from kfm_dagster.engine.inputs import as_input
 from kfm_dagster.engine.step import Step
 from kfm_dagster.engine.work import Definition, Upstream
 from kfm_dagster.model import keys
-from kfm_dagster.model.changes import code_change, listed, read_change
+from kfm_dagster.model.changes import code_change, read_change
 from kfm_dagster.model.errors import KfmError, SourceError, UsageError, describe
+from kfm_dagster.model.names import listed
 from kfm_dagster.model.reads import FOUND, OF_CODE, OF_PATHS, UNWATCHED, Kind, Place, Read
 from kfm_dagster.model.records import Input, Operation, Publication, Recipe, Slot
 from kfm_dagster.model.secrets import without_secrets

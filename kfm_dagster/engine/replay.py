@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from kfm_dagster.engine import configs
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.evaluate import evaluate, explain
 from kfm_dagster.engine.execute import Computed, only_tools_differ, run_body
@@ -14,9 +15,10 @@ from kfm_dagster.engine.plan import Action, Decider, Plan
 from kfm_dagster.engine.reads import Reads
 from kfm_dagster.engine.work import Result, Work
 from kfm_dagster.engine.writer import Writer, head_operation
-from kfm_dagster.model.changes import code_change, listed
+from kfm_dagster.model.changes import code_change
 from kfm_dagster.model.errors import ArtifactDamaged, NotPublished
 from kfm_dagster.model.journal import Replay
+from kfm_dagster.model.names import listed
 from kfm_dagster.model.reads import FOUND, UNWATCHED
 from kfm_dagster.model.records import Check, Operation, Outcome, Verdict
 from kfm_dagster.model.state import SlotState
@@ -48,9 +50,9 @@ def replay(writer: Writer, decider: Decider, work: Work, plan: Plan) -> Result:
     if not plan.runs_body:
         reason = "It returns nothing, so there is nothing to compare. A replay would repeat its effect."
         return writer.end(plan, Outcome.DUPLICATE, reason)
-    computed = run_body(writer, decider.reads, work, plan, original.config)
+    computed = run_body(writer, decider.reads, work, plan, configs.of(engine, original))
     origin = origin_today(decider.reader, work.definition, original.recipe)
-    evaluation = evaluate(engine, work.definition, plan.state, original, origin)
+    evaluation = evaluate(writer.terms, plan.state, original, origin)
     divergences, notes = _compare(engine, computed, original)
     record = Replay(
         original_checksum=original.artifact.checksum,

@@ -1,95 +1,90 @@
-"""Apply a stricter label, mask or protected area to what is already published."""
+"""Apply a stricter label, mask or protected area, or a gate's rejection, to what is already published."""
 
 from dataclasses import replace
 
-from kfm_dagster.engine.commit import Change, commit, decision
-from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.evaluate import approved
-from kfm_dagster.engine.work import Definition
+from kfm_dagster.engine.evaluate import Evaluation, evaluate, explain
+from kfm_dagster.engine.inputs import origin_today
+from kfm_dagster.engine.plan import Action, Plan
+from kfm_dagster.engine.spread import Reached, Spread, withdraw
+from kfm_dagster.engine.terms import Terms
 from kfm_dagster.engine.writer import Writer, head_operation
-from kfm_dagster.governance.flow import rule
+from kfm_dagster.governance.flow import reached
 from kfm_dagster.ledger import slots
-from kfm_dagster.ledger.session import Session
-from kfm_dagster.model import failpoints
-from kfm_dagster.model.errors import KfmError
-from kfm_dagster.model.journal import Run
+from kfm_dagster.ledger.reader import Reader
 from kfm_dagster.model.labels import Label, Protection, combined
-from kfm_dagster.model.records import Outcome, Slot
-from kfm_dagster.model.state import SlotState
-from kfm_dagster.outbox.public import reconcile
+from kfm_dagster.model.records import Outcome, Publication
+from kfm_dagster.model.state import SlotState, rejects
 
 
 def tighten(writer: Writer, state: SlotState, inherited: Protection, envelope: Label | None) -> SlotState:
-    """Tighten the locked slot's head if it needs that, and give its state."""
-    engine, session, definition, slot = writer.engine, writer.session, writer.definition, writer.slot
-    if stricter := tightening(definition, state, inherited, envelope):
-        change = relabel(session, slot, state, stricter, writer.run)
-        state = commit(engine, session, [replace(change, definition=definition, fence=writer.fence)])[slot]
-        _withdraw(engine, session, [slot])
-    # A declaration holds for the whole dataset, so its other public slots do not wait for their own runs.
-    if stricter or definition.protection.label in (Label.SENSITIVE, Label.RESTRICTED):
-        _tighten_public(engine, session, definition, writer.run)
-    return state
-
-
-def tighten_dataset(engine: Engine, definition: Definition) -> None:
-    """Apply what is declared to every public slot, even one whose partition can no longer be run."""
-    with engine.session() as session:
-        _tighten_public(engine, session, definition, Run())
-
-
-def _tighten_public(engine: Engine, session: Session, definition: Definition, run: Run) -> None:
-    def changes() -> list[Change]:
-        return [
-            relabel(session, slot, state, stricter, run)
-            for slot, state in slots.states_of(session, slots.public(session, definition.dataset)).items()
-            if (stricter := tightening(definition, state, definition.declared_upstream, None))
-        ]
-
-    if changes():
-        with session.transaction(exclusive=True):
-            changed = commit(engine, session, changes())
-        _withdraw(engine, session, list(changed))
-
-
-def _withdraw(engine: Engine, session: Session, changed: list[Slot]) -> None:
-    failpoints.reached("tightened")
-    # The catalogues and the WAL must not wait for a body that may take hours.
-    engine.dispatch(session, changed)
-    for slot in changed:
-        # The dispatcher only records a failure, and a copy that cannot be removed must fail the step.
-        reconcile(session, engine.store, slot)
+    """Tighten the locked slot if its head needs that, with all that was built from it. Gives its state."""
+    engine, session, slot, terms = writer.engine, writer.session, writer.slot, writer.terms
+    if not tightening(terms, state, inherited, envelope):
+        return state
+    with session.transaction(exclusive=True):
+        state = slots.for_update(session, slot, writer.fence)
+        spread = Spread(engine, session, [writer.definition])
+        spread.start([as_declared(terms, state, each, inherited, envelope) for each in spread.versions(slot)])
+        changed = spread.apply(writer.run, f"{slot} is protected more strictly.", fences={slot: writer.fence})
+    withdraw(engine, session, changed)
+    return slots.state(session, slot)
 
 
 def tightening(
-    definition: Definition, state: SlotState, inherited: Protection, envelope: Label | None
-) -> Protection | None:
-    """The protection that the head must move to, out of public view, or None if it complies."""
-    head, mask = state.head, definition.mask_settings
-    if head is None or head.artifact is None:
+    terms: Terms, state: SlotState, inherited: Protection, envelope: Label | None
+) -> Reached | None:
+    """What the head must move to, or None if it complies."""
+    if state.head is None:
         return None
-    masked = head.mask is not None and (mask is None or head.mask.satisfies(mask))
-    ruling = rule(definition.protection, inherited, envelope, masked=masked)
-    complies = (
-        approved(state, head.artifact.checksum, ruling.protection.label, ruling.grounds)
-        and (masked or mask is None)
-        and (not head.public or _same_areas(definition, head.areas))
+    found = as_declared(terms, state, state.head, inherited, envelope)
+    return found if found.moves(state) else None
+
+
+def as_declared(
+    terms: Terms, state: SlotState, version: Publication, inherited: Protection, envelope: Label | None
+) -> Reached:
+    """What today's declaration, and the protection that flows to the slot, say of one of its versions."""
+    definition, rules = terms.definition, terms.in_force
+    mask = definition.mask_settings
+    unmasked = mask is not None and not (version.mask and version.mask.satisfies(mask))
+    own = combined(
+        [
+            terms.declared.protection(definition.dataset),
+            Protection(envelope),
+            Protection(Label.SENSITIVE if unmasked else None),
+            terms.taken_down(version.slot),
+        ]
     )
-    wanted = combined([head.protection, ruling.protection if complies else ruling.fallback])
-    if (wanted != head.protection and wanted.guarded) or (head.public and not ruling.public):
-        return wanted
-    return None
+    had = terms.live(version.protection)
+    if version.areas and definition.has_checked(version):
+        had = combined([had, Protection(areas=own.areas)])
+    protection, public = reached(
+        state,
+        replace(version, protection=had),
+        terms.live(own),
+        terms.live(inherited),
+        labelled=rules.label is not None,
+    )
+    rejected = state.fails_gates and version.artifact == state.artifact
+    allowed = terms.declared.label is Label.PUBLIC and not definition.areas_are_unreadable and not rejected
+    return Reached(version, combined([version.protection, protection]), public and allowed)
 
 
-def _same_areas(definition: Definition, checked: str | None) -> bool:
-    try:
-        return definition.areas in (None, checked)
-    except KfmError:
-        return False
+def audit(writer: Writer, state: SlotState, *, only_news: bool = False) -> Evaluation | None:
+    """Evaluate the locked slot's head, and take it down if today's gates reject it. None if there is none.
 
-
-def relabel(session: Session, slot: Slot, state: SlotState, protection: Protection, run: Run) -> Change:
-    """The change that keeps the head's bytes, under this protection and out of public view."""
-    reason = f"The published version is now {protection.label}, and has no public copy."
-    event = decision(run, Outcome.RELABELLED, reason, head_operation(session, state), protection)
-    return Change(slot=slot, event=event, before=state)
+    With `only_news`, the verdicts go on record only if they newly reject it.
+    """
+    slot = writer.slot
+    if (operation := head_operation(writer.session, state)) is None:
+        return None
+    origin = origin_today(Reader(writer.session, [slot]), writer.definition, operation.recipe)
+    state = tighten(writer, state, origin.inherited, origin.envelope)
+    today = evaluate(writer.terms, state, operation, origin)
+    if (rejects(today.checks) and not state.fails_gates) if only_news else today.checks != state.checks:
+        reason = explain(slot, today, of_head=True) if today.refusal else "The head passes today's gates."
+        plan = Plan(slot=slot, action=Action.CHECK, recipe=operation.recipe, key=operation.key)
+        event = writer.settled(plan, today.refusal or Outcome.DUPLICATE, reason)
+        state = writer.append(replace(event, checks=today.checks, protection=today.ruling.protection))
+        tighten(writer, state, origin.inherited, origin.envelope)
+    return today

@@ -10,10 +10,10 @@ from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.inputs import as_input
 from kfm_dagster.engine.reads import Reads, head_name
 from kfm_dagster.engine.work import Produced, Upstream
-from kfm_dagster.ledger import history
-from kfm_dagster.model.changes import listed
+from kfm_dagster.ledger import history, slots
 from kfm_dagster.model.errors import ReadsMoved
 from kfm_dagster.model.labels import combined
+from kfm_dagster.model.names import listed
 from kfm_dagster.model.reads import Kind, Read
 from kfm_dagster.model.records import Input, Recipe, Slot
 from kfm_dagster.versioning.reads.watch import current, note
@@ -69,7 +69,10 @@ def load_as_read(engine: Engine, slot: Slot, sequence: int | None, as_of: dateti
     with engine.session() as session:
         head = as_input(Upstream(argument="", slot=slot), history.latest(session, [slot]).get(slot))
         earlier = history.version(session, slot, sequence, as_of) if sequence or as_of else None
-    read = replace(head, protection=combined([head.protection, *([earlier.protection] if earlier else [])]))
+        past = [earlier.protection, slots.state(session, slot).marked(earlier.sequence)] if earlier else []
+    read = replace(
+        head, protection=combined([head.protection, *past]), behind=(Slot(slot.dataset),) if past else ()
+    )
     if engine.ledger != watch.ledger:
         read = Input(argument=ELSEWHERE, slot=slot, protection=read.protection)
     note(Kind.HEAD, head_name(slot), read)

@@ -1,19 +1,21 @@
 """What an orchestrator hands the engine, and what it gets back."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from kfm_dagster.engine.step import Step
+from kfm_dagster.gates.area import outlines
 from kfm_dagster.gates.function import function_behind
 from kfm_dagster.governance.mask import H3Mask
 from kfm_dagster.governance.policy import Governance
 from kfm_dagster.governance.verifier import areas_digest
+from kfm_dagster.model.errors import KfmError
 from kfm_dagster.model.gate import Gate
 from kfm_dagster.model.journal import Run
-from kfm_dagster.model.keys import config_digests
+from kfm_dagster.model.keys import config_digests, digest
 from kfm_dagster.model.labels import Protection
 from kfm_dagster.model.records import (
     About,
@@ -29,6 +31,7 @@ from kfm_dagster.model.records import (
     Verdict,
 )
 from kfm_dagster.model.retries import Retry
+from kfm_dagster.model.rules import Owner, Rules
 from kfm_dagster.model.state import SlotState
 from kfm_dagster.sources.base import SourceKind
 from kfm_dagster.versioning import code_parts, home_of
@@ -86,6 +89,10 @@ class Definition:
     # The parts of the declaration that the body can look at.
     shown: Mapping[str, Any] = field(default_factory=dict)
     find_declared_upstream: Callable[[], Protection] = Protection
+    # The governed datasets that it is built from, upstream first.
+    find_ancestors: Callable[[], Sequence["Definition"]] = tuple
+    # The datasets that are built from it by way of an asset that is stored elsewhere.
+    find_beyond: Callable[[], Sequence[str]] = tuple
     # What else in the declaration changes the body's work, under the names in `_SETTINGS`.
     settings: Mapping[str, Any] = field(default_factory=dict)
     source: SourceKind | None = None
@@ -110,8 +117,8 @@ class Definition:
             [*self.reaches[0].hidden, *(each.code for each in self.resources.values())],
         )
         parts = code_parts(self.function)
-        for name, digest in (part for each in hidden for part in code_parts([each], home).items()):
-            parts[name] = parts.get(name, "") + digest
+        for name, code in (part for each in hidden for part in code_parts([each], home).items()):
+            parts[name] = parts.get(name, "") + code
         parts.pop("the function", None)
         return parts
 
@@ -156,6 +163,42 @@ class Definition:
         if not self.governance or self.governance.protected_areas is None:
             return None
         return areas_digest(self.mask_settings, self.governance.protected_areas)
+
+    def has_checked(self, version: Publication) -> bool:
+        """Whether a public version was checked against today's protected areas."""
+        areas = self.governance.protected_areas if self.governance and self.outlines else None
+        same_mask = version.mask == self.mask_settings
+        return areas is not None and version.areas == (
+            self.areas if same_mask else areas_digest(version.mask, areas)
+        )
+
+    @cached_property
+    def outlines(self) -> list[Any]:
+        """The protected areas as GeoJSON. If they cannot be read, the `locations` gate says why."""
+        with suppress(KfmError):
+            if self.governance and self.governance.protected_areas is not None:
+                return outlines(self.governance.protected_areas)
+        return []
+
+    @property
+    def areas_are_unreadable(self) -> bool:
+        return bool(self.governance and self.governance.protected_areas is not None and not self.outlines)
+
+    @cached_property
+    def rules(self) -> Rules:
+        approvers = tuple(self.governance.approvers) if self.governance else ()
+        return Rules(
+            label=self.protection.label,
+            sovereignty=self.protection.sovereignty,
+            mask=self.mask_settings,
+            areas=(digest(self.outlines),) if self.outlines else (),
+            approvers=approvers,
+            approvals=self.governance.approvals if self.governance and approvers else 0,
+        )
+
+    @cached_property
+    def beyond(self) -> Sequence[str]:
+        return self.find_beyond()
 
     def is_volatile(self, upstreams: Sequence["Upstream"]) -> bool:
         if self.plain or self.volatile is not None:
@@ -210,7 +253,8 @@ class Upstream:
     """A slot that a body depends on, as the orchestrator sees it.
 
     One that is not `in_ledger` counts by `version`, which is None if it has none. `protection` is what is
-    declared for it or passed on through it. `read` is set if the body has read it already.
+    declared for it or passed on through it, from the datasets `behind` it. `read` is set if the body has
+    read it already.
     """
 
     argument: str
@@ -218,6 +262,7 @@ class Upstream:
     in_ledger: bool = True
     version: str | None = None
     protection: Protection = field(default_factory=Protection)
+    behind: tuple[Slot, ...] = ()
     read: Input | None = None
 
 
@@ -257,6 +302,7 @@ class Work:
     default_config: bool = False
     recorded_config: Mapping[str, Any] = field(default_factory=dict)
     run: Run = field(default_factory=Run)
+    owner: Owner | None = None
     tags: Mapping[str, str] = field(default_factory=dict)
     force: str | None = None
     replay: bool = False

@@ -5,12 +5,15 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
+from kfm_dagster.engine import errors
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.evaluate import Evaluation
 from kfm_dagster.engine.plan import Action, Decider, Plan
 from kfm_dagster.engine.reads import Reads
+from kfm_dagster.engine.terms import Terms
 from kfm_dagster.engine.work import Definition, Result
 from kfm_dagster.ledger import attempts, history, slots
 from kfm_dagster.ledger.reader import Reader
@@ -66,6 +69,11 @@ class Writer:
                 state = close_interrupted(self.engine, self.session, self.slot, state)
         return writer, state
 
+    @cached_property
+    def terms(self) -> Terms:
+        """As they are when first asked for. The commit checks that they still hold."""
+        return Terms.read(self.engine, self.session, self.definition)
+
     def lock_dataset(self) -> None:
         """Always the last lock taken, so that it cannot deadlock with the others."""
         name = f"all of {self.slot.dataset}"
@@ -84,7 +92,7 @@ class Writer:
             tags=tags,
             writes=True,
         )
-        return Decider(engine, definition, reader, reads, engine.store.intact)
+        return Decider(self.terms, reader, reads, engine.store.intact)
 
     def retrying(self, policy: Retry, function: Callable[[], T]) -> T:
         return policy.call(function, self._retried.append)
@@ -176,6 +184,9 @@ class Writer:
             no_result=isinstance(error, NoResult),
             error_withheld=not is_quotable(error),
         )
+        if attempt.error_withheld:
+            with suppress(Exception):
+                errors.keep(self.engine, self.slot, error)
         with suppress(Exception):
             running = slots.state(self.session, self.slot).running
             if running and running.attempt == self.id:

@@ -44,7 +44,7 @@ def absent(frame: Any, *columns: str | None) -> str:
 
 def quotable(candidate: Candidate) -> bool:
     """Whether a message may name a group or a JSON key, which are values too."""
-    return candidate.public and not candidate.guarded
+    return candidate._quotable and candidate.public and not candidate.guarded
 
 
 def read_rules(path: Path) -> str:

@@ -9,6 +9,7 @@ from kfm_dagster.gates.function import as_gate
 from kfm_dagster.governance.ethics import Ethics
 from kfm_dagster.governance.fair_care import FairCare
 from kfm_dagster.governance.mask import H3Mask
+from kfm_dagster.governance.signatures import public_key
 from kfm_dagster.governance.verifier import Locations
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.gate import Gate
@@ -35,6 +36,8 @@ class Governance:
     ai_generated: bool = False
     ai_model: str | None = None
     ethics: Gate | Callable[[Any], Any] | None = None
+    approvers: Sequence[str] = ()
+    approvals: int = 1
 
     def __post_init__(self) -> None:
         if self.care_label is not None and self.care_label not in list(Label):
@@ -50,6 +53,13 @@ class Governance:
             raise UsageError("ethics and ai_model describe generated data. Add ai_generated=True.")
         keywords = (self.keywords,) if isinstance(self.keywords, str) else tuple(self.keywords)
         object.__setattr__(self, "keywords", keywords)
+        given = self.approvers if isinstance(self.approvers, list | tuple | set) else [self.approvers]
+        object.__setattr__(self, "approvers", tuple(sorted(set(map(public_key, given)))))
+        if type(self.approvals) is not int or not 1 <= self.approvals <= max(len(self.approvers), 1):
+            raise UsageError(
+                "Governance's approvals is a whole number from 1 to the number of different approvers, "
+                f"which is {len(self.approvers)}."
+            )
 
     @property
     def protection(self) -> Protection:

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from kfm_dagster.ledger.schema import at_slot, operations, publications, slots
 from kfm_dagster.ledger.session import Session
-from kfm_dagster.ledger.slots import named, rows_of
+from kfm_dagster.ledger.slots import named, rows_of, states
 from kfm_dagster.model.labels import Protection, combined
 from kfm_dagster.model.records import Operation, Publication, Slot
 from kfm_dagster.model.text import from_text
@@ -67,7 +67,9 @@ def protection_ever(session: Session, dataset: str) -> Protection:
     """The strictest of all the dataset's versions, each under the label that it was given last."""
     query = sa.select(publications.c.record).where(publications.c.dataset == dataset)
     found = _read(session, query.order_by(publications.c.sequence), None)
-    return combined({(each.slot, each.artifact): each.protection for each in found}.values())
+    marks = (mark for state in states(session, dataset).values() for mark in state.marks)
+    last = {(each.slot, each.artifact): each.protection for each in found}
+    return combined([*last.values(), *(Protection(takedowns=each.protection.takedowns) for each in marks)])
 
 
 def _read(session: Session, query: sa.Executable, parameters: object) -> list[Publication]:

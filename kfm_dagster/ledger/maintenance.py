@@ -114,3 +114,12 @@ def mentioning(session: Session, checksum: str) -> set[Slot]:
         )
     )
     return {Slot(*row) for row in session.execute(query)}
+
+
+def reading(session: Session, named: Slot, *, whole_dataset: bool) -> set[Slot]:
+    """The slots whose results may have been built from this slot, or from any of its dataset's."""
+    texts = [to_text(named), to_text(Slot(named.dataset))]
+    texts = [texts[1].removesuffix('"}')] if whole_dataset else texts
+    found = sa.or_(*(journal.c.record.contains(each, autoescape=True) for each in texts))
+    query = sa.select(journal.c.dataset, journal.c.partition).where(journal.c.kind == "settled", found)
+    return {Slot(*row) for row in session.execute(query.distinct())}

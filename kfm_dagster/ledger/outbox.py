@@ -189,13 +189,13 @@ def retry(session: Session, sink: str | None = None) -> int:
         return session.execute(tried.values(status="pending", attempt=0, not_before=0.0)).rowcount
 
 
-def owe_every_slot(session: Session, follower: str) -> int:
-    """Queue each slot's last journal entry for the follower."""
+def owe_every_slot(session: Session, follower: str, dataset: str | None = None) -> int:
+    """Queue each slot's last journal entry for the follower, of one dataset or of all."""
     slot = journal.c["dataset", "partition"]
     fresh = {"sink": follower, "status": "pending", "attempt": 0, "not_before": 0.0}
     last = (
         sa.select(*slot, sa.func.max(journal.c.position), *map(sa.literal, fresh.values()))
-        .where(journal.c.dataset != CONTROLS.dataset)
+        .where(journal.c.dataset == dataset if dataset else journal.c.dataset != CONTROLS.dataset)
         .group_by(*slot)
     )
     added = outbox.insert().from_select(["dataset", "partition", "position", *fresh], last)

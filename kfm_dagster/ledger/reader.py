@@ -9,10 +9,10 @@ import sqlalchemy as sa
 from kfm_dagster.ledger import history
 from kfm_dagster.ledger.schema import at_slot, journal, operations, publications, revisions
 from kfm_dagster.ledger.session import Session
-from kfm_dagster.ledger.slots import named, rows_of
+from kfm_dagster.ledger.slots import named, rows_of, states, states_of
 from kfm_dagster.model.journal import Began, Entry, Settled
 from kfm_dagster.model.records import Operation, Publication, Revision, Slot
-from kfm_dagster.model.state import result_of
+from kfm_dagster.model.state import SlotState, result_of
 from kfm_dagster.model.text import from_text
 
 _KEYS = sa.select(operations.c.key)
@@ -81,6 +81,16 @@ class Reader:
         if self._one:
             return history.latest(self._session, inputs)
         return {slot: found for slot in inputs if (found := self._latest(slot.dataset).get(slot))}
+
+    def states(self, inputs: Iterable[Slot]) -> dict[Slot, SlotState]:
+        """The states of other datasets' slots."""
+        if self._one:
+            return states_of(self._session, inputs)
+        return {slot: found for slot in inputs if (found := self._states(slot.dataset).get(slot))}
+
+    @cached_property
+    def _states(self) -> Callable[[str], dict[Slot, SlotState]]:
+        return cache(partial(states, self._session))
 
     @cached_property
     def _latest(self) -> Callable[[str], dict[Slot, Publication]]:

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from kfm_dagster.ledger.schema import at_slot, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.errors import LockLost
-from kfm_dagster.model.journal import CONTROLS
+from kfm_dagster.model.journal import CONTROLS, Declared
 from kfm_dagster.model.records import Slot
 from kfm_dagster.model.state import SlotState
 from kfm_dagster.model.text import from_text
@@ -107,7 +107,7 @@ def for_update(session: Session, slot: Slot, fence: int | None = None) -> SlotSt
 
 
 def controls(session: Session) -> SlotState:
-    """The freezes, purges and overrides in force. Only an exclusive transaction changes them."""
+    """The freezes, purges, takedowns and overrides in force. Only an exclusive transaction changes them."""
     return state(session, CONTROLS)
 
 
@@ -115,3 +115,9 @@ def last_changes(session: Session) -> dict[Slot, float]:
     """Every slot whose head is public, with the time of its last journal entry."""
     query = sa.select(slots.c.dataset, slots.c.partition, slots.c.changed_at).where(slots.c.public == 1)
     return {Slot(dataset, partition): at for dataset, partition, at in session.execute(query).all()}
+
+
+def declared(session: Session) -> dict[str, Declared]:
+    """What is on record of each dataset's declaration."""
+    found = states(session, CONTROLS.dataset)
+    return {slot.partition: each.declared for slot, each in found.items() if each.declared}

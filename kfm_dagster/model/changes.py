@@ -1,6 +1,6 @@
 """How two recipes differ, in words. Config, parameters and constants are named, never quoted."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from kfm_dagster.model.keys import digest, input_content, input_place
@@ -65,8 +65,3 @@ def read_change(then: Read | None, now: Read) -> str:
     if ABSENT in (then.digest, now.digest) and now.kind in FOUND:
         return f"{now} {'has gone' if now.digest == ABSENT else 'is there now'}"
     return f"{now} changed"
-
-
-def listed(things: Sequence[object]) -> str:
-    more = [f"{len(things) - _MOST_NAMED} more"] if len(things) > _MOST_NAMED else []
-    return " and ".join([*map(str, things[:_MOST_NAMED]), *more])

@@ -4,11 +4,12 @@ import json
 import math
 import re
 from collections.abc import Iterator
+from difflib import get_close_matches
 from typing import Any
 
 from kfm_dagster.model.errors import BadEnvelope
 from kfm_dagster.model.keys import event_key, normal_uri
-from kfm_dagster.model.labels import Label
+from kfm_dagster.model.labels import Label, strictest
 from kfm_dagster.model.records import Envelope
 
 MAX_FILE_BYTES = 16 << 20
@@ -19,6 +20,7 @@ MAX_NESTING = 32
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+_LABEL_WORDS = {"label", "care", "sensitivity", "classification", "access", "accesslevel", "visibility"}
 _TOO_DEEP = f"it nests deeper than {MAX_NESTING} levels"
 
 
@@ -96,7 +98,7 @@ def parse_envelope(data: Any) -> Envelope:
         event_type=_text(data, "event_type"),
         correlation_id=_text(data, "correlation_id"),
         pipeline=_text(data, "pipeline"),
-        care_label=_label(_text(data, "care_label")),
+        care_label=strictest(*(_label(name, _text(data, name)) for name in _label_fields(data))),
         parameters=_object(data, "parameters"),
         provenance=_object(data, "provenance"),
     )
@@ -148,11 +150,38 @@ def _required(data: dict[str, Any], name: str) -> str:
     return value
 
 
-def _label(text: str | None) -> Label | None:
+def _label_fields(data: dict[str, Any]) -> Iterator[str]:
+    """`care_label` counts in any spelling. A field that only comes close to it must not be passed over."""
+    for name, value in data.items():
+        letters = re.sub(r"[\W_]", "", name).lower()
+        if letters == "carelabel":
+            yield name
+        elif _names_a_label(name) or (letters in _LABEL_WORDS and _is_guarded(value)):
+            raise _bad(name[:80], "it looks like a label. Give that as care_label")
+        elif isinstance(value, dict) and name != "parameters":
+            nested = next(
+                (each for each, item in value.items() if _names_a_label(each) and _is_guarded(item)), None
+            )
+            if nested and not any(_is_guarded(data[each]) for each in data if _names_a_label(each)):
+                raise _bad(
+                    f"{name[:80]}.{nested[:80]}", "a label belongs at the top. Give it there as care_label"
+                )
+
+
+def _names_a_label(name: str) -> bool:
+    letters = re.sub(r"[\W_]", "", name).lower()[:80]
+    return "carelabel" in letters or bool(get_close_matches(letters, ["carelabel"], cutoff=0.8))
+
+
+def _is_guarded(value: Any) -> bool:
+    return isinstance(value, str) and value.strip().lower() in (Label.SENSITIVE, Label.RESTRICTED)
+
+
+def _label(name: str, text: str | None) -> Label | None:
     try:
         return Label(text.strip().lower()) if text else None
     except ValueError:
-        raise _bad("care_label", f"it must be one of {', '.join(Label)}") from None
+        raise _bad(name, f"it must be one of {', '.join(Label)}") from None
 
 
 def _object(data: dict[str, Any], name: str) -> dict[str, Any]:

@@ -74,7 +74,7 @@ class Frozen(KfmError):
 
 
 class Blocked(KfmError):
-    """A body may not run, because of a doubt about an effect."""
+    """A body may not run, because of its input, a takedown or a doubt about an effect."""
 
 
 class ReadsMoved(KfmError):

@@ -23,6 +23,8 @@ class Candidate:
     public: bool
     # The protected areas of what it was built from, each as GeoJSON.
     _load_areas: Callable[[], Sequence[Any]] = tuple
+    # Whether a verdict may quote its values, if it is public.
+    _quotable: bool = False
 
     @property
     def dataset(self) -> str:

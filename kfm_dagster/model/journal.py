@@ -10,10 +10,16 @@ from kfm_dagster.model.keys import sha256
 from kfm_dagster.model.labels import Label, Protection
 from kfm_dagster.model.reads import Read
 from kfm_dagster.model.records import About, Check, Envelope, Operation, Outcome, Publication, Recipe, Slot
+from kfm_dagster.model.rules import Mark, Owner, Place, Quorum, Rules, Stood
 from kfm_dagster.model.text import from_text, to_text
 
-# The slot whose journal holds the decisions that concern every slot: freezes, purges and overrides.
+# The slot whose journal holds the decisions that concern every slot: freezes, purges, takedowns, overrides.
 CONTROLS = Slot("")
+
+
+def declarations(dataset: str) -> Slot:
+    """The slot whose journal holds what was declared for a dataset. Like CONTROLS, it never has a head."""
+    return Slot("", dataset)
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +29,10 @@ class Run:
     id: str | None = None
     job: str | None = None
     backfill: str | None = None
+
+    @property
+    def actor(self) -> str:
+        return f"run {self.id}" if self.id else "the kfm command"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -110,6 +120,13 @@ Decision = Literal[
     "freeze",
     "unfreeze",
     "override",
+    "sign",
+    "revoke",
+    "takedown",
+    "lift",
+    "retire",
+    "reinstate",
+    "forget",
 ]
 
 
@@ -119,8 +136,10 @@ class Decided:
 
     `subject` is what it applies to, beyond the entry's slot: a checksum (approve, reject, rollback, purge),
     a dataset (freeze; None for all), a pipeline (override), a revision's id (withdraw), a key (accept) or
-    the run that forced an invalidation. `grounds` are the codes of the holds that an approval lifts.
-    `target` is the slot that a decision was asked for, where that is not the entry's own.
+    the run that forced an invalidation, a takedown's id (takedown, lift), a statement's digest (sign) or a
+    place (forget). `grounds` are the codes of the holds that an approval lifts, or a takedown's flags.
+    `target` is the slot that a decision was asked for, where that is not the entry's own. `signatures` are
+    SSH signatures of `statement`, and meet the `quorums`.
     """
 
     kind: Literal["decided"] = "decided"
@@ -133,6 +152,9 @@ class Decided:
     label: Label | None = None
     grounds: tuple[str, ...] = ()
     until: datetime | None = None
+    statement: str | None = None
+    signatures: tuple[str, ...] = ()
+    quorums: tuple[Quorum, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -143,7 +165,40 @@ class Received:
     envelope: Envelope
 
 
-Event = Began | Settled | Decided | Received
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Declared:
+    """What holds for a dataset from now on. `before` is given if that changes its rules.
+
+    `rules` lag behind a looser declaration until that is approved. `epoch` counts tightenings and changes of
+    approvers, so that no earlier approval covers a later loosening.
+    `upstream` is what is declared for its inputs. `left` are
+    places that may still have its copies. It is `retired` while no project declares it.
+    """
+
+    kind: Literal["declared"] = "declared"
+    run: Run = field(default_factory=Run)
+    rules: Rules = field(default_factory=Rules)
+    before: Rules | None = None
+    earlier: tuple[Stood, ...] = ()
+    epoch: int = 0
+    upstream: Protection = field(default_factory=Protection)
+    owners: tuple[Owner, ...] = ()
+    places: tuple[Place, ...] = ()
+    left: tuple[Place, ...] = ()
+    retired: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Protected:
+    """Some of the slot's versions came under stricter protection."""
+
+    kind: Literal["protected"] = "protected"
+    run: Run
+    reason: str
+    mark: Mark
+
+
+Event = Began | Settled | Decided | Received | Declared | Protected
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

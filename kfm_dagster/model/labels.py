@@ -21,19 +21,43 @@ def strictest(*labels: Label | None) -> Label | None:
 
 @dataclass(frozen=True, slots=True)
 class Protection:
-    """What flows from data to all that is built from it."""
+    """What flows from data to all that is built from it.
+
+    `areas` are digests of protected areas, `approvers` the datasets whose approvers must sign an approval,
+    and `takedowns` the ids of takedowns. The last two count only while they are in force.
+    """
 
     label: Label | None = None
     sovereignty: tuple[str, ...] = ()
+    areas: tuple[str, ...] = ()
+    approvers: tuple[str, ...] = ()
+    takedowns: tuple[str, ...] = ()
 
     @property
     def guarded(self) -> bool:
         return self.label in (Label.SENSITIVE, Label.RESTRICTED) or bool(self.sovereignty)
 
+    @property
+    def told(self) -> "Protection":
+        """The part that announcements and approvers are told."""
+        return Protection(self.label, self.sovereignty)
+
+    def covers(self, other: "Protection") -> bool:
+        return combined([self, other]) == self
+
 
 def combined(protections: Iterable[Protection]) -> Protection:
     found = set(protections)
+    if len(found) == 1:
+        return found.pop()
     return Protection(
         strictest(*(each.label for each in found)),
-        tuple(sorted({authority for each in found for authority in each.sovereignty})),
+        union(each.sovereignty for each in found),
+        union(each.areas for each in found),
+        union(each.approvers for each in found),
+        union(each.takedowns for each in found),
     )
+
+
+def union(groups: Iterable[Iterable[str]]) -> tuple[str, ...]:
+    return tuple(sorted({each for group in groups for each in group}))

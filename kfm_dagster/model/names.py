@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Sequence
 
 from kfm_dagster.model.records import Slot
 
@@ -30,3 +31,9 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * length:
             return f"{seconds / length:,.1f}".removesuffix(".0") + f" {unit}"
     return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds:.2f} s"
+
+
+def listed(things: Sequence[object], most: int = 8) -> str:
+    more = [f"{len(things) - most:,} more"] if len(things) > most else []
+    *first, last = [*map(str, things[:most]), *more] or [""]
+    return f"{', '.join(first)} and {last}" if first else last

@@ -128,7 +128,8 @@ class Input:
     In this ledger, `version` is the checksum of `artifact`, which publication `sequence` took from operation
     `key`. Elsewhere it is the orchestrator's version. It is None if the slot has none. Where the
     upstream's work is somewhere else, `effect` tells one doing of it from another, and `unfinished` that
-    the last one has not ended well.
+    the last one has not ended well. `rejected` is true if today's gates reject the version. `behind` names
+    the datasets in this ledger that an upstream elsewhere was built from.
     """
 
     argument: str
@@ -139,6 +140,8 @@ class Input:
     key: str | None = None
     effect: str | None = None
     unfinished: bool = False
+    rejected: bool = False
+    behind: tuple[Slot, ...] = ()
     protection: Protection = field(default_factory=Protection)
 
     @property
@@ -231,7 +234,7 @@ class Check:
     """A verdict, with the gate that gave it and the bytes that it judged.
 
     `error` marks a gate that broke, which says nothing about the data but still blocks. `reads` are a
-    function gate's.
+    function gate's. `declined` marks a hold that an operator turned down.
     """
 
     gate: str
@@ -239,6 +242,7 @@ class Check:
     verdict: Verdict
     fingerprint: str = ""
     error: bool = False
+    declined: bool = False
     reads: tuple[Read, ...] | None = None
 
     def fails(self, action: Action) -> bool:
@@ -257,10 +261,12 @@ class Emitted:
 class Operation:
     """A key, and the artifact that it gave.
 
-    `config` is what a replay needs, with no secret in it. `code` has a short digest for each function and
-    constant behind the code version, so that a change can be named. `stable_code` is the code version
-    without unstable globals and libraries' module paths. `effect` is what readers count, where the work is
-    somewhere else. `recipe_key` is the key before reads and result entered it.
+    `config_file` names the config that a replay needs, in the private store; format 1 has it in `config`.
+    `code` has a short digest for each function and constant behind the code version, so that a change can
+    be named.
+    `stable_code` is the code version without unstable globals and libraries' module paths. `effect` is
+    what readers count, where the work is somewhere else. `recipe_key` is the key before reads and result
+    entered it.
     """
 
     key: str
@@ -273,6 +279,7 @@ class Operation:
     tools: Mapping[str, str]
     profile: Profile | None = None
     config: Mapping[str, Any] = field(default_factory=dict)
+    config_file: str | None = None
     metadata: Mapping[str, Any] = field(default_factory=dict)
     emitted: tuple[Emitted, ...] = ()
     checks: tuple[Check, ...] = ()
@@ -310,7 +317,7 @@ class Publication:
 
     `public` is true if the bytes belong under `public/`: they were declared public and passed their gates.
     `previous` is the last head that had other bytes. `areas` is a digest of the protected areas that the
-    bytes were checked against.
+    bytes were checked against. `rejected` is true if the gates have rejected the bytes since.
     """
 
     slot: Slot
@@ -326,6 +333,7 @@ class Publication:
     areas: str | None = None
     sha256: str | None = None
     run_id: str | None = None
+    rejected: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

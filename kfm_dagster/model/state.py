@@ -1,13 +1,25 @@
 """What a slot's journal adds up to."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from kfm_dagster.model.journal import Began, Decided, Decision, Sealed, Settled, Waiting
+from kfm_dagster.model.journal import Began, Decided, Decision, Declared, Protected, Sealed, Settled, Waiting
+from kfm_dagster.model.labels import Protection, combined
 from kfm_dagster.model.records import About, Artifact, Check, Outcome, Publication
+from kfm_dagster.model.rules import Mark
 
 # A retry of a forced run is recognised among this many of the slot's latest forced runs.
 _FORCES_REMEMBERED = 32
-_LIFTS = {"unfreeze": "freeze", "unpurge": "purge", "override": "override", "approve": "reject"}
+_LIFTS = {
+    "unfreeze": "freeze",
+    "unpurge": "purge",
+    "override": "override",
+    "approve": "reject",
+    "revoke": "approve",
+    "lift": "takedown",
+}
+# The name of the check that holds a result for its governance.
+APPROVAL = "approval"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -34,8 +46,15 @@ class SlotState:
     revoked: tuple[str, ...] = ()
     # Those of them that went only because an input did. Good inputs may give the same bytes again.
     revoked_with_input: tuple[str, ...] = ()
-    # Approvals and rejections; in the CONTROLS slot, freezes, purges and overrides.
+    # Approvals, signatures and rejections; in the CONTROLS slot, freezes, purges, takedowns and overrides.
     standing: tuple[Decided, ...] = ()
+    # How many approvals were revoked. It is part of what is signed, so no signature can be used again.
+    revocations: int = 0
+    marks: tuple[Mark, ...] = ()
+    # No project declares the dataset any more.
+    retired: bool = False
+    # Only in a dataset's `declarations` slot.
+    declared: Declared | None = None
 
     @property
     def head(self) -> Publication | None:
@@ -55,6 +74,18 @@ class SlotState:
         waiting = self.waiting
         return None if waiting and self.decisions("reject", waiting.operation.artifact.checksum) else waiting
 
+    @property
+    def fails_gates(self) -> bool:
+        """Whether the gates' latest word rejects the head."""
+        return self.head is not None and rejects(self.checks)
+
+    def marked(self, sequence: int, artifact: Artifact | None = None) -> Protection:
+        """The protection that has come to a version since it was published."""
+        checksum = artifact and artifact.checksum
+        return combined(
+            each.protection for each in self.marks if each.has(sequence) or checksum in each.checksums
+        )
+
     def decisions(self, action: Decision, *subjects: str | None) -> list[Decided]:
         """The standing decisions of one kind that apply to any of the subjects."""
         return [each for each in self.standing if each.action == action and each.subject in subjects]
@@ -70,6 +101,8 @@ class SlotState:
             publication.public
             and publication.artifact is not None
             and publication.sequence > self.withdrawn_through
+            and not self.retired
+            and not any(each.has(publication.sequence) for each in self.marks)
             and publication.artifact.checksum not in self.revoked
             and not self.decisions("purge", publication.artifact.checksum)
         )
@@ -86,7 +119,18 @@ class SlotState:
                 return _settled(state, entry.event)
             case Decided():
                 return _decided(state, entry.event)
+            case Protected(mark=mark):
+                return replace(state, marks=(*state.marks, mark))
+            case Declared():
+                return replace(state, declared=entry.event)
         return state
+
+
+def rejects(checks: Iterable[Check]) -> bool:
+    """A gate's own error, and a hold that was turned down, say nothing against the data."""
+    return any(
+        each.fails("reject") and not (each.error or each.declined or each.gate == APPROVAL) for each in checks
+    )
 
 
 def withdraws_past(old: Publication | None, new: Publication) -> bool:
@@ -142,6 +186,15 @@ def _decided(state: SlotState, event: Decided) -> SlotState:
         case "reject" if state.waiting:
             waiting = replace(state.waiting, outcome=Outcome.REJECTED)
             return replace(state, waiting=waiting, standing=(*standing, event))
-        case "approve" | "freeze" | "purge" | "override":
+        case "retire" | "reinstate":
+            return replace(state, retired=event.action == "retire")
+        case "revoke":
+            return replace(state, standing=standing, revocations=state.revocations + 1)
+        case "approve" | "lift" if event.statement:
+            unsigned = tuple(
+                each for each in standing if (each.action, each.statement) != ("sign", event.statement)
+            )
+            return replace(state, standing=unsigned if event.action == "lift" else (*unsigned, event))
+        case "approve" | "freeze" | "purge" | "override" | "sign" | "takedown":
             return replace(state, standing=(*standing, event))
     return replace(state, standing=standing)

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from kfm_dagster.ledger import history, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.errors import ArtifactDamaged, LedgerError, MissingExtra
-from kfm_dagster.model.journal import CONTROLS, Decided, Entry, Sealed, Settled
+from kfm_dagster.model.journal import Entry, Sealed, Settled
 from kfm_dagster.model.labels import Label
 from kfm_dagster.model.records import About, Operation, Slot
 from kfm_dagster.model.text import from_text, to_text
-from kfm_dagster.outbox.public import public_key, reconcile
+from kfm_dagster.outbox.public import changes_copies, public_key, reconcile
 from kfm_dagster.provenance.listing import CATALOG_KEY, DCAT_KEY, Extent, Listing, collection_key, item_key
 from kfm_dagster.store.store import Store
 from kfm_dagster.store.tables import as_pandas
@@ -41,9 +41,7 @@ class Catalogues:
                 return about is not None and protection.label is Label.PUBLIC
             case Settled(publication=new, withdraws=withdraws):
                 return withdraws or bool(new and new.public)
-            case Decided(action="purge" | "unpurge"):
-                return entry.slot != CONTROLS
-        return False
+        return changes_copies(entry)
 
     def follow(self, entries: Sequence[Sealed], session: Session, store: Store) -> None:
         # The ledger is read under this lock, so a slow writer cannot put back what was withdrawn meanwhile.

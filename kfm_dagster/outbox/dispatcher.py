@@ -130,18 +130,19 @@ def _deliver(session: Session, senders: Sequence[Sender], slots: Sequence[Slot])
     for page in outbox.undelivered(session, names, slots):
         parse = cache(Sealed.parse)
         taken: list[Row] = []
-        for sender in senders:
-            if sender.receiver.name == PUBLIC_COPIES:
-                taken += sender.show(session, [row for row in page if row.sink == PUBLIC_COPIES], parse)
+        # The mirror comes first, or a restore could put back a copy that was removed for good reason.
+        for name in (MIRROR, PUBLIC_COPIES):
+            for sender in (each for each in senders if each.receiver.name == name):
+                taken += sender.show(session, [row for row in page if row.sink == name], parse)
         copied = {row.id for row in taken}
         for row in page:
             if row.sink == PUBLIC_COPIES and row.id not in copied:
                 unsafe.setdefault(row.slot, row.position)
         for sender in senders:
-            if (name := sender.receiver.name) != PUBLIC_COPIES:
-                rows = [row for row in page if row.sink == name]
-                if name != MIRROR:
-                    rows = [row for row in rows if row.position < unsafe.get(row.slot, math.inf)]
+            if (name := sender.receiver.name) not in (MIRROR, PUBLIC_COPIES):
+                rows = [
+                    row for row in page if row.sink == name and row.position < unsafe.get(row.slot, math.inf)
+                ]
                 if _follows(sender.receiver):
                     taken += sender.show(session, rows, parse)
                 else:

@@ -1,12 +1,13 @@
 """Keeping `public/` equal to what the ledger allows there."""
 
+import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 from kfm_dagster.ledger import history, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import failpoints
-from kfm_dagster.model.journal import CONTROLS, Decided, Entry, Sealed, Settled
+from kfm_dagster.model.journal import Decided, Entry, Protected, Sealed, Settled
 from kfm_dagster.model.names import slot_path
 from kfm_dagster.model.records import Artifact, Publication, Slot
 from kfm_dagster.outbox.receivers import PUBLIC_COPIES
@@ -22,6 +23,23 @@ def public_folder(slot: Slot) -> str:
 def public_key(slot: Slot, artifact: Artifact, store: Store) -> str:
     """Each slot has copies of its own, so that withdrawing one slot's leaves the others'."""
     return public_folder(slot) + artifact.checksum.partition(":")[2] + store.suffix(artifact)
+
+
+def is_copy(key: str) -> bool:
+    """Whether a public file is named as our copies are."""
+    return bool(re.fullmatch(r"data/[^/]+/[^/]+/[0-9a-f]{64}(\.[A-Za-z0-9]+){0,2}", key))
+
+
+def error_key(slot: Slot) -> str:
+    """Where the private store has the text of the slot's last error."""
+    return f"errors/{slot_path(slot)}.txt"
+
+
+def changes_copies(entry: Entry) -> bool:
+    """Whether an entry that moves no head may change which of its slot's versions can be copied."""
+    event = entry.event
+    decided = isinstance(event, Decided) and event.action in ("purge", "unpurge", "retire", "reinstate")
+    return bool(entry.slot.dataset) and (decided or isinstance(event, Protected))
 
 
 def published_uri(publication: Publication, store: Store) -> str | None:
@@ -53,7 +71,7 @@ def reconcile(session: Session, store: Store, slot: Slot, after: int = 0) -> Non
         wanted = allowed(session, store, slot, after)
         if not after:
             for blob in list(store.public.list(public_folder(slot))):
-                if blob.key not in wanted:
+                if blob.key not in wanted and is_copy(blob.key):
                     store.public.delete(blob.key)
         failpoints.reached("public.before_copy")
         for key, artifact in wanted.items():
@@ -68,9 +86,7 @@ class PublicCopies:
         match entry.event:
             case Settled(publication=new, withdraws=withdraws):
                 return withdraws or bool(new and new.public)
-            case Decided(action="purge"):
-                return entry.slot != CONTROLS
-        return False
+        return changes_copies(entry)
 
     def follow(self, entries: Sequence[Sealed], session: Session, store: Store) -> None:
         since: dict[Slot, int] = {}
@@ -79,7 +95,8 @@ class PublicCopies:
             only_adds = isinstance(event, Settled) and not event.withdraws and event.publication
             after = only_adds.sequence - 1 if only_adds else 0
             since[slot] = min(after, since.get(slot, after))
-            if isinstance(event, Decided) and event.subject:
+            if isinstance(event, Decided) and event.action == "purge" and event.subject:
+                store.private.delete(error_key(slot))
                 # The decision is on record first, so a crash before this point leaves the erasure owed.
                 with session.transaction():
                     if in_force := slots.controls(session).decisions("purge", event.subject):

@@ -28,6 +28,8 @@ class KfmComponent(dg.Component, dg.Model, dg.Resolvable):
     allow_pickle: bool = Field(False, description="Store as a pickle what no other codec takes.")
     lock_timeout: float | None = Field(None, description="How many seconds a step waits for its locks.")
     ignore_reads: list[str] | None = Field(None, description="Reads that do not count, for every asset.")
+    preview: bool = Field(False, description="Show values of public data in Dagster's log.")
+    project_id: str | None = Field(None, description="What tells this project from others in the ledger.")
     publisher: str | None = Field(None, description="Who publishes the catalogues.")
     contact: str | None = Field(None, description="The catalogues' email address.")
     s3: _Object = Field(None, description="A template variable that gives an S3Resource.")

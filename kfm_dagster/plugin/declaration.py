@@ -9,7 +9,7 @@ from pydantic_core import to_jsonable_python
 
 from kfm_dagster.engine.work import CHECK_SPECS, TIME_WINDOWS, Definition
 from kfm_dagster.model.errors import UsageError
-from kfm_dagster.model.labels import Label, Protection
+from kfm_dagster.model.labels import Label, Protection, union
 from kfm_dagster.plugin.internals import function_of
 
 # Keys of an asset's metadata. They stay readable where only the asset's spec is at hand.
@@ -111,7 +111,7 @@ def protection_in(metadata: Mapping[str, Any] | None) -> Protection:
     label = text(metadata, CARE_LABEL)
     if label and label not in list(Label):
         raise UsageError(f"{CARE_LABEL} {label!r} is unknown. Use one of: {', '.join(Label)}.")
-    return Protection(Label(label) if label else None, tuple(text(metadata, SOVEREIGNTY).splitlines()))
+    return Protection(Label(label) if label else None, union([text(metadata, SOVEREIGNTY).splitlines()]))
 
 
 def text(metadata: Mapping[str, Any] | None, name: str) -> str:

@@ -10,7 +10,6 @@ from typing import Any, overload
 
 import dagster as dg
 
-from kfm_dagster.engine.evaluate import APPROVAL
 from kfm_dagster.engine.replay import REPLAY
 from kfm_dagster.engine.work import DEFAULT_VERSION, Definition
 from kfm_dagster.gates.function import as_gate, named_apart
@@ -19,6 +18,7 @@ from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.gate import Gate
 from kfm_dagster.model.keys import event_key
 from kfm_dagster.model.retries import Retry
+from kfm_dagster.model.state import APPROVAL
 from kfm_dagster.plugin import declaration as marks
 from kfm_dagster.plugin.execution import execute
 from kfm_dagster.plugin.signature import Signature, dependencies

@@ -111,6 +111,7 @@ class _Step:
             default_config=bool(given) and config.is_default(context.assets_def, declared.config_type, given),
             recorded_config=config.recorded(context, values.get("config")),
             run=tags.run_of(context.run),
+            owner=self.engine.owner(declared.io_manager_key, tags.location_of(context.run)),
             tags=context.run.tags,
             force=tags.forced_by(context.run),
             replay=tags.is_set(context.run, tags.REPLAY),
@@ -181,7 +182,7 @@ class _Step:
         ]
         yield from self._checks(judged, only.check_results if only else {}, failing=bool(failed))
         if failed:
-            raise reporting.failure(failed)
+            raise reporting.failure(self.definition, failed)
 
     def _checks(
         self,

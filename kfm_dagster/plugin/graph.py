@@ -138,6 +138,8 @@ class Graph:
         found = replace(
             definition_of(assets, self.spec(key)),
             find_declared_upstream=lambda: self.declared(self.readable(key) - {key}),
+            find_ancestors=lambda: [self.definition(each) for each in self._governed_ancestors(key)],
+            find_beyond=partial(self._beyond, key),
         )
         if (declared := declaration_of(assets)) is None:
             return found
@@ -145,6 +147,33 @@ class Graph:
             resources_of, assets, declared.resource_keys, declared.function, resources or {}, instance
         )
         return replace(found, find_resources=find)
+
+    def _governed_ancestors(self, key: dg.AssetKey) -> list[dg.AssetKey]:
+        """Those on the same IO manager whose own declarations are at hand, upstream first."""
+        seen = set(waiting := [key])
+        while waiting:
+            waiting += (new := self.readable(waiting.pop()) - seen)
+            seen |= new
+        nodes = {each: self._node(each) for each in seen - {key}}
+        found = {
+            each
+            for each, node in nodes.items()
+            if node and node.is_materializable and node.io_manager_key == self.io_manager_key(key)
+            if (declared := declaration_of(node.assets_def)) and declared.definition.governance
+        }
+        return [each for each in self._graphs[0].toposorted_asset_keys if each in found] if found else []
+
+    def _beyond(self, key: dg.AssetKey) -> list[str]:
+        """The datasets on the asset's IO manager that read what other IO managers hold of it."""
+        ours, built, found = self.io_manager_key(key), {key}, []
+        for each in self._graphs[0].toposorted_asset_keys:
+            if parents := self.readable(each) & built:
+                built.add(each)
+                if self.io_manager_key(each) == ours and any(
+                    self.io_manager_key(up) != ours for up in parents
+                ):
+                    found.append(self.dataset(each))
+        return found
 
     def refuse_shared_dataset(self, key: dg.AssetKey) -> None:
         dataset, manager = self.dataset(key), self.io_manager_key(key)

@@ -30,6 +30,16 @@ def calling_project() -> Path:
     return project_at(Path(file).resolve().parent if file and defining else Path.cwd())
 
 
+def calling_entry() -> str | None:
+    """The file that Dagster or `kfm` is loading, or the script that runs, whose code makes an IO manager."""
+    stack = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    frames = takewhile(lambda each: not _is_framework(each), dropwhile(_is_framework, stack))
+    files = [name for each in frames if Path(name := each.f_code.co_filename).is_file()]
+    # A project may be installed as a package.
+    own = [each for each in files if not installed(each)] or files[:1]
+    return str(Path(own[-1]).resolve()) if own else None
+
+
 def _is_framework(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).partition(".")[0] in ("kfm_dagster", "dagster", "pydantic")
 

@@ -240,3 +240,9 @@ Partitions = dg.DagsterInstance | AssumedPartitions
 def partitions_of(store: Partitions) -> AbstractContextManager[object]:
     """Inside this, dynamic partitions are looked up in the store."""
     return partition_loading_context(dynamic_partitions_store=store)
+
+
+def location_of(context: dg.SensorEvaluationContext) -> str | None:
+    """The name of the sensor's code location. A context that a test has built has none."""
+    origin = context.code_location_origin
+    return origin.location_name if origin else None

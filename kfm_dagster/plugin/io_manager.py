@@ -17,7 +17,7 @@ from kfm_dagster.model.records import Input, Slot
 from kfm_dagster.plugin import internals
 from kfm_dagster.plugin.declaration import LAZY
 from kfm_dagster.plugin.graph import Graph
-from kfm_dagster.plugin.home import calling_project, default_home
+from kfm_dagster.plugin.home import calling_entry, calling_project, default_home
 from kfm_dagster.plugin.steps import plain
 from kfm_dagster.plugin.steps.loading import PromisedInput
 from kfm_dagster.store.aws import default_client
@@ -49,6 +49,7 @@ class IdempotentIOManager(dg.ConfigurableIOManager):
     allow_pickle: bool = Field(False, description="Store as a pickle what no other codec takes, and load it.")
     lock_timeout: float = Field(3600.0, description="How many seconds a step waits for its locks.")
     ignore_reads: list[str] = Field([], description="Reads that do not count, for every asset.")
+    preview: bool = Field(False, description="Show values of public data in Dagster's log, which keeps them.")
     publisher: str | None = Field(
         None, description="Who publishes the catalogues, if a dataset does not say."
     )
@@ -65,12 +66,15 @@ class IdempotentIOManager(dg.ConfigurableIOManager):
     fallback: _Object = None
     # The folder of the default home. Without it, that is found from the file which makes this object.
     project: _Object = None
+    # What tells this project from others in the ledger. Without it, the path of its definitions.
+    project_id: _Object = None
 
     _engine: Engine | None = PrivateAttr(None)
     _reads: dict[tuple[str, str], dict[str, dict[Slot, Input]]] = PrivateAttr(default_factory=dict)
 
     def __init__(self, **settings: Any) -> None:
         settings["project"] = Path(settings.get("project") or calling_project()).absolute()
+        settings["project_id"] = str(settings.get("project_id") or calling_entry() or settings["project"])
         super().__init__(
             **{k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in settings.items()}
         )
@@ -145,6 +149,8 @@ def engine_of(manager: IdempotentIOManager) -> Engine:
             objectives=manager.objectives or (),
             lock_timeout=manager.lock_timeout,
             ignore_reads=manager.ignore_reads,
+            preview=manager.preview,
+            project_id=manager.project_id,
             publisher=_setting(manager.publisher) or None,
             contact=_setting(manager.contact) or None,
         )

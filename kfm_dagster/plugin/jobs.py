@@ -9,8 +9,10 @@ from pydantic import Field
 
 from kfm_dagster.engine.admin import approvals, decisions
 from kfm_dagster.engine.admin.rollback import rollback
+from kfm_dagster.engine.admin.signing import Signing
+from kfm_dagster.engine.admin.takedown import Takedown
 from kfm_dagster.engine.queries import plans
-from kfm_dagster.model.errors import KfmError, UsageError
+from kfm_dagster.model.errors import KfmError, Refused, UsageError
 from kfm_dagster.model.journal import Run
 from kfm_dagster.model.records import Slot
 from kfm_dagster.plugin import internals
@@ -44,6 +46,21 @@ class _Held(_Decision):
     checksum: str = Field(description="The result that you looked at: kfm/checksum on its failed check.")
 
 
+class _Approval(_Held):
+    signatures: list[str] = Field(
+        [], description="The approvers' signatures, if it needs any: each file's text."
+    )
+
+
+class _Takedown(_Decision):
+    dataset: str = Field(
+        description="The dataset to take out of public view, with all that was built from it."
+    )
+    partition: str | None = Field(None, description="Default: all of them.")
+    earlier: bool = Field(False, description="Only the versions before the published one.")
+    dry_run: bool = Field(False, description="Only log what it would reach.")
+
+
 class _Freeze(_Decision):
     dataset: str | None = Field(None, description="Default: everything.")
 
@@ -61,14 +78,14 @@ class _Verify(dg.Config):
 def jobs(
     *, io_manager_key: str = "io_manager", assets: Iterable[dg.AssetsDefinition] = ()
 ) -> list[dg.JobDefinition]:
-    """The jobs kfm_plan, kfm_rollback, kfm_approve, kfm_reject, kfm_verify, kfm_freeze and kfm_unfreeze.
+    """Jobs to plan, roll back, approve, reject, take down, verify, freeze and unfreeze, such as kfm_plan.
 
     Args:
         io_manager_key: The key of the kfm.IdempotentIOManager. Any but the default ends the jobs' names.
         assets: Needed only for `execute_in_process`, where Dagster does not tell a job of the assets.
     """
     given = list(assets)
-    actions = (_plan, _rollback, _approve, _reject, _verify, _freeze, _unfreeze)
+    actions = (_plan, _rollback, _approve, _reject, _takedown, _verify, _freeze, _unfreeze)
     return [_job(action, io_manager_key, given) for action in actions]
 
 
@@ -160,10 +177,15 @@ def _rollback(call: _Call, form: _Rollback) -> None:
         call.context.log.info(line)
 
 
-def _approve(call: _Call, form: _Held) -> None:
+def _approve(call: _Call, form: _Approval) -> None:
     """Publish a result that is held for approval."""
     project, slot = call.project, call.slot(form.dataset, form.partition)
-    approvals.approve(project.engine, project.definition(slot.dataset), slot, form.checksum, call.asked(form))
+    signing = Signing(signatures={str(at): each for at, each in enumerate(form.signatures)})
+    definition = project.definition(slot.dataset)
+    if missing := approvals.approve(
+        project.engine, definition, slot, form.checksum, call.asked(form), signing
+    ).missing:
+        raise Refused(f"The signatures are on record, and {slot} still needs {missing}.")
     report_heads(project, call.context.instance, [slot])
     call.context.log.info(f"Approved and published {slot}.")
 
@@ -175,11 +197,25 @@ def _reject(call: _Call, form: _Held) -> None:
     call.context.log.info(f"Rejected the held result of {slot}.")
 
 
+def _takedown(call: _Call, form: _Takedown) -> None:
+    """Take a dataset, and all that was built from it, out of public view. It erases nothing."""
+    project, asked = call.project, call.asked(form)
+    target = Slot(call.dataset(form.dataset) or "", form.partition or "")
+    request = Takedown(
+        project.engine, project.definitions(), target, form.earlier, False, project.stored_elsewhere
+    )
+    done = request.plan() if form.dry_run else request.carry_out(asked)
+    if not form.dry_run:
+        report_heads(
+            project, call.context.instance, [each for each in done.reached if each.dataset in project.keys]
+        )
+    for line in done.lines():
+        call.context.log.info(line)
+
+
 def _verify(call: _Call, form: _Verify) -> None:
     """Check the ledger and the store against each other. It changes nothing."""
-    from kfm_dagster.engine.maintenance.verify import verify
-
-    faults = verify(call.project.engine, dataset=call.dataset(form.dataset), deep=form.deep)
+    faults = call.project.verify(call.dataset(form.dataset), deep=form.deep)
     for each in faults:
         call.context.log.error(f"{each.slot or each.kind}: {each.problem} {each.repair}")
     if faults:

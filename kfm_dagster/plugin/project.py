@@ -4,15 +4,22 @@ import difflib
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import dagster as dg
 
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.declare import declare_project
 from kfm_dagster.engine.work import Definition
 from kfm_dagster.model.errors import UsageError
+from kfm_dagster.model.records import Slot
+from kfm_dagster.model.rules import Owner
 from kfm_dagster.plugin.graph import Graph
 from kfm_dagster.plugin.internals import Partitions
 from kfm_dagster.sources.order import natural
+
+if TYPE_CHECKING:
+    from kfm_dagster.engine.maintenance.faults import Fault
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,30 @@ class Project:
         """A dataset that has left the definitions has no gate, and is not public."""
         return self.definition(dataset) if dataset in self.keys else Definition(dataset=dataset)
 
+    def definitions(self) -> dict[str, Definition]:
+        return {name: self.definition(name) for name in self.keys}
+
+    def owner(self, location: str | None = None) -> Owner:
+        return self.engine.owner(self.io_manager_key, location)
+
+    def apply(self, location: str | None = None) -> list[Slot]:
+        """Bring all that is public in line with the definitions. Gives the slots that this changed."""
+        return declare_project(self.engine, list(self.definitions().values()), self.owner(location))
+
+    def apply_to(self, datasets: Collection[str]) -> list[Slot]:
+        """The same for some datasets, and those that they are built from."""
+        given = [self.definition(each) for each in datasets]
+        found = {each.dataset: each for one in given for each in (*one.find_ancestors(), one)}
+        with_order = [found[each] for each in self.keys if each in found]
+        return declare_project(self.engine, with_order, self.owner(), whole=False)
+
+    def verify(self, dataset: str | None, *, deep: bool) -> list["Fault"]:
+        from kfm_dagster.engine.maintenance.verify import verify
+
+        definitions = list(self.definitions().values())
+        owner = self.owner() if self.keys else None
+        return verify(self.engine, dataset=dataset, deep=deep, definitions=definitions, owner=owner)
+
     def beyond(self, datasets: Collection[str]) -> list[str]:
         """The assets on other IO managers that read these datasets, and all that is built from those."""
         named, ours = {self.keys[each] for each in datasets if each in self.keys}, set(self.keys.values())
@@ -57,6 +88,10 @@ class Project:
             if parents & found.keys() or (key not in ours and parents & named):
                 found[key] = self.graph.dataset(key)
         return list(found.values())
+
+    def stored_elsewhere(self, datasets: Collection[str]) -> list[str]:
+        """The assets on other IO managers that are built from these datasets."""
+        return [each for each in self.beyond(datasets) if each not in self.keys]
 
     def partitions(self, dataset: str, store: Partitions) -> Sequence[str]:
         """The dataset's partition keys in order, or `[""]` if it has none."""

@@ -30,3 +30,8 @@ def forced_by(run: dg.DagsterRun) -> str | None:
 
 def run_of(run: dg.DagsterRun) -> Run:
     return Run(run.run_id, run.job_name, run.tags.get("dagster/backfill"))
+
+
+def location_of(run: dg.DagsterRun) -> str | None:
+    """The name of the code location that launched the run, if one did."""
+    return run.remote_job_origin.location_name if run.remote_job_origin else None

@@ -1,7 +1,7 @@
 """What one asset depends on, slot by slot, and which labels reach it from there."""
 
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -36,6 +36,7 @@ class Upstreams:
     loaded: Callable[[str], Sequence[str]] | None = None
     _logs: dict[str, dict[str, event_log.Logged]] = field(default_factory=dict)
     _arguments: dict[tuple[str, tuple[str, ...]], list[Upstream]] = field(default_factory=dict)
+    _behind: dict[dg.AssetKey, dict[str, Protection]] = field(default_factory=dict)
     _protections: dict[tuple[dg.AssetKey, bool], Protection] = field(default_factory=dict)
 
     @cached_property
@@ -129,7 +130,12 @@ class Upstreams:
         labelled = protection_in(logged.metadata if logged else None)
         protection = combined([self._protection(edge.key, foreign=True), labelled])
         return Upstream(
-            argument=edge.argument, slot=slot, in_ledger=False, version=version, protection=protection
+            argument=edge.argument,
+            slot=slot,
+            in_ledger=False,
+            version=version,
+            protection=protection,
+            behind=tuple(sorted(map(Slot, self._stored_behind(edge.key)))),
         )
 
     @cached_property
@@ -139,22 +145,26 @@ class Upstreams:
 
     def _protection(self, key: dg.AssetKey, *, foreign: bool) -> Protection:
         if (key, foreign) not in self._protections:
-            stored = self._stored_behind(key) if foreign else []
+            stored = self._stored_behind(key).values() if foreign else ()
             self._protections[key, foreign] = combined([self.graph.declared([key]), *stored])
         return self._protections[key, foreign]
 
-    def _stored_behind(self, start: dg.AssetKey) -> Iterator[Protection]:
+    def _stored_behind(self, start: dg.AssetKey) -> dict[str, Protection]:
         """We cannot tell which of our versions an asset that is stored elsewhere has read, so all count."""
-        seen = set(waiting := [start])
+        seen = set(waiting := [] if start in self._behind else [start])
+        found = self._behind.setdefault(start, {})
         while waiting:
             key = waiting.pop()
             logged = event_log.materializations(self.instance, key, [""]).get("")
             metadata = logged.metadata if logged else {}
-            yield versions.protection_ever(self.engine, text(metadata, DATASET_ID) or self.graph.dataset(key))
-            yield protection_in(metadata)
+            dataset = text(metadata, DATASET_ID) or self.graph.dataset(key)
+            found[dataset] = combined(
+                [versions.protection_ever(self.engine, dataset), protection_in(metadata)]
+            )
             if not (self.graph.is_decorated(key) or (logged and logged.checksum)):
                 waiting += (new := (self.graph.readable(key) | (logged.inputs if logged else set())) - seen)
                 seen |= new
+        return found
 
 
 def _is_versioned_effect(head: Publication, logged: event_log.Logged | None) -> bool:

@@ -6,8 +6,11 @@ from datetime import datetime
 from typing import Any
 from urllib.parse import quote
 
-from kfm_dagster.model.journal import Decided, Entry, Sealed, Settled
-from kfm_dagster.model.records import Artifact, Attempt, Outcome
+from kfm_dagster.governance.rules import differences
+from kfm_dagster.model.journal import Decided, Declared, Entry, Sealed, Settled
+from kfm_dagster.model.records import Artifact, Attempt, Outcome, Slot
+from kfm_dagster.model.rules import Rules
+from kfm_dagster.model.text import to_data
 from kfm_dagster.telemetry.energy import Factors
 
 Record = dict[str, Any]
@@ -128,19 +131,26 @@ def audit_records(journal: Iterable[Sealed], dataset: str | None = None) -> list
 
 def _audit_record(sealed: Sealed) -> Record | None:
     entry, event = sealed.entry, sealed.entry.event
-    dataset: str | None = entry.slot.dataset
+    slot, rules = entry.slot if entry.slot.dataset else Slot(entry.slot.partition), dict[str, Any]()
+    dataset: str | None = slot.dataset
     match event:
         # A purge is listed from each slot that had the bytes, rather than once more from the controls.
         case Decided(action="purge" | "unpurge") if not dataset:
             return None
         case Decided():
-            dataset = event.subject if event.action in ("freeze", "unfreeze") else dataset or None
+            slot = event.target or slot if event.action in ("takedown", "lift", "sign") else slot
+            dataset = event.subject if event.action in ("freeze", "unfreeze") else slot.dataset or None
+            reason = event.reason
             action: str = event.action
             who, subject, label, until = event.who, event.subject, event.label, event.until
+        case Declared(before=Rules() as before):
+            action, who, subject, label, until = "rules", event.run.actor, None, event.rules.label, None
+            reason = f"It changed {' and '.join(differences(before, event.rules))}."
+            rules = {"before": to_data(before), "after": to_data(event.rules)}
         case Settled() if event.relabelled or event.outcome in _REFUSALS:
             result = event.waiting.operation if event.waiting else event.operation
             action = _REFUSALS.get(event.outcome, "relabelled")
-            who = f"run {event.run.id}" if event.run.id else "the kfm command"
+            who, reason = event.run.actor, event.reason
             subject, label, until = result.artifact.checksum if result else None, event.protection.label, None
             # A head that is taken away stops being public, which its own decision has said already.
             if event.publication and not event.publication.artifact:
@@ -152,12 +162,13 @@ def _audit_record(sealed: Sealed) -> Record | None:
         "action": action,
         "pipeline_id": entry.pipeline if entry.slot.dataset else None,
         "dataset_id": dataset,
-        "partition": entry.slot.partition or None,
+        "partition": slot.partition or None,
         "who": who,
-        "reason": event.reason,
+        "reason": reason,
         "subject": subject,
         "care_label": label,
         "until": until.isoformat() if until else None,
         "timestamp": entry.at.isoformat(),
         "governance_ref": governance_ref(dataset),
+        **rules,
     }

@@ -56,6 +56,23 @@ def erase_copies(scratch: Path, checksum: str) -> None:
             shutil.rmtree(folder)
 
 
+def sweep(scratch: Path) -> None:
+    """Remove the copies of processes that have ended."""
+    with suppress(FileNotFoundError):
+        guard = _locked(scratch / "copies")
+        try:
+            _remove_unused(scratch / "copies")
+        finally:
+            os.close(guard)
+
+
+def _remove_unused(root: Path) -> None:
+    for other in root.iterdir():
+        with suppress(OSError):
+            os.close(_locked(other, blocking=False))
+            shutil.rmtree(other)
+
+
 def _trim() -> None:
     spare = sum(size for _, _, size in _dropped.copy())
     while spare > SPARE_BYTES and len(_dropped) > 1:
@@ -74,10 +91,7 @@ def _own_folder(scratch: Path) -> Path:
     # The lock on the root keeps others from sweeping a folder that is made but not yet locked.
     guard = _locked(root)
     try:
-        for other in root.iterdir():
-            with suppress(OSError):
-                os.close(_locked(other, blocking=False))
-                shutil.rmtree(other)
+        _remove_unused(root)
         folder = _folders[os.getpid(), scratch] = root / uuid.uuid4().hex[:12]
         folder.mkdir()
         _locked(folder)

@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import shutil
+import stat
 import uuid
 import zlib
 from collections.abc import Iterator
@@ -20,6 +21,8 @@ _TEMPORARY = re.compile(r"\.kfm-[0-9a-f]{32}\.tmp")
 _SECOND = 10**9
 # Owner and group only.
 PRIVATE = 0o770
+# What a web server needs of a folder with public files, and of one that lies above such a folder.
+READ, PASS = 0o555, 0o001
 
 
 def temporary_in(folder: Path) -> Path:
@@ -34,19 +37,45 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def make_folder(folder: Path, mode: int = 0o777) -> None:
-    """Create it durably. Only the last folder gets `mode`."""
+def make_folder(folder: Path, mode: int = 0o777, *, grant: int = 0) -> None:
+    """Create it durably. Only the last folder gets `mode`. Each gets `grant`, whatever the umask."""
     if not folder.is_dir():
-        make_folder(folder.parent)
+        make_folder(folder.parent, grant=grant)
         with suppress(FileExistsError):
             folder.mkdir(mode)
+            if grant:
+                folder.chmod(stat.S_IMODE(folder.stat().st_mode) | grant)
         sync(folder.parent)
+
+
+def open_to_all(path: Path) -> None:
+    """Let a web server read it, whatever the umask."""
+    path.chmod(stat.S_IMODE(path.stat().st_mode) | (READ if path.is_dir() else 0o444))
+
+
+def close_to_others(path: Path) -> None:
+    """Only its owner can change that, so another member of the group leaves it as it is."""
+    mode = stat.S_IMODE(path.stat().st_mode)
+    if mode & 0o007:
+        with suppress(PermissionError):
+            path.chmod(mode & ~0o007)
+
+
+def make_home(home: Path) -> None:
+    """It holds the ledger and private data, so `git add` must pass over it."""
+    ignore = home / ".gitignore"
+    # A home that is also the project's folder must not hide the project.
+    if not (ignore.exists() or any(home.glob("*.py")) or (home / ".git").exists()):
+        # With the ledger and the store on servers, a worker may have no home to write to.
+        with suppress(OSError):
+            make_folder(home, grant=PASS)
+            ignore.write_text("*\n")
 
 
 class LocalBlobs:
     def __init__(self, root: Path, *, private: bool = False) -> None:
         self.root = root
-        self._mode = PRIVATE if private else 0o777
+        self._mode, self._grant = (PRIVATE, 0) if private else (0o777, READ)
 
     def url(self, key: str) -> str:
         return (self._path(key) if key else self.root).as_uri()
@@ -83,7 +112,11 @@ class LocalBlobs:
     def list(self, prefix: str) -> Iterator[Blob]:
         folder, slash, start = prefix.rpartition("/")
         for entry in _entries(self._path(folder) if slash else self.root):
-            if not entry.name.startswith(start) or _TEMPORARY.fullmatch(entry.name):
+            if (
+                not entry.name.startswith(start)
+                or _TEMPORARY.fullmatch(entry.name)
+                or entry.name == ".gitignore"
+            ):
                 continue
             key = folder + slash + entry.name
             if entry.is_dir():
@@ -102,7 +135,12 @@ class LocalBlobs:
 
     def temporary(self) -> Path:
         """A free name on the same disk as the blobs."""
-        make_folder(self.root, self._mode)
+        if not self.root.is_dir():
+            # The public half lies beside the private one, and must be reachable.
+            make_folder(self.root.parent, grant=PASS)
+            make_folder(self.root, self._mode, grant=self._grant)
+            if not self._grant:
+                (self.root / ".gitignore").write_text("*\n")
         return temporary_in(self.root)
 
     def temporaries(self) -> Iterator[Temporary]:
@@ -130,6 +168,8 @@ class LocalBlobs:
             else:
                 shutil.copyfile(data, temporary)
             temporary.chmod(temporary.stat().st_mode & self._mode)
+            if self._grant:
+                open_to_all(temporary)
             if sealed:
                 _seal(temporary, key)
             sync(temporary)
@@ -140,7 +180,7 @@ class LocalBlobs:
     def _place(self, temporary: Path, path: Path, overwrite: bool) -> bool:
         while True:
             try:
-                make_folder(path.parent)
+                make_folder(path.parent, grant=self._grant)
                 if overwrite:
                     temporary.replace(path)
                 else:

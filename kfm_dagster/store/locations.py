@@ -47,3 +47,8 @@ def _backend(setting: str, url: str, part: str, s3_client: Callable[[], Any]) ->
 def _place(blobs: Backend) -> str:
     url = blobs.root.resolve().as_uri() if isinstance(blobs, LocalBlobs) else blobs.url("")
     return url.removesuffix("/") + "/"
+
+
+def place_at(url: str, s3_client: Callable[[], Any]) -> Backend:
+    """A public half that the settings no longer name."""
+    return _backend("public_url", url, "", s3_client)

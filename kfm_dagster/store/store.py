@@ -22,8 +22,8 @@ from kfm_dagster.model.errors import ArtifactDamaged, NotStorable, UsageError
 from kfm_dagster.model.records import Artifact, Profile
 from kfm_dagster.store.blobs import Backend, Blob, Blobs, Temporary
 from kfm_dagster.store.codecs import FORMATS, Out, PathCodec, choose, codec_named, file
-from kfm_dagster.store.copies import erase_copies, safe_name
-from kfm_dagster.store.local import LocalBlobs, make_folder, sync, temporary_in
+from kfm_dagster.store.copies import erase_copies, safe_name, sweep
+from kfm_dagster.store.local import READ, LocalBlobs, make_folder, open_to_all, sync, temporary_in
 from kfm_dagster.store.locations import halves
 from kfm_dagster.store.spool import Spool, chunks_of, damaged, verified
 from kfm_dagster.store.staged import Staged, decode, sha256_of
@@ -159,24 +159,32 @@ class Store:
         known = _MEDIA_TYPES.get(last) or mimetypes.MimeTypes().types_map[True].get(last)
         return known or "application/octet-stream"
 
-    def export(self, artifact: Artifact, destination: Path) -> None:
-        """Write the verified bytes to `destination`, whole or not at all. A directory is unpacked."""
+    def export(self, artifact: Artifact, destination: Path, *, public: bool = False) -> None:
+        """Write the verified bytes to `destination`, whole or not at all. A directory is unpacked.
+
+        Only what is `public` can be read by other users.
+        """
         codec, unpacked = codec_named(artifact.codec), artifact.codec == "directory"
         if destination.is_dir() and (not unpacked or any(destination.iterdir())):
             raise UsageError(f"{destination} is a folder that is in the way. Choose a new name.")
         if unpacked and destination.is_file():
             raise UsageError(f"{destination} is a file, and this artifact is a directory. Choose a new name.")
-        make_folder(destination.parent)
-        temporary = temporary_in(destination.parent)
+        make_folder(destination.parent, grant=READ if public else 0)
+        closed = temporary_in(destination.parent)
+        closed.mkdir(0o700)
+        temporary = closed / "copy"
         try:
             (codec if isinstance(codec, PathCodec) else file).unpack(self._chunks(artifact), temporary)
             for each in (*temporary.rglob("*"), temporary):
+                if public:
+                    open_to_all(each)
+                else:
+                    each.chmod(each.stat().st_mode & 0o700)
                 sync(each)
             temporary.replace(destination)
             sync(destination.parent)
         finally:
-            shutil.rmtree(temporary, ignore_errors=True)
-            temporary.unlink(missing_ok=True)
+            shutil.rmtree(closed, ignore_errors=True)
 
     def copy_to(self, artifact: Artifact, blobs: Blobs, key: str, *, overwrite: bool = False) -> bool:
         """Put the bytes under `key`, once they are verified. False if the key was taken."""
@@ -190,6 +198,9 @@ class Store:
         self.private.delete(_key(checksum))
         self.private.delete(_suspect(checksum))
         erase_copies(self._scratch, checksum)
+
+    def sweep_copies(self) -> None:
+        sweep(self._scratch)
 
     def mark_removed(self, checksum: str) -> None:
         """Note that gc removed a version. The mark lies in the store, so it outlasts a ledger."""

@@ -62,6 +62,30 @@ STORE = {"arguments": "seed, store: Base", "options": "volatile=False"}
 LIBRARY = "site-packages/fake_lib-{0}.dist-info/METADATA"
 
 FORMS = {
+    "a global in a pandas query": edited(
+        "MOST", 'return len(pd.DataFrame({"n": [1, 2]}).query("n <= @MOST"))', "MOST = 1 + 0"
+    ),
+    "a global table in SQL": edited(
+        "rates",
+        'return duckdb.sql("select n from rates").fetchone()[0]',
+        f'{DUCKDB}\nrates = pd.DataFrame({{"n": [1 + 0]}})',
+    ),
+    "a global table in the SQL of a file": edited(
+        "rates",
+        'return duckdb.sql(Path("q.sql").read_text()).fetchone()[0]',
+        f'{DUCKDB}\nrates = pd.DataFrame({{"n": [1 + 0]}})',
+        files={"q.sql": "select n from rates"},
+    ),
+    "a library's setting, assigned": edited(
+        "settings of calendar",
+        "return calendar.day_name.ours",
+        "import calendar\ncalendar.day_name.ours = 1 + 0",
+    ),
+    "a library's setting, by a call": edited(
+        "settings of csv",
+        'return len(csv.get_dialect("ours").lineterminator)',
+        'import csv\nN = 1 + 0\ncsv.register_dialect("ours", lineterminator="x" * N)',
+    ),
     "read_text": text(f"return int(Path({N('txt')}).read_text())"),
     "a file beside the module": text(
         "return int((Path(__file__).parent / 'q' / 'n.sql').read_text())", "q/n.sql"

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from kfm_dagster.cli.report.heat import Condition
 from kfm_dagster.engine.admission import KILL_SWITCH, kill_switch_is_set
 from kfm_dagster.engine.plan import Plan
+from kfm_dagster.engine.queries.exposure import Notice
 from kfm_dagster.model.journal import Decided
-from kfm_dagster.model.names import counted
+from kfm_dagster.model.names import counted, listed
 from kfm_dagster.model.records import Attempt, Slot
 from kfm_dagster.model.state import SlotState
 from kfm_dagster.telemetry.budget import Band, Standing, budget_left
@@ -42,6 +43,15 @@ def freezes(controls: SlotState) -> Iterator[Item]:
             detail = f"By {each.who}, since {each.at:%Y-%m-%d %H:%M} UTC: {each.reason}"
             title = f"{each.subject or 'Everything'} is frozen"
             yield Item(Condition.FROZEN, title, detail, f"{command} --reason REASON")
+
+
+def notice(each: Notice) -> Item:
+    name = listed(each.datasets)
+    if each.kind == "takedown":
+        return Item(Condition.FROZEN, f"A takedown of {name} is in force", each.message, each.next)
+    if each.kind == "place":
+        return Item(Condition.FAILED, f"A former place may have copies of {name}", each.message, "kfm places")
+    return Item(Condition.HELD, f"{name} is public and not declared here", each.message, each.next)
 
 
 def budget(standing: Standing, override: Decided | None) -> Iterator[Item]:
@@ -104,4 +114,6 @@ def _cause(condition: Condition, plan: Plan, trouble: Attempt | None) -> str:
         return f"{said}. Nothing is published yet."
     if state.waiting and not state.waiting.operation.artifact.same_content(state.artifact):
         return f"{said}. The previous version is still served."
+    if state.head.rejected:
+        return f"{said}. This is the published version, so it has no public copy, and its readers wait."
     return f"{said}. This is the version that is served."

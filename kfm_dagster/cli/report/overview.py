@@ -12,6 +12,7 @@ from kfm_dagster.cli.report.heat import Condition, Strip
 from kfm_dagster.engine.admission import why_frozen
 from kfm_dagster.engine.plan import Action
 from kfm_dagster.engine.queries import health, versions
+from kfm_dagster.engine.queries.exposure import notices
 from kfm_dagster.model import clock
 from kfm_dagster.model.journal import CONTROLS, Waiting
 from kfm_dagster.model.labels import strictest
@@ -53,6 +54,7 @@ def overview(project: Project, instance: dg.DagsterInstance, names: Sequence[str
     pipelines, backlog = [health.pipeline(engine, name) for name in names], list(health.backlog(engine))
     items = [
         *attention.freezes(controls),
+        *map(attention.notice, notices(engine, project.keys)),
         *(item for each in pipelines for item in attention.budget(each.standing, each.override)),
         *attention.slots(conditions, plans, troubles),
         *(attention.sink(each.sink, each.last_error) for each in backlog if each.failed or each.last_error),

@@ -17,9 +17,10 @@ from kfm_dagster.engine.work import Definition
 from kfm_dagster.engine.writer import Writer, open_writer
 from kfm_dagster.ledger import journal
 from kfm_dagster.model import keys
-from kfm_dagster.model.changes import changes, listed
+from kfm_dagster.model.changes import changes
 from kfm_dagster.model.errors import InputsMoved, Refused
 from kfm_dagster.model.journal import Run
+from kfm_dagster.model.names import listed
 from kfm_dagster.model.reads import FOUND, OF_CODE, UNWATCHED, Kind, Read
 from kfm_dagster.model.records import Input, Operation, Outcome, Slot
 
@@ -128,9 +129,7 @@ def _record(writer: Writer, decider: Decider, plan: Plan, operation: Operation, 
         event = writer.settled(plan, Outcome.REVOKED, why_revoked(plan.state, operation))
         writer.append(decision, replace(event, operation=operation, recipe=None))
         return
-    evaluation = evaluate(
-        writer.engine, writer.definition, plan.state, operation, Origin.of(operation.recipe)
-    )
+    evaluation = evaluate(writer.terms, plan.state, operation, Origin.of(operation.recipe))
     if evaluation.refusal:
         raise Refused(explain(plan.slot, evaluation, of_head=True))
     publish(writer, replace(plan, operation=None), Computed(operation), evaluation, approval=decision)

@@ -1,66 +1,196 @@
 """Answer a held result, and check a head against today's gates. No body runs."""
 
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from kfm_dagster.engine.admin.decisions import Asked
+from kfm_dagster.engine.admin.signing import Request, Signing, gather
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.evaluate import Evaluation, evaluate, explain
+from kfm_dagster.engine.declare import adopt, declare
+from kfm_dagster.engine.evaluate import Evaluation, evaluate
 from kfm_dagster.engine.execute import Computed
-from kfm_dagster.engine.inputs import origin_today
+from kfm_dagster.engine.inputs import Origin, origin_today
 from kfm_dagster.engine.lifecycle import publish, refuse
 from kfm_dagster.engine.plan import Action, Plan
-from kfm_dagster.engine.tighten import tighten
-from kfm_dagster.engine.work import Definition, Result
+from kfm_dagster.engine.spread import Reached, Spread, withdraw
+from kfm_dagster.engine.terms import Terms
+from kfm_dagster.engine.tighten import audit
+from kfm_dagster.engine.work import Definition
 from kfm_dagster.engine.writer import Writer, head_operation, open_writer
-from kfm_dagster.ledger import history, revisions
+from kfm_dagster.ledger import history, revisions, slots
 from kfm_dagster.ledger.reader import Reader
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.errors import InputsMoved, NotPublished, Refused
 from kfm_dagster.model.journal import Run, Waiting
 from kfm_dagster.model.keys import revision_id
-from kfm_dagster.model.records import Operation, Outcome, Revision, Slot
+from kfm_dagster.model.labels import Label, Protection, combined
+from kfm_dagster.model.records import Operation, Outcome, Publication, Revision, Slot
 from kfm_dagster.model.state import SlotState
+from kfm_dagster.model.text import to_data
 
 
-def approve(engine: Engine, definition: Definition, slot: Slot, checksum: str | None, asked: Asked) -> Result:
+@dataclass(frozen=True, slots=True)
+class Approved:
+    """`head` is None while signatures are `missing`."""
+
+    slot: Slot
+    checksum: str
+    head: Publication | None
+    missing: str | None = None
+
+
+def approve(
+    engine: Engine,
+    definition: Definition,
+    slot: Slot,
+    checksum: str | None,
+    asked: Asked,
+    signing: Signing | None = None,
+) -> Approved:
     """Publish the held result. `checksum` is the one that the approver was shown, if any."""
+    [done] = approve_each(engine, definition, {slot: checksum}, asked, signing or Signing())
+    if isinstance(done, Refused):
+        raise done
+    return done
+
+
+def approve_each(
+    engine: Engine, definition: Definition, shown: Mapping[Slot, str | None], asked: Asked, signing: Signing
+) -> list[Approved | Refused]:
+    """One slot's refusal stops no other. All are signed for by the approvers who stood at the start."""
+    done: list[Approved | Refused] = []
+    with engine.session() as session:
+        declare(engine, session, [*definition.find_ancestors(), definition], asked.run)
     try:
-        with open_writer(engine, definition, slot, asked.run) as unlocked:
-            writer, state = unlocked.lock()
-            return _approve(writer, state, held_result(slot, state, checksum), asked)
-    except InputsMoved as error:
-        raise Refused(f"Nothing was approved. {error}") from None
+        for slot, checksum in shown.items():
+            try:
+                with open_writer(engine, definition, slot, asked.run) as unlocked:
+                    writer, state = unlocked.lock()
+                    done.append(_approve(writer, state, held_result(slot, state, checksum), asked, signing))
+            except InputsMoved as error:
+                done.append(Refused(f"Nothing was approved. {error}"))
+            except Refused as error:
+                done.append(error)
     finally:
-        engine.deliver([slot])
+        adopt(
+            engine,
+            definition,
+            [each.slot for each in done if isinstance(each, Approved) and each.head],
+            asked.run,
+        )
+        engine.deliver(list(shown))
+    return done
 
 
-def _approve(writer: Writer, state: SlotState, waiting: Waiting, asked: Asked) -> Result:
-    engine, definition, operation = writer.engine, writer.definition, waiting.operation
-    if operation.recipe.mask != definition.mask_settings:
-        raise Refused(f"The mask of {writer.slot} has changed since its result was held. Run it again first.")
-    if source := _withdrawn_source(writer.session, operation):
+def request(engine: Engine, definition: Definition, slot: Slot) -> Request:
+    """What the approvers of the held result must sign."""
+    with engine.session() as session:
+        state = slots.state(session, slot)
+        today, _ = _today(Terms.read(engine, session, definition), state, held_result(slot, state))
+        return _request(state, today)
+
+
+def _request(state: SlotState, today: Evaluation) -> Request:
+    operation, protection = today.operation, today.ruling.protection
+    return Request.to(
+        "approve",
+        operation.recipe.slot,
+        [today.terms.quorum(each) for each in protection.approvers],
+        checksum=operation.artifact.checksum,
+        care_label=protection.label,
+        sovereignty=protection.sovereignty,
+        public=today.ruling.public,
+        rules=to_data(today.terms.declared),
+        grounds=today.grounds,
+        because=list(today.ruling.grounds.values()),
+        revocations=state.revocations,
+    )
+
+
+def _today(terms: Terms, state: SlotState, waiting: Waiting) -> tuple[Evaluation, Origin]:
+    operation, slot = waiting.operation, waiting.operation.recipe.slot
+    if operation.recipe.mask != terms.definition.mask_settings:
+        raise Refused(f"The mask of {slot} has changed since its result was held. Run it again first.")
+    if source := _withdrawn_source(terms.session, operation):
         raise Refused(f"The held result was built from {source.uri}, which has been withdrawn. Run it again.")
-    plan = replace(_plan_of(writer, state, operation), changes=(f"{asked.who} approved it",))
     # Labels that the held step saw only in declarations still count.
     then = [each.protection for each in operation.recipe.all_inputs]
-    origin = origin_today(Reader(writer.session, [writer.slot]), definition, operation.recipe, at_least=then)
-    # An operator may change their mind about a result that they rejected.
-    state = replace(state, standing=tuple(each for each in state.standing if each.action != "reject"))
-    today = evaluate(engine, definition, state, operation, origin)
-    relabelled = today.ruling.protection != waiting.protection
+    origin = origin_today(Reader(terms.session, [slot]), terms.definition, operation.recipe, at_least=then)
+    return evaluate(terms, _reconsidered(state), operation, origin), origin
+
+
+def _reconsidered(state: SlotState) -> SlotState:
+    """An operator may change their mind about a result that they rejected."""
+    return replace(state, standing=tuple(each for each in state.standing if each.action != "reject"))
+
+
+def _approve(writer: Writer, state: SlotState, waiting: Waiting, asked: Asked, signing: Signing) -> Approved:
+    slot, operation, checksum = writer.slot, waiting.operation, waiting.operation.artifact.checksum
+    today, origin = _today(writer.terms, state, waiting)
+    plan = Plan(
+        slot=slot,
+        action=Action.CHECK,
+        state=state,
+        head=head_operation(writer.session, state),
+        recipe=operation.recipe,
+        key=operation.key,
+        changes=(f"{asked.who} approved it",),
+    )
+    protection = today.ruling.protection
+    relabelled = protection.told != waiting.protection.told
     if today.refusal and (today.refusal is Outcome.REJECTED or relabelled or today.unseen_in(waiting)):
         reason = refuse(writer, plan, today).attempt.reason
         raise Refused(
             f"Nothing was approved, since today's rules say otherwise than what was shown. {reason}"
         )
-    approval = replace(
-        asked.to("approve", operation.artifact.checksum),
-        label=today.ruling.protection.label,
-        grounds=today.grounds,
+    approval = replace(asked.to("approve", checksum), label=protection.label, grounds=today.grounds)
+    signed = gather(_request(state, today), state, signing, approval, asked)
+    if signed.missing:
+        writer.append(signed.decision)
+        return Approved(slot, checksum, None, signed.missing)
+    granted = replace(state, standing=(*_reconsidered(state).standing, signed.decision))
+    approved = evaluate(writer.terms, granted, operation, origin, known=today.checks)
+    return Approved(
+        slot, checksum, publish(writer, plan, Computed(operation), approved, approval=signed.decision).head
     )
-    granted = replace(state, standing=(*state.standing, approval))
-    approved = evaluate(engine, definition, granted, operation, origin, known=today.checks)
-    return publish(writer, plan, Computed(operation), approved, approval=approval)
+
+
+def revoke(engine: Engine, definition: Definition, targets: Sequence[Slot], asked: Asked) -> list[Slot]:
+    """Take back the slots' approvals. What rested on them comes down. Gives the slots that had any."""
+    with engine.session() as session:
+        with session.transaction(exclusive=True):
+            revoked: dict[Slot, set[str | None]] = {}
+            for slot in sorted(targets):
+                _, state = slots.raise_fence(session, slot)
+                for checksum in dict.fromkeys(
+                    each.subject for each in state.standing if each.action == "approve"
+                ):
+                    state = engine.append(session, slot, state, asked.to("revoke", checksum))
+                    revoked.setdefault(slot, set()).add(checksum)
+            if not revoked:
+                raise Refused(f"{definition.dataset} has no approval there to revoke.")
+            spread = Spread(engine, session, [definition])
+            for slot, checksums in revoked.items():
+                operations = spread.derivations.past(slot).operations
+                spread.start(
+                    [
+                        Reached(
+                            each, _unapproved(session, definition, each, operations[each.key]), public=False
+                        )
+                        for each in spread.versions(slot)
+                        if each.artifact and each.artifact.checksum in checksums
+                    ]
+                )
+            changed = spread.apply(asked.run, f"{asked.who} revoked an approval of {definition.dataset}.")
+        withdraw(engine, session, {*revoked, *changed})
+    return list(revoked)
+
+
+def _unapproved(
+    session: Session, definition: Definition, version: Publication, made: Operation
+) -> Protection:
+    origin = origin_today(Reader(session, [version.slot]), definition, made.recipe)
+    return combined([version.protection, origin.inherited, Protection(Label.SENSITIVE)])
 
 
 def _withdrawn_source(session: Session, operation: Operation) -> Revision | None:
@@ -106,27 +236,7 @@ def check_head(engine: Engine, definition: Definition, slot: Slot, run: Run) -> 
     """Evaluate the head, and put the verdicts on record if they are new."""
     with open_writer(engine, definition, slot, run) as unlocked:
         writer, state = unlocked.lock()
-        if (operation := head_operation(writer.session, state)) is None:
+        if (today := audit(writer, state)) is None:
             raise NotPublished(f"{slot} has no published version to check. Materialize it first.")
-        origin = origin_today(Reader(writer.session, [slot]), definition, operation.recipe)
-        state = tighten(writer, state, origin.inherited, origin.envelope)
-        today = evaluate(engine, definition, state, operation, origin)
-        if today.checks != state.checks:
-            reason = explain(slot, today, of_head=True) if today.refusal else "The head passes today's gates."
-            event = writer.settled(
-                _plan_of(writer, state, operation), today.refusal or Outcome.DUPLICATE, reason
-            )
-            writer.append(replace(event, checks=today.checks, protection=today.ruling.protection))
     engine.deliver([slot])
     return today
-
-
-def _plan_of(writer: Writer, state: SlotState, operation: Operation) -> Plan:
-    return Plan(
-        slot=writer.slot,
-        action=Action.CHECK,
-        state=state,
-        head=head_operation(writer.session, state),
-        recipe=operation.recipe,
-        key=operation.key,
-    )

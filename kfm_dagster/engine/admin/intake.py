@@ -5,18 +5,16 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from kfm_dagster.engine.admin.decisions import Asked
-from kfm_dagster.engine.commit import commit
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.tighten import relabel, tightening
+from kfm_dagster.engine.spread import Reached, Spread
 from kfm_dagster.engine.work import Definition
-from kfm_dagster.engine.writer import head_operation
 from kfm_dagster.ledger import dead_letters, revisions, slots
 from kfm_dagster.ledger.revisions import OnRecord
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.errors import BadEnvelope, Refused, UsageError
 from kfm_dagster.model.journal import Received, Run
 from kfm_dagster.model.keys import of_envelope, revision_id
-from kfm_dagster.model.labels import Protection, strictest
+from kfm_dagster.model.labels import Label, Protection, combined, strictest
 from kfm_dagster.model.records import Envelope, Revision, Slot
 from kfm_dagster.sources.events import EventSource
 
@@ -53,7 +51,8 @@ def admit(definition: Definition, envelope: Envelope) -> Admitted:
 def submit(engine: Engine, admitted: Sequence[Admitted]) -> list[Receipt]:
     """All of them go on record, or none does."""
     receipts = receive(engine, admitted, (), ())
-    engine.deliver({each.slot for each in admitted})
+    relabelled = any(each.status in ("relabelled", "withdrawn") for each in receipts)
+    engine.deliver(None if relabelled else {each.slot for each in admitted})
     return receipts
 
 
@@ -76,16 +75,30 @@ def _record(engine: Engine, session: Session, admitted: Admitted) -> Receipt:
     if label != first.care_label:
         # A step under way has read the looser label, and must start again.
         _, state = slots.raise_fence(session, slot)
-        state = engine.append(session, slot, state, Received(envelope=replace(first, care_label=label)))
-        head = head_operation(session, state)
-        published = head and head.recipe.source and revision_id(head.recipe.source) == identifier
-        if published and (stricter := tightening(admitted.definition, state, Protection(), label)):
-            change = relabel(session, slot, state, stricter, Run())
-            commit(engine, session, [replace(change, definition=admitted.definition)])
+        engine.append(session, slot, state, Received(envelope=replace(first, care_label=label)))
+        _relabel(engine, session, admitted, identifier, label)
     # Queues deliver more than once, so a repeat must not undo an operator's decision.
     if known.withdrawn:
         return replace(receipt, status="withdrawn")
     return replace(receipt, status="duplicate" if label == first.care_label else "relabelled")
+
+
+def _relabel(
+    engine: Engine, session: Session, admitted: Admitted, revision: str, label: Label | None
+) -> None:
+    """The versions that came from the revision get its label, and so does all that was built from them."""
+    if not Protection(label).guarded:
+        return
+    slot, spread = admitted.slot, Spread(engine, session, [admitted.definition])
+    sources = {key: each.recipe.source for key, each in spread.derivations.past(slot).operations.items()}
+    spread.start(
+        [
+            Reached(each, combined([each.protection, Protection(label)]), public=False)
+            for each in spread.versions(slot)
+            if (source := sources[each.key]) and revision_id(source) == revision
+        ]
+    )
+    spread.apply(Run(), f"An envelope has labelled {slot} {label}.")
 
 
 def withdraw(engine: Engine, name: str, asked: Asked) -> OnRecord:

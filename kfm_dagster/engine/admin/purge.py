@@ -1,39 +1,44 @@
 """Erasing bytes because an authority asks. The journal keeps who asked, and no run brings them back."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from kfm_dagster.engine import places
 from kfm_dagster.engine.admin.decisions import Asked
+from kfm_dagster.engine.admin.erasure import Bytes, Erasure, Holdings, checksums_in, merged
 from kfm_dagster.engine.commit import Change, commit, decision
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.derivations import Derivations
 from kfm_dagster.engine.maintenance.faults.artifacts import erase_purged
+from kfm_dagster.engine.maintenance.gc import erase_outputs
 from kfm_dagster.engine.work import Definition
-from kfm_dagster.ledger import journal, maintenance, revisions, slots
+from kfm_dagster.ledger import maintenance, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import failpoints
 from kfm_dagster.model.errors import KfmError, NotPublished, Refused, UsageError, describe
-from kfm_dagster.model.journal import CONTROLS, Began, Decided, Settled
-from kfm_dagster.model.records import Outcome, Recipe, Slot
+from kfm_dagster.model.journal import CONTROLS, Decided
+from kfm_dagster.model.names import listed
+from kfm_dagster.model.records import Outcome, Slot
 from kfm_dagster.model.state import SlotState
-from kfm_dagster.outbox.public import reconcile
+from kfm_dagster.outbox.public import error_key, reconcile
 
 _SHORTEST = 8
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Erasure:
-    """`holders` have the bytes as a result or a snapshot, `heads` publish them, `derived` came from them."""
+@dataclass(frozen=True, slots=True)
+class Purge:
+    """`kept` are derived bytes that stay, each with the unrelated slots that have them too."""
 
-    checksum: str
-    holders: list[Slot]
-    heads: list[Slot]
+    erasures: list[Erasure]
     derived: list[Slot]
+    kept: dict[str, list[Slot]]
+    runs: set[str]
 
 
-def plan(engine: Engine, slot: Slot, checksum: str | None, *, source: bool = False) -> list[Erasure]:
-    """What a purge would erase. With `source`, that includes the snapshots behind the bytes."""
+def named(engine: Engine, slot: Slot, checksum: str | None, *, source: bool = True) -> list[str]:
+    """The bytes that a purge is asked for. With `source`, that includes the snapshots behind them."""
     with engine.session() as session:
-        made, snapshots, _ = _bytes_of(session, slot)
+        holdings = Holdings(session, Derivations(session, {}))
         if checksum is None:
             head = slots.state(session, slot).artifact
             if head is None:
@@ -43,54 +48,125 @@ def plan(engine: Engine, slot: Slot, checksum: str | None, *, source: bool = Fal
                 )
             chosen = head.checksum
         else:
-            chosen = _completed(checksum, {*made, *snapshots}, f"{slot} has never had")
-        sources = sorted(made.get(chosen, set()) - {chosen}) if source else []
-        return [_erasure(session, each) for each in (chosen, *sources)]
+            known = holdings.results(slot) | holdings.snapshots(slot)
+            chosen = _completed(checksum, known, f"{slot} has never had")
+        return [chosen, *(sorted(holdings.behind(slot, chosen) - {chosen}) if source else [])]
+
+
+def plan(
+    engine: Engine,
+    slot: Slot,
+    checksums: Sequence[str],
+    definitions: Mapping[str, Definition],
+    downstream: bool | None,
+) -> Purge:
+    """What a purge would erase. With `downstream` None, it refuses if anything was built from the bytes."""
+    with engine.session() as session:
+        return _plan(session, slot, checksums, definitions, downstream)
+
+
+def _plan(
+    session: Session,
+    slot: Slot,
+    checksums: Sequence[str],
+    definitions: Mapping[str, Definition],
+    downstream: bool | None,
+) -> Purge:
+    own = definitions.get(slot.dataset)
+    holdings = Holdings(session, Derivations(session, {slot.dataset: own.beyond} if own else {}))
+    roots: dict[Slot, set[str]] = {}
+    for checksum, holders in holdings.holders(checksums).items():
+        for holder in holders:
+            roots.setdefault(holder, set()).add(checksum)
+    controls = slots.controls(session)
+    derived = {
+        each: left
+        for each, found in holdings.derived(roots).items()
+        if (left := {one for one in found if not controls.decisions("purge", one)})
+    }
+    if derived and downstream is None:
+        raise Refused(
+            f"Results were built from it, and may hold the same rows: {listed(sorted(derived))}. Nothing was "
+            "done. Add --downstream to erase them too, or --only to leave them."
+        )
+    more = [each for each in checksums_in(derived) if each not in checksums] if downstream else []
+    reached = merged(roots, derived) if downstream else roots
+    kept = holdings.shared(reached, more)
+    erased = [*checksums, *(each for each in more if each not in kept)]
+    return Purge(holdings.erasures(erased, derived), sorted(derived), kept, runs_behind(holdings, reached))
+
+
+def runs_behind(holdings: Holdings, reached: Bytes) -> set[str]:
+    """The runs in which these slots were worked on. Their op outputs may hold the same rows."""
+    return {run for slot in reached for run in holdings.derivations.past(slot).runs}
 
 
 def purge(
     engine: Engine,
     slot: Slot,
-    checksums: Collection[str],
+    checksums: Sequence[str],
     definitions: Mapping[str, Definition],
     asked: Asked,
-) -> list[Erasure]:
+    downstream: bool | None = None,
+) -> Purge:
     """Journal the purge and take back the heads, then erase. `definitions` give the `on_publish` hooks."""
     with engine.session() as session:
         with session.transaction(exclusive=True):
             # In here, no slot can come to have the bytes between the search and the decision.
-            controls = slots.for_update(session, CONTROLS)
-            erasures = [_erasure(session, each) for each in checksums]
-            touched = sorted({holder for each in erasures for holder in each.holders})
-            states = {each: slots.raise_fence(session, each)[1] for each in touched}
-            changes = []
-            for erasure in erasures:
-                purged = replace(asked.to("purge", erasure.checksum), target=slot)
-                if not controls.decisions("purge", erasure.checksum):
-                    controls = engine.append(session, CONTROLS, controls, purged)
-                for holder in erasure.holders:
-                    for event in _decisions(states[holder], purged, asked):
-                        states[holder] = engine.append(session, holder, states[holder], event)
-                changes += [
-                    _emptied(each, states[each], definitions.get(each.dataset), asked)
-                    for each in erasure.heads
-                ]
-            commit(engine, session, changes)
+            found = _plan(session, slot, checksums, definitions, downstream)
+            touched = record(engine, session, slot, found.erasures, definitions, asked)
             failpoints.reached("purge.before_commit")
         failpoints.reached("purge.committed")
-        # The outbox owes this too, but it records a failure where this must raise one.
-        try:
-            erase_purged(session, engine.store)
-            for holder in touched:
-                reconcile(session, engine.store, holder)
-        except Exception as error:
-            raise KfmError(
-                f"The purge is on record, but copies remain in the store: {describe(error)} "
-                "Mend the store, then finish it with: kfm outbox drain"
-            ) from None
-    engine.store.erase_staged(checksums)
-    engine.deliver([CONTROLS, *touched])
-    return erasures
+        finish(engine, session, touched, found)
+        places.catch_up(engine, session, {each.dataset for each in touched}, asked.run)
+    return found
+
+
+def record(
+    engine: Engine,
+    session: Session,
+    slot: Slot,
+    erasures: Sequence[Erasure],
+    definitions: Mapping[str, Definition],
+    asked: Asked,
+) -> list[Slot]:
+    """Call it in an exclusive transaction. Gives the slots that had the bytes."""
+    controls = slots.for_update(session, CONTROLS)
+    touched = sorted({holder for each in erasures for holder in each.holders})
+    states = {each: slots.raise_fence(session, each)[1] for each in touched}
+    changes = []
+    for erasure in erasures:
+        purged = replace(asked.to("purge", erasure.checksum), target=slot)
+        if not controls.decisions("purge", erasure.checksum):
+            controls = engine.append(session, CONTROLS, controls, purged)
+        for holder in erasure.holders:
+            for event in _decisions(states[holder], purged, asked):
+                states[holder] = engine.append(session, holder, states[holder], event)
+        changes += [
+            _emptied(each, states[each], definitions.get(each.dataset), asked) for each in erasure.heads
+        ]
+    commit(engine, session, changes)
+    return touched
+
+
+def finish(engine: Engine, session: Session, touched: Collection[Slot], found: Purge) -> None:
+    """Erase what is on record as purged."""
+    # The WAL hears of it first, so that no restore expects the bytes.
+    engine.dispatch(session, [CONTROLS])
+    engine.dispatch(session, touched)
+    # The outbox owes this too, but it records a failure where this must raise one.
+    try:
+        erase_purged(session, engine.store)
+        for holder in touched:
+            engine.store.private.delete(error_key(holder))
+            reconcile(session, engine.store, holder)
+    except Exception as error:
+        raise KfmError(
+            f"The purge is on record, but copies remain in the store: {describe(error)} "
+            "Mend the store, then finish it with: kfm outbox drain"
+        ) from None
+    engine.store.erase_staged([each.checksum for each in found.erasures])
+    erase_outputs(engine, session, found.runs)
 
 
 def lift(engine: Engine, slot: Slot, checksum: str | None, asked: Asked) -> list[str]:
@@ -129,41 +205,6 @@ def _emptied(slot: Slot, state: SlotState, definition: Definition | None, asked:
     reason = f"{asked.who} purged it, leaving no version: {asked.reason}"
     event = decision(asked.run, Outcome.ROLLED_BACK, reason, None, state.head.protection)
     return Change(slot=slot, event=event, before=state, definition=definition)
-
-
-def _erasure(session: Session, checksum: str) -> Erasure:
-    erasure = Erasure(checksum=checksum, holders=[], heads=[], derived=[])
-    for slot in sorted(maintenance.mentioning(session, checksum) - {CONTROLS}):
-        made, snapshots, inputs = _bytes_of(session, slot)
-        head = slots.state(session, slot).artifact
-        if checksum in made or checksum in snapshots:
-            erasure.holders.append(slot)
-        if head and head.checksum == checksum:
-            erasure.heads.append(slot)
-        if checksum in inputs or any(checksum in used for result, used in made.items() if result != checksum):
-            erasure.derived.append(slot)
-    return erasure
-
-
-def _bytes_of(session: Session, slot: Slot) -> tuple[dict[str, set[str]], set[str], set[str]]:
-    """The slot's results, each with the snapshots behind it; all its snapshots; and all its inputs."""
-    made: dict[str, set[str]] = {}
-    on_record = (each.revision.snapshot for each in revisions.of_slot(session, slot))
-    snapshots, inputs = {each.checksum for each in on_record if each}, set[str]()
-    for sealed in journal.entries(session, slot):
-        event = sealed.entry.event
-        if isinstance(event, Began):
-            snapshots |= _snapshot(event.recipe)
-        elif isinstance(event, Settled) and (
-            operation := event.waiting.operation if event.waiting else event.operation
-        ):
-            made.setdefault(operation.artifact.checksum, set()).update(_snapshot(operation.recipe))
-            inputs |= {each.artifact.checksum for each in operation.recipe.all_inputs if each.artifact}
-    return made, snapshots, inputs
-
-
-def _snapshot(recipe: Recipe) -> set[str]:
-    return {recipe.source.snapshot.checksum} if recipe.source and recipe.source.snapshot else set()
 
 
 def _purged(state: SlotState) -> list[str]:

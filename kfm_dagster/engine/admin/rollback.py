@@ -11,6 +11,7 @@ from kfm_dagster.engine.commit import Change, commit, decision
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.evaluate import evaluate
 from kfm_dagster.engine.inputs import origin_today
+from kfm_dagster.engine.terms import Terms
 from kfm_dagster.engine.work import Definition
 from kfm_dagster.ledger import history, slots
 from kfm_dagster.ledger.reader import Reader
@@ -136,23 +137,21 @@ def _changes(
 ) -> dict[Slot, Change]:
     changes: dict[Slot, Change] = {}
     heads: dict[Slot, Publication] = {}
+    terms = cache(lambda dataset: Terms.read(engine, session, definitions(dataset)))
     for slot, move in plan.moves.items():
-        changes[slot] = change = _change(
-            engine, session, definitions(slot.dataset), move, heads, asked, earlier.get(slot)
-        )
+        changes[slot] = change = _change(terms(slot.dataset), move, heads, asked, earlier.get(slot))
         heads[slot] = change.publication(move.state)
     return changes
 
 
 def _change(
-    engine: Engine,
-    session: Session,
-    definition: Definition,
+    terms: Terms,
     move: Move,
     heads: Mapping[Slot, Publication],
     asked: Asked,
     earlier: Change | None,
 ) -> Change:
+    engine, session, definition = terms.engine, terms.session, terms.definition
     slot, state, target = move.slot, move.state, move.target
     to = f"to version {target.sequence}" if target else "leaving no version"
     operation = history.operation(session, target.key) if target else None
@@ -176,13 +175,13 @@ def _change(
         Reader(session, [slot]),
         definition,
         operation.recipe,
-        at_least=[target.protection],
+        at_least=[target.protection, state.marked(target.sequence)],
         instead_of=history.operation(session, state.latest.key) if state.latest else None,
         planned=heads,
     )
     revoked = tuple(each for each in (*state.revoked, move.revokes or "") if each != move.checksum)
     known = earlier.event.checks if earlier else ()
-    today = evaluate(engine, definition, replace(state, revoked=revoked), operation, origin, known=known)
+    today = evaluate(terms, replace(state, revoked=revoked), operation, origin, known=known)
     if today.refusal is Outcome.REJECTED:
         raise Refused(
             f"{slot} cannot go back {to}, which fails today's gates: {today.failures}. Nothing was done."

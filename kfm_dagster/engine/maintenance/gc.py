@@ -16,6 +16,8 @@ from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import clock, failpoints
 from kfm_dagster.model.errors import LockBusy, Refused, UsageError
 from kfm_dagster.model.names import path_segment
+from kfm_dagster.model.records import Artifact
+from kfm_dagster.model.text import from_text
 from kfm_dagster.outbox.public import allowed, copies_locked
 from kfm_dagster.store.blobs import Blob
 from kfm_dagster.store.store import Store
@@ -89,6 +91,45 @@ def collect(
             session, since
         )
     return found
+
+
+def erase_outputs(engine: Engine, session: Session, runs: Collection[str]) -> None:
+    """Remove what these runs' ops passed to each other, except for bytes that something else needs."""
+    store, folders = engine.store, {f"{op_outputs.PREFIX}{path_segment(each)}" for each in runs}
+    keys = [
+        each.key
+        for each in store.private.list(op_outputs.PREFIX)
+        if "/".join(each.key.split("/")[:2]) in folders
+    ]
+    if not keys:
+        return
+    checksums = {from_text(Artifact, store.private.read(key)).checksum for key in keys}
+    with session.transaction(exclusive=True):
+        needs = Retained(session, store, clock.now() + _SKEW, None)
+        needs.update(keys)
+        for checksum in (each for each in checksums if _kind(needs, each) == "orphan"):
+            store.erase(checksum)
+    for key in keys:
+        store.private.delete(key)
+
+
+def erase_leftovers(engine: Engine) -> None:
+    """Remove what killed steps left, whoever's it was: temporary files, and bytes that no record names."""
+    store = engine.store
+    with engine.session() as session:
+        before = min([clock.now() + _SKEW, *_running_since(session)])
+        for temporary in list(store.temporaries(before)):
+            store.discard(temporary)
+        store.sweep_copies()
+        blobs, needs = dict(store.artifacts()), Retained(session, store, clock.now(), None)
+        needs.update()
+        orphans = [
+            Garbage("orphan", checksum, blob.size)
+            for checksum, blob in blobs.items()
+            if _kind(needs, checksum) == "orphan" and blob.modified < before
+        ]
+        if orphans and _ledger_is_whole(session, store):
+            list(_erase(session, store, needs, orphans))
 
 
 def _ledger_is_whole(session: Session, store: Store) -> bool:

@@ -10,7 +10,9 @@ from kfm_dagster.engine.maintenance.faults.artifacts import erase_purged
 from kfm_dagster.engine.maintenance.faults.ledger import readings
 from kfm_dagster.engine.maintenance.faults.public import Copies
 from kfm_dagster.engine.maintenance.wal import Wal
-from kfm_dagster.engine.tighten import relabel, tightening
+from kfm_dagster.engine.spread import relabel
+from kfm_dagster.engine.terms import Terms
+from kfm_dagster.engine.tighten import tightening
 from kfm_dagster.engine.work import Definition
 from kfm_dagster.ledger import journal, maintenance, outbox, revisions, slots
 from kfm_dagster.ledger.database import open_database, safe_url
@@ -75,14 +77,15 @@ def restore(engine: Engine, definitions: Iterable[Definition] = ()) -> Restored:
             if wanted:
                 raise LedgerError("The WAL changed while it was read. Nothing was restored; run this again.")
             gaps, superseded = _left_out(wal, states)
-            for slot in sorted({*(gap.slot for gap in gaps), *_looser_than_declared(states, definitions)}):
+            terms = {each.dataset: Terms.read(engine, session, each) for each in definitions}
+            for slot in sorted({*(gap.slot for gap in gaps), *_looser_than_declared(terms, states)}):
                 _keep_out_of_public(engine, session, slot, states[slot])
             failpoints.reached("restore.before_commit")
         failpoints.reached("restore.committed")
         _match_store(engine, session, {gap.slot for gap in gaps})
     return Restored(
         entries=count,
-        slots=sum(bool(chain) for slot, chain in chains.items() if slot != CONTROLS),
+        slots=sum(bool(chain) for slot, chain in chains.items() if slot.dataset),
         gaps=gaps,
         superseded=superseded,
         damaged_files=wal.damaged,
@@ -153,12 +156,11 @@ def _left_out(wal: Wal, states: dict[Slot, SlotState]) -> tuple[list[Gap], int]:
     return gaps, superseded
 
 
-def _looser_than_declared(states: dict[Slot, SlotState], definitions: Iterable[Definition]) -> Iterator[Slot]:
+def _looser_than_declared(terms: dict[str, Terms], states: dict[Slot, SlotState]) -> Iterator[Slot]:
     """Entries lost from the end of the WAL leave no gap, and they may have been a withdrawal."""
-    declared = {each.dataset: each for each in definitions}
     for slot, state in states.items():
-        definition = declared.get(slot.dataset)
-        if definition and tightening(definition, state, definition.declared_upstream, None):
+        own = terms.get(slot.dataset)
+        if own and tightening(own, state, own.definition.declared_upstream, None):
             yield slot
 
 
@@ -179,7 +181,7 @@ def _match_store(engine: Engine, session: Session, with_gaps: set[Slot]) -> None
     store = engine.store
     erase_purged(session, store)
     copies = Copies(session, store, deep=False)
-    for slot in maintenance.every_slot(session) - {CONTROLS}:
+    for slot in (each for each in maintenance.every_slot(session) if each.dataset):
         # What was left out may have withdrawn a copy, so none is made anew.
         copies.repair(slot, add=slot not in with_gaps)
     copies.remove_strays()

@@ -11,7 +11,7 @@ from kfm_dagster.engine.admin import rollback_plan
 from kfm_dagster.ledger import journal, maintenance, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.errors import NotPublished, Refused
-from kfm_dagster.model.journal import CONTROLS, Settled
+from kfm_dagster.model.journal import Settled
 from kfm_dagster.model.records import Artifact, Operation, Outcome, Publication, Recipe, Revision, Slot
 from kfm_dagster.model.state import SlotState
 from kfm_dagster.model.text import from_text
@@ -36,7 +36,7 @@ class Retained:
     def update(self, expired_outputs: Collection[str] = ()) -> None:
         """Add what has come to be needed. Nothing is taken off, so a stale answer only keeps more."""
         for slot, position in maintenance.tips(self._session).items():
-            if slot != CONTROLS and self._tips.get(slot) != position:
+            if slot.dataset and self._tips.get(slot) != position:
                 self._tips[slot] = position
                 self._add_slot(slot)
         # Any revision on record is chosen once the greater ones are withdrawn.

@@ -1,37 +1,69 @@
 """Checking the ledger and the store against each other. It is safe beside running writers."""
 
+from collections.abc import Iterator, Sequence
+
+from kfm_dagster.engine import places
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.maintenance.faults import Fault
 from kfm_dagster.engine.maintenance.faults.artifacts import Artifacts, erase_purged
 from kfm_dagster.engine.maintenance.faults.ledger import readings
 from kfm_dagster.engine.maintenance.faults.lineage import Links
 from kfm_dagster.engine.maintenance.faults.mirrors import Mirrors
+from kfm_dagster.engine.maintenance.faults.protection import Signatures, exposed, undeclared
 from kfm_dagster.engine.maintenance.faults.public import Copies
 from kfm_dagster.engine.maintenance.wal import Wal
+from kfm_dagster.engine.work import Definition
 from kfm_dagster.model.journal import CONTROLS
+from kfm_dagster.model.rules import Owner
 
 __all__ = ["Fault", "repair", "verify"]
 
 
-def verify(engine: Engine, *, dataset: str | None = None, deep: bool = False) -> list[Fault]:
-    """All that is wrong. With `deep`, every version's bytes are read, and every copy's."""
+def verify(
+    engine: Engine,
+    *,
+    dataset: str | None = None,
+    deep: bool = False,
+    definitions: Sequence[Definition] = (),
+    owner: Owner | None = None,
+) -> list[Fault]:
+    """All that is wrong. With `deep`, every version's bytes are read, and every copy's.
+
+    `definitions` are all those of the project `owner`.
+    """
     store, faults = engine.store, []
     with engine.session() as session:
         wal = Wal(store)
         lineage, artifacts = Links(session), Artifacts(session, store, deep=deep)
         mirrors, copies = Mirrors(session, store, wal, deep=deep), Copies(session, store, deep=deep)
+        signatures, sound = Signatures(session), True
         for reading in readings(session, wal, dataset):
             faults += reading.faults
             # A slot whose own records are wrong is no measure for anything else.
             if reading.faults:
+                sound = False
                 continue
             mirrors.see(reading)
-            if reading.slot != CONTROLS:
+            faults += signatures.check(reading)
+            if reading.slot.dataset:
                 faults += [*lineage.check(reading), *artifacts.check(reading), *copies.check(reading.slot)]
         faults += mirrors.faults()
         if dataset is None:
             faults += copies.stray_faults()
+        if sound:
+            found = [
+                *exposed(engine, session, definitions),
+                *(undeclared(session, definitions, owner) if owner else ()),
+            ]
+            faults += [each for each in found if each.slot and dataset in (None, each.slot.dataset)]
+            faults += _former_places(engine, dataset)
     return faults
+
+
+def _former_places(engine: Engine, dataset: str | None) -> Iterator[Fault]:
+    for place, datasets in places.left(engine).items():
+        if dataset in (None, *datasets):
+            yield Fault("public", None, places.describe(place, datasets), places.advice(place))
 
 
 def repair(engine: Engine, *, dataset: str | None = None, deep: bool = False) -> None:
@@ -47,9 +79,9 @@ def repair(engine: Engine, *, dataset: str | None = None, deep: bool = False) ->
             mirrors.see(reading)
             if reading.slot == CONTROLS:
                 erase_purged(session, store)
-            else:
-                copies.repair(reading.slot)
+            elif reading.slot.dataset:
+                copies.repair(reading.slot, foreign=True)
         mirrors.repair()
         # To a ledger that has lost slots, their copies would look like strays.
         if sound and dataset is None:
-            copies.remove_strays()
+            copies.remove_strays(foreign=True)

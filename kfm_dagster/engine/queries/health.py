@@ -9,7 +9,7 @@ from kfm_dagster.engine.admission import override_of, spent_budget
 from kfm_dagster.engine.budgets import measure, objectives_of, window_of
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.ledger import attempts, journal, outbox, slots, statistics
-from kfm_dagster.model.journal import CONTROLS, Decided
+from kfm_dagster.model.journal import Decided
 from kfm_dagster.model.records import Attempt, Outcome, Slot
 from kfm_dagster.model.state import SlotState
 from kfm_dagster.telemetry.budget import Standing
@@ -77,7 +77,7 @@ def recent_events(engine: Engine, states: Mapping[Slot, SlotState]) -> list[Gove
     found = []
     with engine.session() as session:
         for slot, each in journal.recent_decisions(session, _MOST_EVENTS):
-            subject = (each.target or each.subject or "everything") if slot == CONTROLS else slot
+            subject = slot if slot.dataset else each.target or each.subject or "everything"
             until = f" (until {each.until:%Y-%m-%d %H:%M} UTC)" if each.until else ""
             found.append(GovernanceEvent(each.at, each.action, str(subject), each.who, each.reason + until))
     for slot, state in states.items():

@@ -38,6 +38,7 @@ class LastEvent:
     key: str | None
     run_id: str | None
     changes: tuple[str, ...] = ()
+    error_withheld: bool = False
 
 
 def datasets(engine: Engine) -> list[str]:
@@ -46,7 +47,7 @@ def datasets(engine: Engine) -> list[str]:
 
 
 def state(engine: Engine, slot: Slot) -> SlotState:
-    """The slot `CONTROLS` has the freezes, purges and overrides."""
+    """The slot `CONTROLS` has the freezes, purges, takedowns and overrides."""
     with engine.session() as session:
         return slots.state(session, slot)
 
@@ -119,7 +120,9 @@ def last_event(engine: Engine, slot: Slot) -> LastEvent | None:
             return LastEvent(at, event.outcome, event.reason, event.key, event.run.id)
     if tried is None:
         return None
-    return LastEvent(tried.at, tried.outcome, tried.reason, tried.key, tried.run_id, tried.changes)
+    return LastEvent(
+        tried.at, tried.outcome, tried.reason, tried.key, tried.run_id, tried.changes, tried.error_withheld
+    )
 
 
 def versions(engine: Engine, wanted: Iterable[Slot]) -> list[Version]:

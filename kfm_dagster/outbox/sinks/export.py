@@ -37,21 +37,22 @@ class ExportSink(HeadSink):
         finally:
             # Also if the new head could not be written, since the old one may have been withdrawn.
             if folder.is_dir():
-                _clear(folder, kept)
+                _clear(folder, stem(slot), kept)
 
 
 def _write(artifact: Artifact, bare: Path, store: Store) -> Path:
     path = bare if artifact.codec == "directory" else bare.with_name(bare.name + store.suffix(artifact))
     new = temporary_in(path.parent)
-    store.export(artifact, new)
+    store.export(artifact, new, public=True)
     if path.exists() and (path.is_dir() or new.is_dir()):
         path.rename(temporary_in(path.parent))
     return new.replace(path)
 
 
-def _clear(folder: Path, kept: Path | None) -> None:
+def _clear(folder: Path, name: str, kept: Path | None) -> None:
+    """Files that others put there under other names stay."""
     for path in folder.iterdir():
-        if path == kept:
+        if path == kept or not (path.name.partition(".")[0] == name or path.name.startswith(".kfm-")):
             continue
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)

@@ -5,10 +5,11 @@ from collections.abc import Collection, Sequence
 
 from kfm_dagster.ledger import slots
 from kfm_dagster.ledger.session import Session
-from kfm_dagster.model.journal import CONTROLS, Decided, Entry, Sealed, Settled
+from kfm_dagster.model.journal import CONTROLS, Entry, Sealed, Settled
 from kfm_dagster.model.names import path_segment
 from kfm_dagster.model.records import Publication, Slot
 from kfm_dagster.model.state import SlotState
+from kfm_dagster.outbox.public import changes_copies
 from kfm_dagster.store.store import Store
 
 NOT_PUBLIC = ("unlabelled", "sensitive", "restricted", "sovereign")
@@ -29,9 +30,7 @@ class HeadSink(ABC):
         match entry.event:
             case Settled(publication=new, withdraws=withdraws):
                 return withdraws or new is not None
-            case Decided(action="purge" | "unpurge"):
-                return entry.slot != CONTROLS
-        return False
+        return changes_copies(entry)
 
     def follow(self, entries: Sequence[Sealed], session: Session, store: Store) -> None:
         for slot in sorted({each.entry.slot for each in entries}):

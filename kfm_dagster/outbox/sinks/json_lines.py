@@ -1,13 +1,14 @@
 """Announcements as lines of a file."""
 
 import os
+from functools import partial
 from pathlib import Path
 
 from filelock import lock_descriptor, unlock_descriptor
 
 from kfm_dagster.model.delivery import OutboxEntry
 from kfm_dagster.model.text import to_text
-from kfm_dagster.store.local import make_folder, sync
+from kfm_dagster.store.local import close_to_others, make_folder, sync
 
 _BLOCK = 4096
 _OURS = b'{"outbox_id":'
@@ -34,7 +35,9 @@ class JsonLinesSink:
 def append_lines(path: Path, lines: bytes, ours: bytes) -> None:
     """Add whole lines durably. `ours` is how each of them starts."""
     make_folder(path.parent)
-    with path.open("a+b") as file:
+    # Events name restricted data, so the file is for its owner and group alone.
+    with open(path, "a+b", opener=partial(os.open, mode=0o660)) as file:
+        close_to_others(path)
         lock_descriptor(file.fileno(), poll_interval=0.001)
         size = file.seek(0, os.SEEK_END)
         start = _last_line_start(file.fileno(), size)

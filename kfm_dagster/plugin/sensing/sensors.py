@@ -11,6 +11,7 @@ from kfm_dagster.engine.maintenance.drain import drain
 from kfm_dagster.engine.queries import versions
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.keys import sha256
+from kfm_dagster.plugin import internals
 from kfm_dagster.plugin.declaration import declaration_of
 from kfm_dagster.plugin.graph import Graph
 from kfm_dagster.plugin.io_manager import engine_in
@@ -106,6 +107,8 @@ class _Watched:
         """Asks for a run wherever the ledger shows work to do."""
         project = self._project(context)
         assert context.repository_def
+        # Whatever this sensor's list is, what is public follows all the definitions.
+        project.apply(internals.location_of(context))
         datasets = self._datasets(project)
         if self.assets is None:
             # A plain asset may send mail or drop a table, so it runs unasked only if someone listed it.

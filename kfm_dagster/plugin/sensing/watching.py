@@ -11,7 +11,6 @@ import dagster as dg
 from kfm_dagster.engine.plan import Action, Block, Plan
 from kfm_dagster.engine.planner import Planner
 from kfm_dagster.engine.source_check import remember
-from kfm_dagster.engine.tighten import tighten_dataset
 from kfm_dagster.model.errors import UsageError, describe
 from kfm_dagster.model.keys import recipe_key, sha256
 from kfm_dagster.model.records import Artifact, Slot
@@ -87,9 +86,6 @@ class Tick:
             *random.sample(defined, min(SPOT_CHECKS, len(defined))),
         }
         plans = self._planner.plan(dataset)
-        if any(each.action is Action.ORPHAN for each in plans):
-            # No run can be asked for there.
-            tighten_dataset(engine, self._graph.definition(dataset))
         if source := self._planner.sources.get(dataset):
             remember(engine, source)
         stuck = [

@@ -8,8 +8,9 @@ from typing import Any, get_origin
 import dagster as dg
 
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.inputs import why_waiting
 from kfm_dagster.engine.queries import versions
-from kfm_dagster.model.errors import NotPublished
+from kfm_dagster.model.errors import Blocked, NotPublished
 from kfm_dagster.model.records import Input, Slot
 from kfm_dagster.plugin.declaration import LAZY, dataset_id
 
@@ -48,6 +49,8 @@ class PromisedInput:
         return isinstance(kind, type) and issubclass(kind, Mapping)
 
     def _load(self, read: Input) -> Any:
+        if read.rejected:
+            raise Blocked(why_waiting([read]))
         if read.artifact:
             return self.engine.load(read.artifact)
         missing = NotPublished(

@@ -58,7 +58,8 @@ def of_slot(engine: Engine, result: Result) -> dict[str, Any]:
         columns = [dg.TableColumn(name, kind) for name, kind in profile.columns]
         shown |= {"dagster/row_count": profile.rows, "dagster/column_schema": dg.TableSchema(columns)}
         # Only where the table's library is loaded anyway.
-        if head.public and attempt.body_ran and profile.rows and head.artifact.size <= _PREVIEW_BYTES:
+        shows = engine.preview and head.public and attempt.body_ran
+        if shows and profile.rows and head.artifact.size <= _PREVIEW_BYTES:
             shown["kfm/preview"] = _preview(engine, head.artifact)
     own = {
         name: dg.deserialize_value(value[_SERIALIZED]) if isinstance(value, dict) else value

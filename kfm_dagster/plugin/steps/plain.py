@@ -67,6 +67,7 @@ def publish(engine: Engine, context: dg.OutputContext, value: Any, reads: Reads)
                 body=partial(_give, item),
                 upstreams=partial(_as_read, upstreams, partition, read),
                 run=tags.run_of(run),
+                owner=engine.owner(graph.io_manager_key(key) or "", tags.location_of(run)),
                 replay=tags.is_set(run, tags.REPLAY),
                 retried_outside=step.retried,
             )
@@ -74,7 +75,7 @@ def publish(engine: Engine, context: dg.OutputContext, value: Any, reads: Reads)
         ]
     results = lifecycle.run(engine, works)
     if failed := [each for each in results if not each.attempt.outcome.ok]:
-        raise reporting.failure(failed)
+        raise reporting.failure(definition, failed)
     for result in results:
         if result.attempt.outcome is Outcome.REVOKED:
             context.log.warning(f"{result.attempt.slot}: {result.attempt.reason}")

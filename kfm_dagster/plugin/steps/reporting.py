@@ -1,16 +1,19 @@
 """Telling Dagster how slots ended: check results, partial successes and failures."""
 
+import traceback
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 import dagster as dg
 
+from kfm_dagster.engine import errors
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.work import Result
-from kfm_dagster.model.errors import KfmError, TransientError
+from kfm_dagster.engine.work import Definition, Result
+from kfm_dagster.model.errors import KfmError, TransientError, is_quotable
 from kfm_dagster.model.records import Check, Slot
 from kfm_dagster.plugin.event_log import CHECKSUM
 from kfm_dagster.plugin.steps import metadata
+from kfm_dagster.versioning.project import installed
 
 _MOST_NAMED = 5
 
@@ -66,9 +69,12 @@ def materialization(engine: Engine, key: dg.AssetKey, result: Result) -> dg.Asse
     )
 
 
-def failure(failed: Sequence[Result]) -> Exception:
-    """A body's own error is raised as it is. Ours become failures, retried only if they may pass."""
+def failure(definition: Definition, failed: Sequence[Result]) -> Exception:
+    """A body's own error is raised as it is, unless the data is protected. Ours become failures."""
+    private = any(errors.are_private(definition, each.attempt.protection) for each in failed)
     for result in failed:
+        if private and result.error and not is_quotable(result.error):
+            return _withheld(result.attempt.slot, result.error)
         if result.error and not isinstance(result.error, KfmError):
             if len(failed) > 1:
                 result.error.add_note(
@@ -87,5 +93,20 @@ def failure(failed: Sequence[Result]) -> Exception:
         },
         allow_retries=any(isinstance(result.error, TransientError) for result in failed),
     )
-    raised.__cause__ = first.error
+    # Dagster logs the whole chain, even the errors that `from None` hides.
+    raised.__cause__ = None if private else first.error
     return raised
+
+
+def _withheld(slot: Slot, error: Exception) -> Exception:
+    """An error that says only where this one was raised, and that Dagster retries as it would this one."""
+    if isinstance(error, dg.RetryRequested):
+        return dg.RetryRequested(error.max_retries, error.seconds_to_wait)
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [each for each in frames if not installed(each.filename)] or frames
+    place = f" in {own[-1].name}, at {own[-1].filename}:{own[-1].lineno}" if own else ""
+    return dg.Failure(
+        f"{type(error).__name__} was raised{place}. Its message may quote protected data, so it is not "
+        f"logged. See it with: {slot.command('why')}",
+        allow_retries=error.allow_retries if isinstance(error, dg.Failure) else True,
+    )

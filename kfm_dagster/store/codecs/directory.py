@@ -26,8 +26,8 @@ def write(value: Path, out: Out) -> None:
             member.size, member.mode = status.st_size, 0o755 if status.st_mode & stat.S_IXUSR else 0o644
         else:
             raise NotStorable(
-                f"{path} is a symbolic link or a special file, which would not come back the same. "
-                "Put a copy of what it stands for in the directory."
+                "The directory holds a symbolic link or a special file, which would not come back the same. "
+                "Put a copy of what it stands for in its place."
             )
         out.write(member.tobuf(tarfile.PAX_FORMAT, "utf-8"))
         if member.isfile():

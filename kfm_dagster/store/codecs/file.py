@@ -12,7 +12,7 @@ from kfm_dagster.store.spool import chunks_of
 def write(value: Path, out: Out) -> None:
     if not value.is_file():
         raise NotStorable(
-            f"{value} is missing, or is neither a regular file nor a directory. Return a Path that still "
+            "The Path is missing, or is neither a regular file nor a directory. Return one that still "
             "exists when the body has ended, or str(path) to store only the name."
         )
     before = value.stat()
@@ -27,7 +27,7 @@ def refuse_if_changed(path: Path, before: os.stat_result) -> None:
         after.st_size,
         after.st_mtime_ns,
     ):
-        raise NotStorable(f"{path} changed while it was being stored. Finish writing it before returning it.")
+        raise NotStorable("A file changed while it was being stored. Finish writing it before returning it.")
 
 
 def unpack(chunks: Iterable[bytes], destination: Path) -> None:

@@ -24,7 +24,7 @@ def read(data: bytes) -> Any:
 
 def profile(value: Any) -> Profile:
     types = [(value.name, value.dtype)] if value.ndim == 1 else value.dtypes.items()
-    return Profile(len(value), tuple((str(name), str(dtype)) for name, dtype in types))
+    return Profile(len(value), tuple((str(name), parquet.type_name(dtype)) for name, dtype in types))
 
 
 def to_table(value: Any) -> Any:

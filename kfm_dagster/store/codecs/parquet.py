@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 from typing import Any
 
 import pyarrow as pa
@@ -17,10 +18,16 @@ _ROW_GROUP = 1 << 20
 _SAMPLE = 1 << 15
 
 
+def type_name(kind: object) -> str:
+    """A sparse type prints its fill value, which is data."""
+    return re.sub(r"(?s)^(Sparse\[[^,]*),.*", r"\1]", str(kind))
+
+
 def refusal(place: str, kind: object) -> NotStorable:
     return NotStorable(
-        f"Cannot store {place}: a column of type {kind} with these values would not come back equal from "
-        "Parquet. Convert it to numbers, text or dates, or write the table to a file and return its Path."
+        f"Cannot store {place}: a column of type {type_name(kind)} with these values would not come back "
+        "equal from Parquet. Convert it to numbers, text or dates, or write the table to a file and return "
+        "its Path."
     )
 
 

@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import PurePath
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
@@ -19,7 +19,7 @@ from kfm_dagster.model.secrets import without_secrets
 from kfm_dagster.versioning import home_of, libraries, settle
 from kfm_dagster.versioning.bytecode import shape
 from kfm_dagster.versioning.project import OwnCode
-from kfm_dagster.versioning.reads import signs, syntax
+from kfm_dagster.versioning.reads import signs, syntax, unnamed
 from kfm_dagster.versioning.state import MISSING, State
 from kfm_dagster.versioning.uses import Step, reading
 from kfm_dagster.versioning.walk import Walk, inside
@@ -37,6 +37,7 @@ _EXTENDED = {
     "polars": "DataFrame LazyFrame Series Expr",
     "xarray": "Dataset DataArray",
 }
+_NO_SETTINGS = {"dagster", "kfm_dagster", "sys", "warnings", "signal", "atexit"}
 _ONLY_NAMES_IT = {"key", "keys", "partitions_def"}
 
 
@@ -121,7 +122,7 @@ class _Reaching(Walk):
     def run(self, root: Any, key: str) -> Reach:
         self._key, self._holder = key, (self._project.namespace, key, None) if key else None
         found, lines, done = self._found, [self._value(root)], 0
-        explained: set[tuple[int, str]] = set()
+        explained, looked_at = set[tuple[int, str]](), 0
         while True:
             if done < len(self._queue):
                 lines.append(repr(self._own(self._queue[done])))
@@ -132,6 +133,9 @@ class _Reaching(Walk):
             elif extensions := [each for each in self._extensions() if id(each) not in self._seen]:
                 found.hidden += extensions
                 lines += map(self._value, extensions)
+            elif len(self._queue) > looked_at:
+                looked_at = len(self._queue)
+                self._note_unnamed()
             else:
                 break
         found.digest = sha256("\n".join(lines))
@@ -308,6 +312,29 @@ class _Reaching(Walk):
                 found.reads[Kind.DATABASE, f"behind {dotted}"] = ""
         elif not lines[0] and not syntax.source(namespace):
             found.reads[Kind.OPAQUE, f"the {kind.__name__} {dotted}"] = ""
+
+    def _note_unnamed(self) -> None:
+        found, whole = self._found, partial(Walk, self._project, self._state)
+        for function in [each for each in self._queue if isinstance(each, FunctionType)]:
+            namespace = function.__globals__
+            for name in unnamed.globals_in_text(function, list(found.texts), self._state.mentioned):
+                value = self._state.at(namespace, name, namespace[name])
+                if self._unwrap(value) is None:
+                    self._named(namespace, name, value)
+                    found.reads.setdefault((Kind.OBJECT, name), whole().digest(value))
+        settings = defaultdict(list)
+        for namespace in self._modules:
+            for package, statement in unnamed.library_settings(namespace):
+                if package in found.packages - _INERT - _NO_SETTINGS:
+                    given = [namespace.get(first) for first, *_ in syntax.loaded(statement)]
+                    plain = [
+                        each for each in given if isinstance(each, str | int | float | list | tuple | dict)
+                    ]
+                    settings[package].append(
+                        without_secrets("", ast.unparse(statement)) + whole().digest(plain)
+                    )
+        for package, lines in settings.items():
+            found.reads[Kind.OBJECT, f"the settings of {package}"] = sha256("\n".join(sorted(set(lines))))
 
     def _extensions(self) -> Iterable[Any]:
         """Own accessors and methods that were added to a library's tables, if the code mentions them."""

@@ -18,6 +18,20 @@ WRITING_SQL = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 WRITING_METHODS = {"to_sql", "write_database", "to_postgis", "to_gbq"}
+# Calls whose text can name a global: a pandas query, SQL over the caller's tables, a model's formula.
+EVALUATES_TEXT = {"query", "eval", "evaluate", "sql", "execute", "SQLContext", "sqldf", "from_query"}
+TAKES_A_FORMULA = {
+    "ols",
+    "wls",
+    "glm",
+    "logit",
+    "mixedlm",
+    "from_formula",
+    "dmatrix",
+    "dmatrices",
+    "model_matrix",
+}
+TABLE_LIBRARIES = {"pandas", "polars", "pyarrow", "numpy", "geopandas", "duckdb", "_duckdb"}
 ASKS_THE_ENVIRONMENT = {"environ", "getenv", "EnvVar", "expandvars"}
 ASKS_FOR_TIMES = {"st_mtime", "st_mtime_ns", "getmtime", "st_ctime", "getctime"}
 USES_LOCAL_TIME = {"fromtimestamp", "astimezone", "localtime", "mktime", "tzlocal", "get_localzone"}

@@ -22,6 +22,7 @@ _UNSTABLE = re.compile(
 )
 # The day is the same in every process, and its change is real.
 _OF_THE_DAY = re.compile(r"\.(date\(\)|year|month|day|normalize\(\)|weekday\(\))|%[YymdF](?!.*%[SfTs])")
+_SETTING_CALL = re.compile(r"set|seed|manual_seed|use\b|rc\b|config|register|enable|disable|update|install")
 _WRITING_CALL = re.compile(r"(write|sink|to)_\w+|save\w*|touch|unlink|FileHandler|basicConfig")
 
 # Each own module's source as it was when the module was first seen, which is what its values were made from.
@@ -185,3 +186,18 @@ def _written_by(call: ast.Call) -> ast.AST | None:
 
 def _converts(name: str) -> bool:
     return name in ("to_datetime", "to_numeric", "to_timedelta", "to_crs")
+
+
+@lru_cache(maxsize=256)
+def settings(text: str) -> dict[str, list[ast.stmt]]:
+    """Statements such as `pd.set_option(...)` and `plt.rcParams[...] = ...`, by their first name."""
+    found = defaultdict(list)
+    for statement in _tree(text).body:
+        call = statement.value if isinstance(statement, ast.Expr) else None
+        called = ast.unparse(call.func).rpartition(".")[2] if isinstance(call, ast.Call) else ""
+        assigns = isinstance(statement, ast.Assign) and not isinstance(
+            statement.targets[0], ast.Name | ast.Tuple
+        )
+        for name in _targets(statement) if assigns or _SETTING_CALL.match(called) else ():
+            found[name].append(statement)
+    return dict(found)

@@ -35,6 +35,9 @@ def _half(engine: Engine, blobs: Blobs, *, private: bool) -> Finding:
             if private and blobs.root.exists() and blobs.root.stat().st_mode & 0o007:
                 fix = f"Run chmod o-rwx on {blobs.root}"
                 return Finding("store", "fault", f"{name} is open to every user of this machine.", fix)
+            if not private and (closed_path := _closed_to_others(blobs)):
+                fix = f"Run chmod -R o+rX on {blobs.root}"
+                return Finding("store", "fault", f"A web server cannot read {closed_path}.", fix)
         else:
             fault = _probe(engine, blobs, name, secret=private)
     except (OSError, BotoCoreError, ClientError) as error:
@@ -44,6 +47,13 @@ def _half(engine: Engine, blobs: Blobs, *, private: bool) -> Finding:
         return Finding("store", "fault", f"{name} cannot be used: {cause}.", fix)
     closed = ", and is closed to strangers" if private else ""
     return fault or Finding("store", "ok", f"{name} takes conditional writes{closed}.")
+
+
+def _closed_to_others(blobs: LocalBlobs) -> Path | None:
+    inside = [blobs.root, *blobs.root.rglob("[!.]*")] if blobs.root.exists() else []
+    return next(
+        (each for each in inside if not each.stat().st_mode & (0o001 if each.is_dir() else 0o004)), None
+    )
 
 
 def _probe(engine: Engine, blobs: Blobs, name: str, *, secret: bool) -> Finding | None:

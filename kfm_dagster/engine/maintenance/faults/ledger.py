@@ -37,7 +37,7 @@ class Reading:
             self.publications.append(event.publication)
 
     def fault(self, kind: Kind, problem: str, repair: str = REBUILD) -> None:
-        self.faults.append(Fault(kind, None if self.slot == CONTROLS else self.slot, problem, repair))
+        self.faults.append(Fault(kind, self.slot if self.slot.dataset else None, problem, repair))
 
     @property
     def purged(self) -> set[str | None]:
@@ -50,7 +50,7 @@ def readings(session: Session, wal: Wal, dataset: str | None = None) -> Iterator
     """The controls, and then each slot that the ledger or the WAL knows. Read the WAL first."""
     keys = maintenance.keys_by_slot(session)
     for slot in sorted({CONTROLS, *maintenance.every_slot(session), *wal.links}):
-        if slot == CONTROLS or dataset in (None, slot.dataset):
+        if slot == CONTROLS or dataset in (None, slot.dataset or slot.partition):
             reading = _read(session, wal, slot, keys.get(slot, ()))
             if reading.faults:
                 # A commit may have come between two queries, so look again while none can.

@@ -9,7 +9,7 @@ from kfm_dagster.engine.maintenance.faults.ledger import Reading
 from kfm_dagster.engine.maintenance.wal import Wal
 from kfm_dagster.ledger import maintenance
 from kfm_dagster.ledger.session import Session
-from kfm_dagster.model.journal import CONTROLS, Sealed, Settled
+from kfm_dagster.model.journal import Sealed, Settled
 from kfm_dagster.model.records import Operation, Slot
 from kfm_dagster.outbox.mirror import (
     KEYS_PREFIX,
@@ -60,7 +60,7 @@ class Mirrors:
                 positions.setdefault(entry.slot, []).append(entry.position)
         for slot, found in positions.items():
             problem = f"The WAL lacks {len(found)} of the journal's entries, from entry {found[0]} on."
-            yield Fault("mirror", None if slot == CONTROLS else slot, problem, REPAIR)
+            yield Fault("mirror", slot if slot.dataset else None, problem, REPAIR)
         for key in self._wal.damaged:
             yield Fault("mirror", None, f"The WAL file {key} is damaged.", REPAIR)
 

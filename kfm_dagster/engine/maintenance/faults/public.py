@@ -8,7 +8,7 @@ from kfm_dagster.ledger import maintenance, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.errors import ArtifactDamaged
 from kfm_dagster.model.records import Artifact, Slot
-from kfm_dagster.outbox.public import allowed, copies_locked, public_folder, reconcile
+from kfm_dagster.outbox.public import allowed, copies_locked, is_copy, public_folder, reconcile
 from kfm_dagster.outbox.receivers import PUBLIC_COPIES
 from kfm_dagster.store.spool import chunks_of, verified
 from kfm_dagster.store.store import Store
@@ -30,11 +30,13 @@ class Copies:
                 return []
         return [Fault("public", slot, problem, REPAIR) for problem in problems.values()]
 
-    def repair(self, slot: Slot, *, add: bool = True) -> None:
+    def repair(self, slot: Slot, *, add: bool = True, foreign: bool = False) -> None:
+        """Only with `foreign` does it remove files that are no copies of ours."""
         if self._problems(slot, self._folders[public_folder(slot)]):
             with copies_locked(self._session, slot):
                 for key in self._problems(slot, self._listed(slot)):
-                    self._store.public.delete(key)
+                    if foreign or is_copy(key):
+                        self._store.public.delete(key)
             if add:
                 reconcile(self._session, self._store, slot)
 
@@ -42,8 +44,8 @@ class Copies:
         for key in self._strays():
             yield Fault("public", None, f"The public file {key} belongs to no slot in the ledger.", REPAIR)
 
-    def remove_strays(self) -> None:
-        for key in self._strays():
+    def remove_strays(self, *, foreign: bool = False) -> None:
+        for key in (each for each in self._strays() if foreign or is_copy(each)):
             self._store.public.delete(key)
 
     def _strays(self) -> list[str]:

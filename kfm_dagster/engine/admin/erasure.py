@@ -1,0 +1,138 @@
+"""What an erasure reaches: who has some bytes, and what was built from them. Nothing here writes."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+
+from kfm_dagster.engine.derivations import Derivations, Flows
+from kfm_dagster.ledger import journal, maintenance, revisions, slots
+from kfm_dagster.ledger.session import Session
+from kfm_dagster.model.journal import Began
+from kfm_dagster.model.labels import Protection
+from kfm_dagster.model.records import Operation, Recipe, Slot
+from kfm_dagster.model.rules import versions_by_bytes
+
+# Checksums, by the slot that has them.
+Bytes = Mapping[Slot, set[str]]
+# For more checksums than this, reading every slot once is cheaper than a search for each.
+_SOUGHT_APART = 8
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Erasure:
+    """`holders` have the bytes as a result or a snapshot, `heads` publish them, `derived` came from them."""
+
+    checksum: str
+    holders: list[Slot]
+    heads: list[Slot]
+    derived: list[Slot]
+
+
+class Holdings:
+    """The bytes that slots have, or have had."""
+
+    def __init__(self, session: Session, derivations: Derivations) -> None:
+        self._session, self.derivations = session, derivations
+        self._snapshots: dict[Slot, set[str]] = {}
+
+    def results(self, slot: Slot) -> set[str]:
+        return {each.artifact.checksum for each in self.derivations.past(slot).results}
+
+    def snapshots(self, slot: Slot) -> set[str]:
+        if slot not in self._snapshots:
+            found = {each.revision.snapshot for each in revisions.of_slot(self._session, slot)}
+            events = (each.entry.event for each in journal.entries(self._session, slot, kind="began"))
+            recipes = [
+                each.recipe
+                for each in (*self.derivations.past(slot).results, *events)
+                if isinstance(each, Operation | Began)
+            ]
+            self._snapshots[slot] = {each.checksum for each in found if each}.union(
+                *map(snapshot_of, recipes)
+            )
+        return self._snapshots[slot]
+
+    def behind(self, slot: Slot, checksum: str) -> set[str]:
+        """The snapshots that a result was made from."""
+        made = (each for each in self.derivations.past(slot).results if each.artifact.checksum == checksum)
+        return set[str]().union(*(snapshot_of(each.recipe) for each in made))
+
+    def since_head(self, slot: Slot) -> set[str]:
+        """The result that waits to replace the head, with its snapshot."""
+        waiting = slots.state(self._session, slot).undecided
+        if waiting is None or waiting.operation.artifact.checksum in versions_by_bytes(
+            self.derivations.past(slot).publications
+        ):
+            return set()
+        return {waiting.operation.artifact.checksum, *snapshot_of(waiting.operation.recipe)}
+
+    def holders(self, checksums: Collection[str]) -> dict[str, list[Slot]]:
+        if len(checksums) > _SOUGHT_APART:
+            possible = maintenance.every_slot(self._session)
+        else:
+            possible = {slot for each in checksums for slot in maintenance.mentioning(self._session, each)}
+        found: dict[str, list[Slot]] = {each: [] for each in checksums}
+        for slot in sorted(each for each in possible if each.dataset):
+            for checksum in (self.results(slot) | self.snapshots(slot)) & found.keys():
+                found[checksum].append(slot)
+        return found
+
+    def derived(self, roots: Bytes) -> dict[Slot, set[str]]:
+        """All that was built from these results and snapshots, at any remove."""
+        flows, found = Flows(), dict[Slot, set[str]]()
+        for slot, checksums in roots.items():
+            for checksum in checksums:
+                flows.add(slot, checksum, Protection())
+        waiting = {*roots, *self.derivations.readers(roots)}
+        while waiting:
+            fresh = set()
+            for slot in waiting:
+                for operation in self._deciding(slot):
+                    checksum, own = operation.artifact.checksum, roots.get(slot, set())
+                    from_snapshot = checksum not in own and snapshot_of(operation.recipe) & own
+                    if from_snapshot or flows.into(self.derivations.sources(operation)):
+                        found.setdefault(slot, set()).add(checksum)
+                        fresh |= {slot} if flows.add(slot, checksum, Protection()) else set()
+            waiting = set(self.derivations.readers(fresh))
+        return found
+
+    def _deciding(self, slot: Slot) -> Iterator[Operation]:
+        """Bytes that were published again from other inputs count as built from those."""
+        past = self.derivations.past(slot)
+        published = versions_by_bytes(past.publications)
+        yield from (past.operations[each.key] for each in published.values())
+        yield from (each for each in past.results if each.artifact.checksum not in published)
+
+    def erasures(self, checksums: Collection[str], derived: Bytes) -> list[Erasure]:
+        """What was `derived` is told with the first."""
+        holders = self.holders(checksums)
+        states = slots.states_of(self._session, (slot for each in holders.values() for slot in each))
+        heads = {slot: state.artifact.checksum for slot, state in states.items() if state.artifact}
+        return [
+            Erasure(
+                checksum=checksum,
+                holders=found,
+                heads=[each for each in found if heads.get(each) == checksum],
+                derived=[] if at else sorted(derived),
+            )
+            for at, (checksum, found) in enumerate(holders.items())
+        ]
+
+    def shared(self, reached: Bytes, among: Collection[str]) -> dict[str, list[Slot]]:
+        """Those of the checksums that slots have for reasons of their own, with these slots."""
+        others = {
+            checksum: [each for each in found if checksum not in reached.get(each, ())]
+            for checksum, found in self.holders(among).items()
+        }
+        return {checksum: found for checksum, found in others.items() if found}
+
+
+def snapshot_of(recipe: Recipe) -> set[str]:
+    return {recipe.source.snapshot.checksum} if recipe.source and recipe.source.snapshot else set()
+
+
+def merged(*some: Bytes) -> dict[Slot, set[str]]:
+    return {slot: set[str]().union(*(each.get(slot, ()) for each in some)) for one in some for slot in one}
+
+
+def checksums_in(found: Bytes) -> list[str]:
+    return sorted({each for some in found.values() for each in some})

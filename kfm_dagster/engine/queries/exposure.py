@@ -1,0 +1,49 @@
+"""What a steward must know about public copies, beyond each dataset's own state."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Literal
+
+from kfm_dagster.engine import places
+from kfm_dagster.engine.core import Engine
+from kfm_dagster.ledger import slots
+from kfm_dagster.model.records import Slot
+
+
+@dataclass(frozen=True, slots=True)
+class Notice:
+    kind: Literal["undeclared", "place", "takedown"]
+    datasets: list[str]
+    message: str
+    next: str
+
+
+def notices(engine: Engine, declared: Collection[str]) -> list[Notice]:
+    found = []
+    with engine.session() as session:
+        records = slots.declared(session)
+        for name in (each for each in slots.datasets(session) if each not in declared):
+            if any(each.head and each.exposes(each.head) for each in slots.states(session, name).values()):
+                owners = records[name].owners if name in records else ()
+                whose = (
+                    f"It was last run by {owners[-1].entry.rpartition('#')[0]}."
+                    if owners
+                    else "Its project is unknown."
+                )
+                message = f"{name} is public, and these definitions do not declare it. {whose}"
+                found.append(
+                    Notice("undeclared", [name], message, f"{Slot(name).command('takedown')} --reason REASON")
+                )
+        for each in slots.controls(session).standing:
+            if each.action == "takedown" and each.target:
+                earlier = "earlier" in each.grounds
+                what = f"The earlier versions of {each.target} were" if earlier else f"{each.target} was"
+                done = "erased" if "erase" in each.grounds else "taken down"
+                message = f"{what} {done} by {each.who}: {each.reason}"
+                lift = f"{each.target.command('takedown')}{' --earlier' * earlier} --lift --reason REASON"
+                found.append(Notice("takedown", [each.target.dataset], message, lift))
+    left = places.left(engine).items()
+    return [
+        *found,
+        *(Notice("place", had, places.describe(each, had), places.advice(each)) for each, had in left),
+    ]
