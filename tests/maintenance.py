@@ -80,6 +80,10 @@ class Pipeline:
     def wal_files(self, pipeline="*"):
         return sorted(self.engine.store.private.root.glob(f"provenance/wal/{pipeline}/*.json"))
 
+    def second_step_of_raw(self):
+        """Its WAL file. The first file has only the declaration."""
+        return self.wal_files("Storm*")[2]
+
     def faults(self, **options):
         return sorted(
             {(each.kind, str(each.slot or "")) for each in verify(self.engine, deep=True, **options)}

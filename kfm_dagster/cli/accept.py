@@ -67,6 +67,8 @@ def accept_command(
     launcher = Launcher(workspace, {tags.REPLAY: "true"}, read_run_config(config))
     graph = ProjectGraph(project, workspace.instance, launcher.run_config)
     named = {project.dataset(each) for each in datasets} or set(project.keys)
+    # A replay would apply the declarations, and so change the slots after they were planned.
+    project.apply_to(named)
     chosen = [
         each
         for each in project.keys

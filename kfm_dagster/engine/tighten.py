@@ -62,7 +62,8 @@ def as_declared(
         state,
         replace(version, protection=had),
         terms.live(own),
-        terms.live(inherited),
+        # A takedown has reached exactly what was built from its versions already.
+        terms.live(replace(inherited, takedowns=())),
         labelled=rules.label is not None,
     )
     rejected = state.fails_gates and version.artifact == state.artifact

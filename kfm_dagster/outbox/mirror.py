@@ -8,7 +8,7 @@ from datetime import UTC
 from kfm_dagster.ledger import outbox
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import failpoints
-from kfm_dagster.model.journal import Entry, Sealed
+from kfm_dagster.model.journal import Entry, Protected, Sealed
 from kfm_dagster.model.keys import sha256
 from kfm_dagster.model.names import path_segment
 from kfm_dagster.provenance.records import key_record
@@ -32,8 +32,8 @@ class Mirror:
 
     def follow(self, entries: Sequence[Sealed], session: Session, store: Store) -> None:
         new = [each for each in entries if each.hash not in self._ahead]
-        if any(each.entry.group for each in new):
-            # Heads that moved as one go into one file with all that is owed, so a restore gets all or none.
+        if any(_is_part_of_more(each.entry) for each in new):
+            # What was committed as one goes into one file with all that is owed: a restore gets all or none.
             owed = [Sealed.parse(row.text) for row in outbox.rows(session, ["pending"], MIRROR)]
             _write_file(owed or new, store)
             self._ahead = {each.hash for each in owed}
@@ -42,6 +42,11 @@ class Mirror:
         failpoints.reached("mirror.wal_written")
         for sealed in entries:
             write_key(sealed.entry, store)
+
+
+def _is_part_of_more(entry: Entry) -> bool:
+    """A change of rules, a takedown or a purge comes with entries in other slots."""
+    return bool(entry.group or isinstance(entry.event, Protected) or not entry.slot.dataset)
 
 
 def write_wal(entries: Iterable[Sealed], store: Store) -> None:

@@ -45,8 +45,7 @@ def test_only_what_is_declared_public_is_copied(lab):
     [key] = lab.public()
     assert key.startswith("data/sites/")
     assert lab.events()[0]["payload"]["artifact_uri"].endswith(key)
-    assert "kfm/preview" in run.metadata("sites")
-    assert "kfm/preview" not in run.metadata("middle")
+    assert "kfm/preview" not in run.metadata("sites")
     assert run.metadata("middle")["dagster/row_count"] == 2
 
 
@@ -172,7 +171,9 @@ def test_a_new_mask_withdraws_what_the_old_one_showed(lab):
     decisions.unfreeze(lab.engine, "shown", ASKED)
     lab.run(sites("sensitive"), shown("public", mask=kfm.H3Mask(5)))
     assert len(lab.public()) == 1
-    lab.run(sites("sensitive"), shown("public", mask=kfm.H3Mask(7)))
+    finer = shown("public", mask=kfm.H3Mask(7))
+    assert lab.run(sites("sensitive"), finer, ok=False).outcomes["shown"] == "held"
+    decide(approvals.approve, lab, finer, upstream=[sites("sensitive")])
     assert lab.public() == fine
 
 

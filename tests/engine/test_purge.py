@@ -15,8 +15,8 @@ SECRET = "the burial ground lies by the spring"
 
 
 def erase(lab, checksum=None, **options):
-    planned = purge.plan(lab.engine, RAW, checksum, **options)
-    return purge.purge(lab.engine, RAW, [each.checksum for each in planned], lab.definitions, ASKED)
+    named = purge.named(lab.engine, RAW, checksum, **options)
+    return purge.purge(lab.engine, RAW, named, lab.definitions, ASKED, downstream=False).erasures
 
 
 def copies(lab):
@@ -34,7 +34,7 @@ def test_a_purge_leaves_no_copy_and_later_runs_fail_until_it_is_lifted(tmp_path,
     lab.engine.store.private.temporary().write_text(SECRET.upper())
     assert {path.relative_to(lab.engine.home).parts[0] for path in copies(lab)} == {"store", "scratch"}
 
-    result, source = erase(lab, source=True)
+    result, source = erase(lab)
     assert (result.heads, result.derived, source.holders) == ([RAW, Slot("twin")], [TOTAL], [RAW])
     assert (copies(lab), lab.faults()) == ([], [])
     assert (lab.state().head, hooked[-1].checksum) == (None, None)
@@ -76,7 +76,7 @@ def test_a_purge_that_is_killed_after_its_commit_is_finished_by_the_outbox(tmp_p
     lab.run(SECRET)
     lab.engine.store.private.temporary().write_text(SECRET.upper())
     with pytest.raises(Killed), at("purge.committed", kill):
-        erase(lab, source=True)
+        erase(lab)
     assert copies(lab)
     lab.engine.deliver(seconds=None)
     assert (copies(lab), lab.faults()) == ([], [])
@@ -92,7 +92,7 @@ def test_a_purge_that_the_store_refuses_says_that_it_stands_and_how_to_finish_it
         artifacts.symlink_to(artifacts.name)
 
     with pytest.raises(KfmError, match=r"on record.*kfm outbox drain"), at("purge.committed", break_store):
-        erase(lab, source=True)
+        erase(lab)
     artifacts.unlink()
     aside.rename(artifacts)
     assert (lab.state().head, bool(copies(lab))) == (None, True)
@@ -106,5 +106,5 @@ def test_a_purged_result_no_longer_waits_for_approval(tmp_path):
     lab.definitions["raw"] = replace(lab.definitions["raw"], gates=[gate])
     lab.deliver(SECRET)
     lab.step("raw")
-    erase(lab, lab.state().waiting.operation.artifact.checksum, source=True)
+    erase(lab, lab.state().waiting.operation.artifact.checksum)
     assert (lab.state().waiting.outcome, copies(lab), lab.faults()) == ("rejected", [], [])

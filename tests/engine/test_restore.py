@@ -64,7 +64,7 @@ def test_a_restore_that_is_killed_leaves_a_ledger_that_no_run_accepts(three):
         restore(three.engine)
     with pytest.raises(LedgerError, match="kfm restore"):
         three.states()
-    three.engine.store.public.put("data/lost/_/x", b"x")
+    three.engine.store.public.put(f"data/lost/_/{'0' * 64}", b"x")
     with pytest.raises(Killed), at("restore.committed", kill):
         restore(three.engine)
     assert restore(three.engine).entries == 0
@@ -108,7 +108,7 @@ def test_overlapping_files_in_any_order_give_the_same_ledger(three):
 
 
 def test_a_gap_is_reported_and_a_second_restore_follows_what_took_its_place(three):
-    lost = three.wal_files("Storm*")[1]
+    lost = three.second_step_of_raw()
     content = lost.read_bytes()
     lost.unlink()
     three.new_ledger()
@@ -126,7 +126,7 @@ def test_a_gap_is_reported_and_a_second_restore_follows_what_took_its_place(thre
 
 def test_a_gap_that_may_hide_a_stricter_label_puts_nothing_back_in_public(three):
     restrict(three)
-    lost = three.wal_files("Storm*")[1]
+    lost = three.second_step_of_raw()
     content = lost.read_bytes()
     lost.unlink()
     three.new_ledger()
@@ -200,7 +200,7 @@ def test_an_export_loses_what_the_old_ledger_had_yet_to_take_from_it(tmp_path):
 
 
 def test_gc_keeps_the_versions_beyond_a_gap_for_when_the_file_is_found(three):
-    before, lost = three.states(), three.wal_files("Storm*")[1]
+    before, lost = three.states(), three.second_step_of_raw()
     content = lost.read_bytes()
     lost.unlink()
     three.new_ledger()

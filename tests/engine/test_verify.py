@@ -97,7 +97,7 @@ def test_a_lost_old_version_is_a_fault_until_it_is_given_up(two):
     assert verify(two.engine) == []
     (fault,) = verify(two.engine, deep=True)
     assert f"kfm purge raw --checksum {old.checksum}" in fault.repair
-    purge(two.engine, RAW, [old.checksum], {}, ASKED)
+    purge(two.engine, RAW, [old.checksum], {}, ASKED, downstream=False)
     assert two.faults() == []
     two.file(old).parent.mkdir(exist_ok=True)
     two.file(old).write_bytes(b"ONE")
@@ -109,7 +109,7 @@ def test_a_lost_old_version_is_a_fault_until_it_is_given_up(two):
 def test_mirrors_that_are_missing_or_damaged_are_written_again(two):
     before, private = two.states(), two.engine.store.private
     two.wal_files("sums")[0].unlink()
-    cut = two.wal_files("Storm*")[1]
+    cut = two.second_step_of_raw()
     cut.write_bytes(cut.read_bytes()[:-40])
     private.delete(key_file(two.state().head.key))
     private.put(key_file(two.state(TOTAL).head.key), b"{}", overwrite=True)
@@ -136,7 +136,7 @@ def test_public_copies_that_are_missing_wrong_or_not_allowed_are_put_right(two):
 
 
 def test_a_head_made_from_a_lost_operation_is_a_lineage_fault_until_it_is_built_anew(two):
-    two.wal_files("Storm*")[1].unlink()
+    two.second_step_of_raw().unlink()
     two.new_ledger()
     restore(two.engine)
     (fault,) = verify(two.engine)

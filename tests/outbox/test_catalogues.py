@@ -75,6 +75,6 @@ def test_nothing_names_an_input_that_was_withdrawn(lab):
         lab.run(places(), partition=partition)
     lab.run(places(), count, selection=[count])
     assert documents(lab)["stac/count/items/_.json"].count(b"derived_from") == 2
-    lab.run(places("restricted"), partition="a")
+    lab.run(places(None), partition="a")
     assert "stac/count/items/_.json" in documents(lab)
     assert b"places" not in b"".join(documents(lab).values())

@@ -163,7 +163,7 @@ class Watcher:
         self.batches = []
 
     def wants(self, entry):
-        return True
+        return bool(entry.slot.dataset)
 
     def follow(self, entries, session, store):
         if any(each.entry.slot.partition == "poison" for each in entries):

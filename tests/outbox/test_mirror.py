@@ -16,9 +16,9 @@ def test_the_wal_holds_each_entrys_exact_text_by_pipeline_and_repeats_change_not
 
     before = stored()
     with lab.engine.session() as session:
-        entries = list(journal.entries(session))
+        entries = [each for each in journal.entries(session) if each.entry.slot.dataset]
         for name in ("Storm Data", "sums"):
-            (key,) = [each for each in before if each.startswith(f"provenance/wal/{path_segment(name)}/")]
+            _, key = [each for each in before if each.startswith(f"provenance/wal/{path_segment(name)}/")]
             own = [each for each in entries if each.entry.pipeline == name]
             assert json.loads(before[key])["entries"] == [{"hash": e.hash, "text": e.text} for e in own]
             assert key.rpartition("/")[2].startswith(f"{own[0].entry.at:%Y%m%dT%H%M%S}")

@@ -95,9 +95,10 @@ def restore(engine: Engine, definitions: Iterable[Definition] = ()) -> Restored:
 def _refuse_other_history(engine: Engine, session: Session, wal: Wal) -> None:
     ledger = safe_url(engine.ledger)
     for reading in readings(session, wal):
+        name = reading.slot.dataset or reading.slot.partition or "its controls"
         if reading.state.position and reading.state.hash not in wal.links[reading.slot]:
             raise Refused(
-                f"The ledger at {ledger} holds history of {reading.slot.dataset or 'its controls'} that the "
+                f"The ledger at {ledger} holds history of {name} that the "
                 "store's WAL does not. Nothing was changed. Restore into an empty ledger; or, if this one "
                 "is the store's own, mirror what it owes with: kfm outbox drain"
             )

@@ -38,7 +38,8 @@ class Artifacts:
             if artifact:
                 repair = repair or (
                     f"Put {self._store.uri(artifact)} back from a backup, or give it up: "
-                    f"{slot.command('purge')} --checksum {artifact.checksum} --reason REASON"
+                    f"{slot.command('purge')} --checksum {artifact.checksum} --only --no-source "
+                    "--reason REASON"
                 )
                 found.setdefault(artifact.checksum, (artifact, what, repair))
 
