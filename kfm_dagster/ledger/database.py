@@ -29,13 +29,22 @@ class Database:
         try:
             self.dialect = _dialect(_parse(url))
         except (sqlite3.DatabaseError, OSError) as error:
-            raise LedgerError(f"The ledger at {self._name} cannot be opened: {error}") from error
+            raise LedgerError(
+                f"The ledger at {self._name} cannot be opened: {getattr(error, 'strerror', None) or error}. "
+                "Check KFM_HOME and KFM_LEDGER_URL, and that this user may write there."
+            ) from error
         # The stores whose history this ledger is known to hold.
         self.matched_stores: set[str] = set()
         with self.session() as session:
-            if upgrade and _revision(session) != REVISION:
+            # In this order, a ledger that another process makes meanwhile is located too.
+            outdated = upgrade and _revision(session) != REVISION
+            self.dialect.locate(session.connection)
+            if outdated:
+                # Until a ledger is located, this lock is the same in every schema.
                 with session.locked(["migrations"], wait=600), session.transaction():
+                    self.dialect.locate(session.connection)
                     self._upgrade(session)
+                self.dialect.locate(session.connection)
 
     @contextmanager
     def session(self) -> Iterator[Session]:
@@ -64,6 +73,7 @@ class Database:
             )
         config = Config(attributes={"connection": session.connection})
         config.set_main_option("script_location", "kfm_dagster.ledger:migrations")
+        rights.make_tables_beside_ours(session)
         with rights.passed_on(session):
             command.upgrade(config, "head")
 

@@ -18,6 +18,27 @@ _GRANTS = sa.text(
     "SELECT relname, privilege_type, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END "
     "FROM pg_class, aclexplode(relacl) WHERE starts_with(relname, 'kfm_') AND pg_table_is_visible(oid)"
 )
+_OWN_SCHEMA = sa.text(
+    "SELECT set_config('search_path', relnamespace::regnamespace::text, true) FROM pg_class "
+    f"WHERE oid = to_regclass('{VERSION_TABLE}')"
+)
+_OTHERS = sa.text(
+    f"SELECT relnamespace::regnamespace::text FROM pg_class WHERE relname = '{VERSION_TABLE}' "
+    "AND NOT pg_table_is_visible(oid) ORDER BY 1"
+)
+
+
+def other_ledgers(session: Session) -> list[str]:
+    """The schemas of this database that have a ledger which is not this user's."""
+    if session.connection.dialect.name != "postgresql":
+        return []
+    return list(session.execute(_OTHERS).scalars())
+
+
+def make_tables_beside_ours(session: Session) -> None:
+    """Until the transaction ends, new tables go to the ledger's schema and not to the role's default one."""
+    if session.connection.dialect.name == "postgresql":
+        session.execute(_OWN_SCHEMA)
 
 
 def lacking(session: Session) -> list[str]:

@@ -8,14 +8,21 @@ from typing import Any, Protocol
 import sqlalchemy as sa
 
 from kfm_dagster.model.errors import LockBusy, LockLost, UsageError
+from kfm_dagster.model.names import LIMITS, is_text
 
 Release = Callable[[], None]
+
+# Postgres's code for a row that is too large for an index.
+_TOO_LARGE = "54000"
 
 
 class Dialect(Protocol):
     """What differs between the databases. Connections run in autocommit, and do not wait for the disk."""
 
     engine: sa.Engine
+
+    def locate(self, connection: sa.Connection) -> None:
+        """Find the ledger's place in the database. Raises if a second one would be made by accident."""
 
     def transaction(self, connection: sa.Connection, exclusive: bool) -> AbstractContextManager[None]:
         """Open a durable write transaction, which the caller ends with COMMIT or ROLLBACK."""
@@ -38,7 +45,16 @@ class Session:
 
     def execute(self, statement: sa.Executable, parameters: Any = None) -> sa.CursorResult[*tuple[Any, ...]]:
         self._check_connected()
-        return self.connection.execute(statement, parameters)
+        try:
+            return self.connection.execute(statement, parameters)
+        except sa.exc.OperationalError as error:
+            if getattr(error.orig, "pgcode", None) == _TOO_LARGE:
+                raise UsageError(f"A name is too long for the ledger. {LIMITS}") from None
+            raise
+        except ValueError:
+            if _unfit(parameters):
+                raise UsageError(f"The ledger cannot hold some of this text. {LIMITS}") from None
+            raise
 
     @contextmanager
     def another(self) -> Iterator["Session"]:
@@ -117,3 +133,9 @@ class Session:
                     pause = min(pause * 2, 0.2)
                 held.callback(release)
             yield
+
+
+def _unfit(parameters: Any) -> bool:
+    if isinstance(parameters, dict | list):
+        return any(map(_unfit, parameters.values() if isinstance(parameters, dict) else parameters))
+    return isinstance(parameters, str) and not is_text(parameters)

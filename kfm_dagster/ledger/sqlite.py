@@ -46,6 +46,9 @@ class SQLite:
             connection.execute(f"PRAGMA {pragma}")
         return connection
 
+    def locate(self, connection: sa.Connection) -> None:
+        """A file holds one ledger."""
+
     @contextmanager
     def transaction(self, connection: sa.Connection, exclusive: bool) -> Iterator[None]:
         driver = connection.connection.dbapi_connection

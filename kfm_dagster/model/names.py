@@ -3,9 +3,39 @@
 import hashlib
 import re
 
+from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.records import Slot
+from kfm_dagster.model.text import is_unicode
+
+# Together, with a sink's name, they fit the 2,704 bytes of an entry in a Postgres index.
+_PARTITION_BYTES, _NAME_BYTES = 2000, 500
+LIMITS = (
+    f"A partition key may have {_PARTITION_BYTES:,} bytes of UTF-8, and a dataset's or pipeline's name "
+    f"{_NAME_BYTES}. None may hold a NUL."
+)
 
 _PLAIN = re.compile(r"[a-z0-9][a-z0-9_-]{0,63}")
+
+
+def is_text(text: str) -> bool:
+    """Whether both ledgers can hold it."""
+    return "\0" not in text and is_unicode(text)
+
+
+def check_limits(slot: Slot, pipeline: str) -> None:
+    """Refuse names that one of the ledgers could not hold, so that a project can move between them."""
+    for what, name, most in (
+        ("dataset", slot.dataset, _NAME_BYTES),
+        ("pipeline", pipeline, _NAME_BYTES),
+        ("partition key", slot.partition, _PARTITION_BYTES),
+    ):
+        if not is_text(name):
+            cause = "holds a NUL" if "\0" in name else "is not UTF-8"
+        elif (size := len(name.encode())) > most:
+            cause = f"has {size:,} bytes"
+        else:
+            continue
+        raise UsageError(f"The {what} {name[:60]!r}{'...' * (len(name) > 60)} {cause}. {LIMITS}")
 
 
 def path_segment(name: str) -> str:
