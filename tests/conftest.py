@@ -67,6 +67,16 @@ def bucket(s3):
     return name
 
 
+@pytest.fixture
+def quick_retries(monkeypatch):
+    """Requests to S3 are repeated as often as ever, with no wait in between."""
+    from dataclasses import replace
+
+    from kfm_dagster.store import aws
+
+    monkeypatch.setattr(aws, "REQUESTS", replace(aws.REQUESTS, initial=0))
+
+
 @pytest.fixture(params=["local", "s3"])
 def store_url(request, tmp_path):
     """An empty store of each kind."""

@@ -3,6 +3,7 @@
 import errno
 import logging
 import math
+import os
 import random
 import socket
 import time
@@ -17,10 +18,15 @@ T = TypeVar("T")
 MAX_RETRY_AFTER = 300.0
 
 _STATUSES = {408, 429, 500, 502, 503, 504}
+# Besides these, every code that speaks of throttling, which each service and its use of KMS spell anew.
 _AWS_CODES = {
-    *("SlowDown", "Throttling", "ThrottlingException", "ThrottledException", "RequestThrottled"),
-    *("RequestThrottledException", "RequestLimitExceeded", "TooManyRequestsException", "RequestTimeout"),
-    *("ProvisionedThroughputExceededException", "ConditionalRequestConflict", "OperationAborted"),
+    *("SlowDown", "RequestLimitExceeded", "TooManyRequestsException", "RequestTimeout", "OperationAborted"),
+    *("ProvisionedThroughputExceededException", "ConditionalRequestConflict", "PriorRequestNotComplete"),
+    *("KMS.KMSInternalException", "KMS.DependencyTimeoutException", "KMS.KeyUnavailableException"),
+}
+_MACHINE_FAULTS = {
+    *(errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.ESTALE),
+    *(errno.EMFILE, errno.ENFILE, errno.ENOMEM),
 }
 # Serialisation failure, deadlock, lock not available, too many connections, and a server going down or up.
 _SQL_STATES = {"40001", "40P01", "55P03", "53300", "57P01", "57P02", "57P03", "08000", "08003", "08006"}
@@ -126,6 +132,20 @@ def unreachable(error: BaseException) -> bool:
     )
 
 
+def machine_fault(error: BaseException) -> str | None:
+    """What has run out or broken on the machine that takes a write, if that is the error's cause."""
+    for each in _chain(error):
+        if isinstance(each, OSError) and each.errno in _MACHINE_FAULTS:
+            return os.strerror(each.errno)
+        if (
+            http_status(each) == 507
+            or getattr(each, "sqlite_errorname", None) == "SQLITE_FULL"
+            or (getattr(each, "pgcode", None) or getattr(each, "sqlstate", None)) == "53100"
+        ):
+            return os.strerror(errno.ENOSPC)
+    return None
+
+
 def retry_after(error: BaseException) -> float:
     """The seconds that the error or its Retry-After header asks us to wait, or 0."""
     import urllib3
@@ -144,7 +164,8 @@ def retry_after(error: BaseException) -> float:
 
 def _is_transient(error: BaseException) -> bool | None:
     """None if this link of the chain says nothing either way."""
-    if isinstance(error, TransientError) or _aws(error, "Error").get("Code") in _AWS_CODES:
+    code = aws_code(error)
+    if isinstance(error, TransientError) or code in _AWS_CODES or "throttl" in code.lower():
         return True
     if status := http_status(error):
         return status in _STATUSES
@@ -169,6 +190,10 @@ def http_status(error: BaseException) -> int | None:
         getattr(error, "code", None) if "google.GoogleAPICallError" in _kinds(error) else None,
     ]
     return next((status for status in found if isinstance(status, int) and 400 <= status < 600), None)
+
+
+def aws_code(error: BaseException) -> str:
+    return str(_aws(error, "Error").get("Code") or "")
 
 
 def _aws(error: BaseException, part: str) -> Mapping[str, Any]:

@@ -1,12 +1,13 @@
 """Objects in S3. A URI holds the key as it is, with no percent-encoding."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 from kfm_dagster.model.errors import SourceError, SourceGone
 from kfm_dagster.model.retries import Retry, retry_after
 from kfm_dagster.sources.base import CHUNK, SourceUnavailable, Stage, Staged
+from kfm_dagster.store.aws import Download, ask, pages
 
 
 def stamps(prefix: str, client: Any) -> dict[str, str]:
@@ -15,14 +16,14 @@ def stamps(prefix: str, client: Any) -> dict[str, str]:
     with _explained(prefix):
         return {
             f"s3://{bucket}/{entry['Key']}": _stamp(entry)
-            for page in client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=start)
+            for page in pages(client.list_objects_v2, Bucket=bucket, Prefix=start)
             for entry in page.get("Contents", ())
         }
 
 
 def probe(uri: str, client: Any) -> str:
     with _explained(uri):
-        return _stamp(client.head_object(**_address(uri)))
+        return _stamp(ask(client.head_object, **_address(uri)))
 
 
 def read(uri: str, trusted: str | None, stage: Stage[Staged], client: Any) -> tuple[str, Staged | None]:
@@ -30,14 +31,15 @@ def read(uri: str, trusted: str | None, stage: Stage[Staged], client: Any) -> tu
         return trusted, None
     address = _address(uri)
     with _explained(uri):
-        response = client.get_object(**address)
+        download = Download(client, address)
 
     def chunks() -> Iterator[bytes]:
         with _explained(uri):
-            yield from response["Body"].iter_chunks(CHUNK)
+            while chunk := download.read(CHUNK):
+                yield chunk
 
-    with closing(response["Body"]):
-        return _stamp(response), stage(chunks(), address["Key"].rpartition("/")[2])
+    with download:
+        return _stamp(download.response), stage(chunks(), address["Key"].rpartition("/")[2])
 
 
 def _address(uri: str) -> dict[str, str]:

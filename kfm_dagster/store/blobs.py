@@ -1,9 +1,11 @@
 """What the store needs from a disk or a bucket."""
 
+import mimetypes
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
-from pathlib import Path
+from functools import cache
+from pathlib import Path, PurePosixPath
 from typing import BinaryIO, Protocol
 
 from kfm_dagster.model.errors import UsageError
@@ -70,3 +72,23 @@ def checked(key: str) -> str:
     if "\0" in key or {"", ".", ".."} & set(key.split("/")):
         raise UsageError(f"{key!r} is not a key in the store. Use a relative path without '.' or '..'.")
     return key
+
+
+def media_type(name: str) -> str:
+    """By the last suffix, so a compressed file is served as that and no client unpacks it."""
+    return _media_types().get(PurePosixPath(name).suffix.lower(), "application/octet-stream")
+
+
+@cache
+def _media_types() -> dict[str, str]:
+    # A new table, because the module's own also reads the machine's settings.
+    return mimetypes.MimeTypes().types_map[True] | {
+        ".parquet": "application/vnd.apache.parquet",
+        ".geojson": "application/geo+json",
+        ".jsonld": "application/ld+json",
+        ".ttl": "text/turtle",
+        ".gpkg": "application/geopackage+sqlite3",
+        ".nc": "application/netcdf",
+        ".gz": "application/gzip",
+        ".zip": "application/zip",
+    }

@@ -1,21 +1,29 @@
-"""Blobs as objects in a bucket. Errors from botocore pass through, for the caller's retry policy."""
+"""Blobs as objects in a bucket. Each request is retried by itself. Then botocore's error is raised."""
 
-import io
+import base64
+import hashlib
 import time
-from collections.abc import Callable, Iterator
+import uuid
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
-from kfm_dagster.model.errors import TransientError
-from kfm_dagster.store.blobs import Blob, Temporary, checked
+from kfm_dagster.model.errors import Refused, TransientError
+from kfm_dagster.model.retries import Retry, aws_code
+from kfm_dagster.store.aws import CONFLICT, Download, ask, pages, repeated
+from kfm_dagster.store.blobs import Blob, Temporary, checked, media_type
 
 PART_SIZE = 8 << 20
 _MAX_PARTS = 10_000
 _UPLOADERS = 3
 _CONFLICT_WAITS = (0.05, 0.2, 0.5, 1.0)
 _SEAL = "kfm-seal"
+# A random mark, by which a write whose reply was lost knows its own object.
+_WRITE = "kfm-write"
+_THEN = "Then run kfm outbox retry, and kfm outbox drain."
 
 
 class S3Blobs:
@@ -29,7 +37,7 @@ class S3Blobs:
 
     def exists(self, key: str) -> bool:
         try:
-            self._fetch("head_object", key)
+            self._head(key)
         except FileNotFoundError:
             return False
         return True
@@ -39,7 +47,8 @@ class S3Blobs:
             return body.read()
 
     def open(self, key: str) -> BinaryIO:
-        return cast(BinaryIO, _Body(self._fetch("get_object", key)["Body"]))
+        with self._found(key):
+            return cast(BinaryIO, Download(self._client(), self._address(key)))
 
     def put(self, key: str, data: bytes | Path, *, overwrite: bool = False) -> bool:
         return self._put(key, data, overwrite, {})
@@ -48,27 +57,66 @@ class S3Blobs:
         return self._put(key, data, overwrite, {_SEAL: key})
 
     def delete(self, key: str) -> None:
-        self._client().delete_object(**self._address(key))
+        ask(self._client().delete_object, **self._address(key))
+
+    def erase_old_versions(self, prefix: str) -> None:
+        """Erase what a versioned bucket keeps of deleted and replaced objects. Present ones stay."""
+        client, refusals = self._client(), []
+        for version in self._old_versions(prefix):
+            try:
+                ask(client.delete_object, Bucket=self._bucket, **version)
+            except client.exceptions.ClientError as error:
+                if Retry().transient(error):
+                    raise
+                refusals.append(aws_code(error))
+        if refusals:
+            raise Refused(
+                f"The bucket keeps old versions of s3://{self._bucket}/{self._prefix}{prefix}, and refuses "
+                f"to erase them ({refusals[0]}). Grant s3:DeleteObjectVersion, and lift any Object Lock "
+                f"retention, legal hold or MFA delete. {_THEN}"
+            )
+
+    def _old_versions(self, prefix: str) -> Sequence[dict[str, str]]:
+        client = self._client()
+        try:
+            return [
+                {"Key": each["Key"], "VersionId": each["VersionId"]}
+                for page in pages(
+                    client.list_object_versions, Bucket=self._bucket, Prefix=self._prefix + prefix
+                )
+                for each in page.get("Versions", ())
+                if not each["IsLatest"]
+            ]
+        except client.exceptions.ClientError as error:
+            if aws_code(error) not in ("AccessDenied", "NotImplemented"):
+                raise
+        # A bucket without versions needs no right to list them. Only one with them marks a deletion.
+        probe = self._address(".kfm-versions")
+        ask(client.put_object, **probe, Body=b"")
+        if ask(client.delete_object, **probe).get("DeleteMarker"):
+            raise Refused(
+                f"The bucket {self._bucket} keeps old versions, and refuses to list them. Grant "
+                f"s3:ListBucketVersions and s3:DeleteObjectVersion. {_THEN}"
+            )
+        return []
 
     def list(self, prefix: str) -> Iterator[Blob]:
-        paginator = self._client().get_paginator("list_objects_v2")
-        for page in paginator.paginate(Bucket=self._bucket, Prefix=self._prefix + prefix):
+        for page in pages(self._client().list_objects_v2, Bucket=self._bucket, Prefix=self._prefix + prefix):
             for each in page.get("Contents", ()):
                 # Consoles make an empty object for each folder.
                 if not each["Key"].endswith("/"):
                     yield Blob(each["Key"].removeprefix(self._prefix), each["Size"], each["LastModified"])
 
     def inspect(self, key: str) -> tuple[int, bool]:
-        head = self._fetch("head_object", key)
-        metadata = {name.lower(): value for name, value in head["Metadata"].items()}
-        return head["ContentLength"], metadata.get(_SEAL) == key
+        size, metadata = self._head(key)
+        return size, metadata.get(_SEAL) == key
 
     def reseal(self, key: str) -> None:
         """Metadata changes only with a new copy of the object, so an unsealed one stays so."""
 
     def temporaries(self) -> Iterator[Temporary]:
         # MinIO takes only a whole key as the prefix of this listing.
-        for page in self._client().get_paginator("list_multipart_uploads").paginate(Bucket=self._bucket):
+        for page in pages(self._client().list_multipart_uploads, Bucket=self._bucket):
             for each in page.get("Uploads", ()):
                 if each["Key"].startswith(self._prefix):
                     url = f"s3://{self._bucket}/{each['Key']}"
@@ -77,64 +125,91 @@ class S3Blobs:
     def discard(self, temporary: Temporary) -> None:
         client, address = self._client(), self._address(temporary.url.removeprefix(self.url("")))
         with suppress(client.exceptions.NoSuchUpload):
-            client.abort_multipart_upload(**address, UploadId=temporary.upload)
+            ask(client.abort_multipart_upload, **address, UploadId=temporary.upload)
 
     def _address(self, key: str) -> dict[str, str]:
         return {"Bucket": self._bucket, "Key": self._prefix + checked(key)}
 
-    def _fetch(self, call: str, key: str) -> Any:
+    def _head(self, key: str) -> tuple[int, dict[str, str]]:
+        with self._found(key):
+            head = ask(self._client().head_object, **self._address(key))
+        return head["ContentLength"], {name.lower(): value for name, value in head["Metadata"].items()}
+
+    @contextmanager
+    def _found(self, key: str) -> Iterator[None]:
         client = self._client()
         try:
-            return getattr(client, call)(**self._address(key))
+            yield
         except client.exceptions.ClientError as error:
-            if error.response["Error"]["Code"] in ("404", "NoSuchKey"):
+            if aws_code(error) in ("404", "NoSuchKey"):
                 raise FileNotFoundError(self.url(key)) from None
             raise
 
     def _put(self, key: str, data: bytes | Path, overwrite: bool, metadata: dict[str, str]) -> bool:
-        client, address = self._client(), self._address(key)
+        client, mark = self._client(), uuid.uuid4().hex
         condition = {} if overwrite else {"IfNoneMatch": "*"}
+        about = {"Metadata": {**metadata, _WRITE: mark}, "ContentType": media_type(key)}
         size = len(data) if isinstance(data, bytes) else data.stat().st_size
         for wait in _CONFLICT_WAITS:
             try:
                 if size > PART_SIZE:
-                    self._put_parts(address, data, size, condition, metadata)
+                    with self._parts(key, data, size, about) as upload:
+                        self._finish(
+                            key, mark, partial(client.complete_multipart_upload, **upload, **condition)
+                        )
                 else:
-                    client.put_object(**address, **condition, Body=_part(data, 0, size), Metadata=metadata)
+                    whole = {**self._address(key), **about, "Body": _part(data, 0, size)}
+                    self._finish(key, mark, partial(client.put_object, **whole, **condition))
                 return True
             except client.exceptions.ClientError as error:
-                code = error.response["Error"]["Code"]
-                if code == "PreconditionFailed":
+                if aws_code(error) == "PreconditionFailed":
                     return False
-                if code != "ConditionalRequestConflict":
+                if aws_code(error) != CONFLICT:
                     raise
             time.sleep(wait)
         raise TransientError(f"Other writers kept {self.url(key)} busy. Try again.")
 
-    def _put_parts(
-        self,
-        address: dict[str, str],
-        data: bytes | Path,
-        size: int,
-        condition: dict[str, str],
-        metadata: dict[str, str],
-    ) -> None:
-        client = self._client()
-        started = client.create_multipart_upload(**address, Metadata=metadata, ChecksumAlgorithm="CRC32")
+    def _finish(self, key: str, mark: str, request: Callable[[], Any]) -> None:
+        """Send the request that makes the object. If a repeat is refused, an earlier try may have made it."""
+        tries = 0
+
+        def counted() -> None:
+            nonlocal tries
+            tries += 1
+            request()
+
+        try:
+            repeated(counted)
+        except self._client().exceptions.ClientError as error:
+            if tries > 1 and aws_code(error) in ("PreconditionFailed", "NoSuchUpload"):
+                with suppress(FileNotFoundError):
+                    if self._head(key)[1].get(_WRITE) == mark:
+                        return
+            raise
+
+    @contextmanager
+    def _parts(
+        self, key: str, data: bytes | Path, size: int, about: dict[str, Any]
+    ) -> Iterator[dict[str, Any]]:
+        """Send the parts, and yield the arguments that complete the upload."""
+        client, address = self._client(), self._address(key)
+        # Many services other than AWS know only the older MD5 header.
+        older = client.meta.config.request_checksum_calculation == "when_required"
+        algorithm = {} if older else {"ChecksumAlgorithm": "CRC32"}
+        started = ask(client.create_multipart_upload, **address, **about, **algorithm)
         upload = {**address, "UploadId": started["UploadId"]}
         step = max(PART_SIZE, -(-size // _MAX_PARTS))
 
         def send(start: int) -> dict[str, Any]:
-            number = {"PartNumber": start // step + 1}
-            sent = client.upload_part(
-                **upload, **number, Body=_part(data, start, step), ChecksumAlgorithm="CRC32"
-            )
-            return number | {name: sent[name] for name in ("ETag", "ChecksumCRC32") if name in sent}
+            number, body = {"PartNumber": start // step + 1}, _part(data, start, step)
+            sent = ask(client.upload_part, **upload, **number, Body=body, **(algorithm or _md5(body)))
+            names = ("ETag",) if older else ("ETag", "ChecksumCRC32")
+            return number | {name: sent[name] for name in names if name in sent}
 
         try:
             with ThreadPoolExecutor(_UPLOADERS) as pool:
                 parts = [*pool.map(send, range(0, size, step))]
-            client.complete_multipart_upload(**upload, **condition, MultipartUpload={"Parts": parts})
+            yield {**upload, "MultipartUpload": {"Parts": parts}}
         except BaseException:
             # The first error is the one to report. `kfm gc` finds an upload that stays.
             with suppress(Exception):
@@ -142,21 +217,8 @@ class S3Blobs:
             raise
 
 
-class _Body(io.BufferedIOBase):
-    """A response as a file. Used in `with` by itself, it would skip botocore's length check and errors."""
-
-    def __init__(self, body: Any) -> None:
-        self._body = body
-
-    def readable(self) -> bool:
-        return True
-
-    def read(self, size: int | None = -1) -> bytes:
-        return cast(bytes, self._body.read(None if size == -1 else size))
-
-    def close(self) -> None:
-        self._body.close()
-        super().close()
+def _md5(body: bytes) -> dict[str, str]:
+    return {"ContentMD5": base64.b64encode(hashlib.md5(body, usedforsecurity=False).digest()).decode()}
 
 
 def _part(data: bytes | Path, start: int, size: int) -> bytes:

@@ -111,7 +111,7 @@ def test_an_unfinished_upload_can_be_discarded(s3, bucket, tmp_path):
     assert [each["Key"] for each in s3.list_multipart_uploads(Bucket=bucket)["Uploads"]] == ["not-ours"]
 
 
-def test_only_a_conflict_between_conditional_writes_is_tried_again(s3, bucket, monkeypatch):
+def test_a_conflict_between_conditional_writes_is_tried_again_and_a_refusal_is_not(s3, bucket, monkeypatch):
     monkeypatch.setattr(s3_module, "_CONFLICT_WAITS", (0, 0))
     blobs, codes = S3Blobs(bucket, "", lambda: s3), []
 
@@ -125,12 +125,12 @@ def test_only_a_conflict_between_conditional_writes_is_tried_again(s3, bucket, m
     codes += ["ConditionalRequestConflict"] * 2
     with pytest.raises(TransientError):
         blobs.put("b", b"")
-    codes += ["SlowDown"]
-    with pytest.raises(ClientError, match="SlowDown"):
+    codes += ["AccessDenied"]
+    with pytest.raises(ClientError, match="AccessDenied"):
         blobs.put("b", b"")
 
 
-def test_the_default_client_tries_once(s3, bucket):
+def test_the_default_client_adds_no_tries_to_ours(s3, bucket, quick_retries):
     client, tries = default_client("s3"), []
 
     def fail(**_):
@@ -140,7 +140,7 @@ def test_the_default_client_tries_once(s3, bucket):
     client.meta.events.register("before-send", fail)
     with pytest.raises(EndpointConnectionError):
         S3Blobs(bucket, "", lambda: client).exists("a")
-    assert len(tries) == 1
+    assert len(tries) == 5
 
 
 @pytest.mark.parametrize(
