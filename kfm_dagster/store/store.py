@@ -2,7 +2,6 @@
 
 import hmac
 import json
-import mimetypes
 import re
 import secrets
 import shutil
@@ -11,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -20,7 +19,7 @@ from blake3 import blake3
 from kfm_dagster.model import clock
 from kfm_dagster.model.errors import ArtifactDamaged, NotStorable, UsageError
 from kfm_dagster.model.records import Artifact, Profile
-from kfm_dagster.store.blobs import Backend, Blob, Blobs, Temporary
+from kfm_dagster.store.blobs import Backend, Blob, Blobs, Temporary, media_type
 from kfm_dagster.store.codecs import FORMATS, Out, PathCodec, choose, codec_named, file
 from kfm_dagster.store.copies import erase_copies, safe_name
 from kfm_dagster.store.local import LocalBlobs, make_folder, sync, temporary_in
@@ -33,15 +32,6 @@ ALWAYS_HASHED = 1 << 20
 
 _DIGEST_KEY = "reads.key"
 _SUFFIX = re.compile(r"(\.[A-Za-z0-9]{1,12}(?=\.(gz|bz2|xz|zst)\Z))?\.[A-Za-z0-9]{1,12}\Z")
-_MEDIA_TYPES = {
-    ".parquet": "application/vnd.apache.parquet",
-    ".geojson": "application/geo+json",
-    ".jsonld": "application/ld+json",
-    ".gpkg": "application/geopackage+sqlite3",
-    ".nc": "application/netcdf",
-    ".gz": "application/gzip",
-    ".zip": "application/zip",
-}
 
 
 class Store:
@@ -142,6 +132,9 @@ class Store:
                 self._digest_key = self.private.read(_DIGEST_KEY)
         return hmac.digest(self._digest_key, json.dumps(value).encode(), "sha256")[:16].hex()
 
+    def key(self, checksum: str) -> str:
+        return _key(checksum)
+
     def uri(self, artifact: Artifact) -> str:
         return self.private.url(_key(artifact.checksum))
 
@@ -154,10 +147,7 @@ class Store:
         return FORMATS[artifact.codec].suffix
 
     def media_type(self, artifact: Artifact) -> str:
-        last = PurePosixPath("name" + self.suffix(artifact)).suffix.lower()
-        # A new table, because the module's own also reads the machine's settings.
-        known = _MEDIA_TYPES.get(last) or mimetypes.MimeTypes().types_map[True].get(last)
-        return known or "application/octet-stream"
+        return media_type("name" + self.suffix(artifact))
 
     def export(self, artifact: Artifact, destination: Path) -> None:
         """Write the verified bytes to `destination`, whole or not at all. A directory is unpacked."""
