@@ -11,12 +11,15 @@ import sqlalchemy as sa
 
 from kfm_dagster.ledger.schema import breakers, journal, outbox
 from kfm_dagster.ledger.session import Session
+from kfm_dagster.model import clock
 from kfm_dagster.model.delivery import OutboxEntry, Status
 from kfm_dagster.model.journal import CONTROLS
 from kfm_dagster.model.records import Slot
 from kfm_dagster.model.text import from_text
 
 PAGE = 500
+# No entry or breaker is given more seconds to wait than this.
+LONGEST_WAIT = 300
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,16 +121,22 @@ def queues_of(session: Session, sinks: Collection[str], slots: Collection[Slot])
     return [each for each in found if each.slot in wanted and each.sink in sinks]
 
 
+def _credible(until: float | None, now: float) -> float:
+    """A wait that is too long was set by a clock that ran ahead, or has since jumped back. It is over."""
+    return now - 1 if until and until > now + LONGEST_WAIT + 1 else until or 0.0
+
+
 def _queues(found: Sequence[Sequence[Any]]) -> list[Queue]:
+    now = clock.now().timestamp()
     return [
         Queue(
             sink,
             Slot(dataset, partition),
             pending,
             count - pending,
-            earliest or 0.0,
-            latest or 0.0,
-            Breaker(sink, failures or 0, open_until or 0.0, error),
+            _credible(earliest, now),
+            _credible(latest, now),
+            Breaker(sink, failures or 0, _credible(open_until, now), error),
         )
         for sink, dataset, partition, failures, open_until, error, count, pending, earliest, latest in found
     ]
@@ -149,7 +158,13 @@ def rows(session: Session, statuses: Collection[str], sink: str | None = None) -
 def _pages(session: Session, query: Any, parameters: dict[str, list[str]]) -> Iterator[list[Row]]:
     found = session.execute(query, parameters).all()
     while found:
-        yield [Row(row[2], row[3], Slot(row[0], row[1]), *row[4:]) for row in found]
+        now = clock.now().timestamp()
+        yield [
+            Row(
+                number, sink, Slot(dataset, partition), position, status, attempt, _credible(wait, now), *rest
+            )
+            for dataset, partition, number, sink, position, status, attempt, wait, *rest in found
+        ]
         if len(found) < PAGE:
             return
         found = session.execute(query.where(sa.tuple_(*_ORDER) > tuple(found[-1][:3])), parameters).all()

@@ -25,11 +25,13 @@ from kfm_dagster.model.journal import Sealed
 from kfm_dagster.model.records import Slot
 from kfm_dagster.model.retries import Retry
 from kfm_dagster.outbox.mirror import MIRROR
+from kfm_dagster.outbox.old_versions import OLD_VERSIONS
 from kfm_dagster.outbox.receivers import PUBLIC_COPIES, Follower, Sink
-from kfm_dagster.outbox.sender import BACKOFF, IN_THE_STORE, TRIPS_AT, Sender
+from kfm_dagster.outbox.sender import BACKOFF, CATALOGUES, IN_THE_STORE, TRIPS_AT, Sender
 from kfm_dagster.store.store import Store
 
 _SLOTS_AT_ONCE = 100
+_NEAR = "the store"
 # Seconds: for the call that is under way when the time is up; for one call, or for another dispatcher,
 # when there is no limit; and for another dispatcher when public copies are owed.
 _GRACE, _LONGEST_CALL, _LONGEST_WAIT, _PUBLIC_WAIT = 1.0, 600.0, 30.0, 600.0
@@ -68,7 +70,7 @@ def dispatch(
                 deadline=math.inf if finishes else deadline,
             )
             (near if local else far).append(sender)
-    _serve(session, near, "the store", _SLOTS_AT_ONCE, deadline)
+    _serve(session, near, _NEAR, _SLOTS_AT_ONCE, deadline)
     _serve_apart(session, far, budget)
     return sum(each.delivered for each in (*near, *far))
 
@@ -82,6 +84,15 @@ def due_at(queue: Queue, receiver: Sink | Follower) -> float | None:
         # A new entry may be a withdrawal, so it brings the earlier ones along without their wait.
         return max(queue.earliest, paused) if queue.pending else None
     return None if queue.failed else max(queue.latest, paused)
+
+
+def delivery_locks(slot: Slot, sink: str) -> list[str]:
+    """While these are held, none of the slot's rows is on its way to the sink."""
+    return [_lock(slot, _NEAR), _lock(slot, f"sink {sink}")]
+
+
+def _lock(slot: Slot, lane: str) -> str:
+    return f"delivery of {slot} to {lane}"
 
 
 def _follows(receiver: Sink | Follower) -> bool:
@@ -104,7 +115,7 @@ def _serve(session: Session, senders: Sequence[Sender], lane: str, at_once: int,
                 ours = []
                 for slot in group:
                     try:
-                        held.enter_context(session.locked([f"delivery of {slot} to {lane}"], 0))
+                        held.enter_context(session.locked([_lock(slot, lane)], 0))
                         ours.append(slot)
                     except LockBusy:
                         busy.append(slot)
@@ -125,6 +136,8 @@ def _owed(senders: Sequence[Sender], slot: Slot) -> bool:
 def _deliver(session: Session, senders: Sequence[Sender], slots: Sequence[Slot]) -> None:
     """The caller holds the slots' locks, so what is read here is nobody else's to deliver."""
     names = {PUBLIC_COPIES, *(each.receiver.name for each in senders)}
+    if OLD_VERSIONS in names:
+        names.add(CATALOGUES)
     # For each slot, the first position whose public copies are not yet as they should be.
     unsafe: dict[Slot, int] = {}
     for page in outbox.undelivered(session, names, slots):
@@ -142,6 +155,11 @@ def _deliver(session: Session, senders: Sequence[Sender], slots: Sequence[Slot])
                 rows = [row for row in page if row.sink == name]
                 if name != MIRROR:
                     rows = [row for row in rows if row.position < unsafe.get(row.slot, math.inf)]
+                if name == OLD_VERSIONS:
+                    # A catalogue's document is an old version only once it has been replaced.
+                    done = {row.id for row in taken}
+                    behind = {row.slot for row in page if row.sink == CATALOGUES and row.id not in done}
+                    rows = [row for row in rows if row.slot not in behind]
                 if _follows(sender.receiver):
                     taken += sender.show(session, rows, parse)
                 else:

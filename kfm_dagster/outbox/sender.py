@@ -1,5 +1,6 @@
 """Handing rows to one receiver, and what its failures cost."""
 
+import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -7,24 +8,26 @@ from itertools import groupby
 from typing import cast
 
 from kfm_dagster.ledger import outbox
-from kfm_dagster.ledger.outbox import Breaker, Row
+from kfm_dagster.ledger.outbox import LONGEST_WAIT, Breaker, Row
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import clock, failpoints
 from kfm_dagster.model.errors import describe
 from kfm_dagster.model.journal import Sealed
 from kfm_dagster.model.records import Slot
-from kfm_dagster.model.retries import Retry, http_status, unreachable
+from kfm_dagster.model.retries import Retry, aws_code, http_status, machine_fault, unreachable
 from kfm_dagster.outbox.mirror import MIRROR
+from kfm_dagster.outbox.old_versions import OLD_VERSIONS
 from kfm_dagster.outbox.receivers import PUBLIC_COPIES, Follower, Sink
 from kfm_dagster.store.store import Store
 
-IN_THE_STORE = (PUBLIC_COPIES, MIRROR, "catalogues")
+CATALOGUES = "catalogues"
+IN_THE_STORE = (PUBLIC_COPIES, MIRROR, CATALOGUES, OLD_VERSIONS)
 NEVER_GIVEN_UP = (*IN_THE_STORE, "openlineage")
 
-BACKOFF = Retry(5, initial=0.5, maximum=300)
+BACKOFF = Retry(5, initial=0.5, maximum=LONGEST_WAIT)
 # A breaker opens when this many different entries in a row have met a transient error.
 TRIPS_AT = 5
-_PAUSE = Retry(initial=10, maximum=300)
+_PAUSE = Retry(initial=10, maximum=LONGEST_WAIT)
 # A transient error that took this many seconds to show is a sink that hangs.
 _HANGS = 5.0
 
@@ -111,9 +114,11 @@ class Sender:
     def _failed(self, session: Session, rows: Sequence[Row], error: BaseException, seconds: float) -> None:
         self.due.discard(rows[0].slot)
         spent, cause, transient = rows[0].attempt, _cause(error), self._transient(error)
-        if transient:
+        # Such a fault says nothing of the entry, and lasts until someone mends it.
+        machine = machine_fault(error) is not None
+        if transient or machine:
             failures = self.breaker.failures + (spent == 0)
-            if failures >= TRIPS_AT or seconds >= _HANGS or unreachable(error):
+            if failures >= TRIPS_AT or seconds >= _HANGS or machine or unreachable(error):
                 outbox.mark(session, rows, "pending", spent, cause)
                 self._trip(session, error, cause)
                 return
@@ -144,6 +149,14 @@ class Sender:
 
 
 def _cause(error: BaseException) -> str:
+    if fault := machine_fault(error):
+        return f"The sink cannot write: {fault}."
     if status := http_status(error):
-        return f"The sink answered HTTP {status}."
-    return f"The sink cannot be reached: {describe(error)}" if unreachable(error) else describe(error)
+        code = aws_code(error)
+        return f"The sink answered HTTP {status}{f' ({code})' if code and not code.isdigit() else ''}."
+    if unreachable(error):
+        return f"The sink cannot be reached: {describe(error)}"
+    if type(error).__module__ == "builtins" and isinstance(error, OSError) and isinstance(error.errno, int):
+        # The system's own words, since the error's text may quote a path or more.
+        return f"{type(error).__name__} was raised: {os.strerror(error.errno)}."
+    return describe(error)

@@ -15,6 +15,7 @@ from kfm_dagster.engine.core import Engine
 from kfm_dagster.model import clock
 from kfm_dagster.model.errors import Refused, UsageError
 from kfm_dagster.model.text import to_text
+from kfm_dagster.store.aws import region_of
 from tests.outbox.sending import ENTRY, holding_back, numbered, publish, rows, serving
 
 
@@ -136,3 +137,52 @@ def test_queues_and_topics_get_each_slot_as_a_group(moto, monkeypatch, service, 
         one, same, other = (each["Attributes"]["MessageGroupId"] for each in got)
         assert one == same != other
         assert len(other) <= 128
+
+
+@pytest.mark.parametrize("service", ["sqs", "sns"])
+def test_a_queue_or_topic_is_found_in_its_own_region_and_gets_only_characters_that_it_takes(
+    moto, monkeypatch, service
+):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", moto)
+    sqs, sns = (boto3.client(name, region_name="eu-west-1") for name in ("sqs", "sns"))
+    queue = sqs.create_queue(QueueName=service)["QueueUrl"]
+    # Requests go to the endpoint, which is moto's. The URL only names the queue.
+    sink = kfm.SqsSink("https://sqs.eu-west-1.amazonaws.com/123456789012/sqs")
+    if service == "sns":
+        topic, arn = sns.create_topic(Name="far")["TopicArn"], "arn:aws:sqs:eu-west-1:123456789012:sns"
+        sns.subscribe(TopicArn=topic, Protocol="sqs", Endpoint=arn, Attributes={"RawMessageDelivery": "true"})
+        sink = kfm.SnsSink(topic)
+    payload = {"odd": "\uffff\ufffe\x01\\\uffff é \U0001f32a"}
+    sink.send(replace(ENTRY, event_name="odd\uffff", payload=payload))
+
+    [message] = sqs.receive_message(QueueUrl=queue, MessageAttributeNames=["All"])["Messages"]
+    assert json.loads(message["Body"])["payload"] == payload
+    sent = message["Body"] + message["MessageAttributes"]["event_name"]["StringValue"]
+    assert not set(sent) & {"\uffff", "\ufffe", "\x01"}
+
+
+@pytest.mark.parametrize(
+    ("target", "region"),
+    [
+        ("https://sqs.cn-north-1.amazonaws.com.cn/1/q", "cn-north-1"),
+        ("https://sqs-fips.us-gov-west-1.amazonaws.com/1/q", "us-gov-west-1"),
+        ("https://vpce-0a-b1.sqs.ap-southeast-2.vpce.amazonaws.com/1/q", "ap-southeast-2"),
+        ("https://eu-west-2.queue.amazonaws.com/1/q", "eu-west-2"),
+        ("https://queue.amazonaws.com/1/q", "us-east-1"),
+        ("arn:aws-us-gov:sns:us-gov-east-1:1:topic", "us-gov-east-1"),
+        ("http://127.0.0.1:9324/1/sqs.eu-west-1.fifo", None),
+    ],
+)
+def test_the_region_is_read_from_every_form_of_address(target, region):
+    assert region_of(target) == region
+
+
+@pytest.mark.parametrize("code", ["KMS.ThrottlingException", "KmsThrottled", "KMSThrottling"])
+def test_kms_throttling_leaves_an_entry_pending(tmp_path, monkeypatch, code):
+    with serving(lambda *_: (400, {}, json.dumps({"__type": code}).encode())) as url:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", url)
+        engine = Engine(home=tmp_path, sinks=[kfm.SqsSink(f"{url}/1/q")])
+        publish(holding_back(engine), 1)
+        engine.deliver(seconds=None)
+    (row,) = rows(engine, "sqs")
+    assert (row.status, row.last_error) == ("pending", f"The sink answered HTTP 400 ({code}).")
