@@ -26,6 +26,7 @@ from kfm_dagster.outbox.catalogues import Catalogues
 from kfm_dagster.outbox.dispatcher import dispatch
 from kfm_dagster.outbox.lineage import Lineage
 from kfm_dagster.outbox.mirror import MIRROR, WAL_PREFIX, Mirror
+from kfm_dagster.outbox.old_versions import OldVersions
 from kfm_dagster.outbox.public import PublicCopies
 from kfm_dagster.outbox.receivers import Follower, Sink
 from kfm_dagster.outbox.sinks.json_lines import JsonLinesSink
@@ -63,6 +64,8 @@ class Engine:
     publisher: str | None = None
     contact: str | None = None
     ignore_reads: Sequence[str] = ()
+    # What the user says that all workers have in common: "host", "disk" or nothing.
+    workers_share: str = ""
 
     @property
     def ledger(self) -> str:
@@ -91,6 +94,7 @@ class Engine:
             PublicCopies(),
             Mirror(),
             Catalogues(self.publisher, self.contact),
+            OldVersions(),
             Lineage(self.home),
             *sinks,
         )
