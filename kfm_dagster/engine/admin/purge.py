@@ -15,6 +15,7 @@ from kfm_dagster.model.errors import KfmError, NotPublished, Refused, UsageError
 from kfm_dagster.model.journal import CONTROLS, Began, Decided, Settled
 from kfm_dagster.model.records import Outcome, Recipe, Slot
 from kfm_dagster.model.state import SlotState
+from kfm_dagster.outbox.old_versions import erase_old_versions
 from kfm_dagster.outbox.public import reconcile
 
 _SHORTEST = 8
@@ -90,6 +91,11 @@ def purge(
             ) from None
     engine.store.erase_staged(checksums)
     engine.deliver([CONTROLS, *touched])
+    # This comes last, so that a bucket which refuses it keeps nothing in public view.
+    try:
+        erase_old_versions(engine.store, touched, checksums)
+    except Exception as error:
+        raise KfmError(f"The purge is on record, but old versions may remain. {describe(error)}") from None
     return erasures
 
 
