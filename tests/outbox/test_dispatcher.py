@@ -1,6 +1,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
@@ -12,6 +13,7 @@ from kfm_dagster.ledger import outbox
 from kfm_dagster.model import clock, failpoints
 from kfm_dagster.model.records import Slot
 from kfm_dagster.outbox import dispatcher
+from kfm_dagster.plugin.sensing.backoff import Backoff
 from tests.outbox.sending import Recorder, holding_back, publish, raising, rows, states
 from tests.servers import wait_for
 
@@ -218,3 +220,50 @@ def test_a_drain_waits_out_a_short_backoff(tmp_path):
     drained = drain(engine)
     assert (drained.pending, drained.failed) == (0, 0)
     assert states(engine, "mine") == [("dispatched", 2)]
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="the system has no device that is always full")
+def test_a_full_disk_is_named_and_costs_no_attempt(tmp_path, later):
+    (tmp_path / "events.jsonl").symlink_to("/dev/full")
+    engine = Engine(home=tmp_path)
+    publish(engine, 1)
+    for _ in range(7):
+        later(engine)
+    [row] = rows(engine, "json_lines")
+    assert (row.status, row.attempt) == ("pending", 0)
+    assert row.last_error == "The sink cannot write: No space left on device."
+
+    (tmp_path / "events.jsonl").unlink()
+    later(engine)
+    assert states(engine, "json_lines") == [("dispatched", 1)]
+
+
+def test_another_error_of_the_system_is_named_without_its_path(tmp_path):
+    engine = Engine(home=tmp_path, sinks=[kfm.JsonLinesSink(tmp_path)])
+    publish(engine, 1)
+    assert rows(engine, "json_lines")[0].last_error == "IsADirectoryError was raised: Is a directory."
+
+
+@pytest.mark.parametrize(
+    "error", [kfm.TransientError(retry_after=300), ConnectionRefusedError()], ids=["backoff", "breaker"]
+)
+def test_a_wait_is_over_when_the_clock_jumps_back(project, monkeypatch, error):
+    sink, now = Recorder(before=raising(error)), clock.now()
+    engine = project(sink)
+    monkeypatch.setattr(clock, "now", lambda: now + timedelta(days=1))
+    publish(engine, 1)
+    sink.before = lambda _: None
+    engine.deliver(seconds=None)
+    assert sink.taken == []
+    monkeypatch.setattr(clock, "now", lambda: now)
+    engine.deliver(seconds=None)
+    assert sink.taken == [(None, 1)]
+
+
+def test_the_sensors_wait_is_over_when_the_clock_jumps_back(monkeypatch):
+    backoff, now = Backoff(None), clock.now()
+    monkeypatch.setattr(clock, "now", lambda: now + timedelta(days=1))
+    backoff.note(Slot("d"), "work", None)
+    assert not backoff.allows(Slot("d"), "work")
+    monkeypatch.setattr(clock, "now", lambda: now)
+    assert backoff.allows(Slot("d"), "work")

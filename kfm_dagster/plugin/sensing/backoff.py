@@ -41,7 +41,8 @@ class Backoff:
 
     def allows(self, slot: Slot, work: str) -> bool:
         earlier = self._earlier(slot, work)
-        return earlier is None or earlier.not_before <= clock.now().timestamp()
+        # More than the whole wait is left only if the clock has jumped back.
+        return earlier is None or not 0 < earlier.not_before - clock.now().timestamp() <= earlier.wait
 
     def is_answered(self, slot: Slot, work: str, last: Attempt | None) -> bool:
         """Whether this very work was asked for, and a step has ended well since."""
