@@ -3,19 +3,22 @@
 import time
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 from kfm_dagster.engine.admin import intake
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.model.errors import BadEnvelope
 from kfm_dagster.model.records import Revision
 from kfm_dagster.model.text import to_text
+from kfm_dagster.outbox.sinks.secret import Secret, reveal
 from kfm_dagster.plugin.sensing.reception import Reception
 from kfm_dagster.sources.notifications import ObjectCreated, parse_message
+from kfm_dagster.store.aws import default_client, region_of
 
 
-def consume(engine: Engine, reception: Reception, client: Any, url: str, seconds: float) -> Counter[str]:
+def consume(engine: Engine, reception: Reception, queue: Secret, seconds: float) -> Counter[str]:
     """Until the queue is empty or the time is up. Gives a count of what became of the messages."""
+    url = reveal(queue, "The sensors' queue_url")
+    client = default_client("sqs", region_of(url))
     deadline, counts = time.monotonic() + seconds, Counter[str]()
     while time.monotonic() < deadline:
         # Without a wait, SQS asks only some of its servers.

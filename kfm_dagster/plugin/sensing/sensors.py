@@ -21,7 +21,6 @@ from kfm_dagster.plugin.sensing.backoff import Backoff
 from kfm_dagster.plugin.sensing.queue import consume
 from kfm_dagster.plugin.sensing.reception import Reception
 from kfm_dagster.plugin.sensing.watching import Tick
-from kfm_dagster.store.aws import default_client
 
 # How long a tick goes on with work that the next one can finish.
 TICK_SECONDS = 20.0
@@ -43,6 +42,7 @@ def sensors(
         name: What the sensors' names begin with. Each call in a code location needs its own.
         run_config: The config of every run that is asked for.
         queue_url: An SQS queue of envelopes and S3 notifications, which gets a sensor too.
+            It may be a `dg.EnvVar`.
         minimum_interval_seconds: The pause between a sensor's ticks.
     """
     watched = _Watched.of(assets, dg.RunRequest(run_config=run_config).run_config, queue_url or "")
@@ -128,7 +128,7 @@ class _Watched:
         """Puts a queue's envelopes and S3 notifications on record."""
         project = self._project(context)
         reception = Reception(project, context.instance)
-        counts = consume(project.engine, reception, default_client("sqs"), self.queue_url, TICK_SECONDS)
+        counts = consume(project.engine, reception, self.queue_url, TICK_SECONDS)
         if counts["set aside"]:
             context.log.warning(f"{counts['set aside']} messages were set aside. See: kfm events list")
         return dg.SkipReason(", ".join(f"{count} {what}" for what, count in counts.items()) or "Nothing new.")
