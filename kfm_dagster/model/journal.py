@@ -110,6 +110,7 @@ Decision = Literal[
     "freeze",
     "unfreeze",
     "override",
+    "skip",
 ]
 
 
@@ -118,8 +119,9 @@ class Decided:
     """A governance event: who decided what, and why.
 
     `subject` is what it applies to, beyond the entry's slot: a checksum (approve, reject, rollback, purge),
-    a dataset (freeze; None for all), a pipeline (override), a revision's id (withdraw), a key (accept) or
-    the run that forced an invalidation. `grounds` are the codes of the holds that an approval lifts.
+    a dataset (freeze; None for all), a pipeline (override), a revision's id (withdraw), a key (accept),
+    a sink and its entry (skip) or the run that forced an invalidation.
+    `grounds` are the codes of the holds that an approval lifts.
     `target` is the slot that a decision was asked for, where that is not the entry's own.
     """
 
