@@ -8,6 +8,7 @@ import click
 from kfm_dagster.cli import options
 from kfm_dagster.cli.output import print_json, print_table, say
 from kfm_dagster.cli.workspace import Workspace
+from kfm_dagster.engine.admin.skipping import skip
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.maintenance.drain import drain, forget, retry
 from kfm_dagster.engine.queries import records
@@ -84,6 +85,29 @@ def retry_command(workspace: Workspace, sink: str | None, heads: bool, as_json: 
         say(f"Queued again: {queued}. The sensor will deliver them, or run: kfm outbox drain")
 
 
+@outbox_command.command("skip")
+@click.argument("sink")
+@options.dataset
+@options.partition
+@options.reason
+@options.as_json
+@options.workspace
+def skip_command(
+    workspace: Workspace, sink: str, dataset: str, partition: str | None, reason: str, as_json: bool
+) -> None:
+    """Give up the entry that holds up a slot for one sink, and deliver the later ones.
+
+    An entry that withdraws, restricts or erases data is never skipped. The audit has the decision.
+    """
+    asked = workspace.asked(reason)
+    _require_known(workspace.engine, sink)
+    row = skip(workspace.engine, sink, workspace.slot(dataset, partition), asked)
+    if as_json:
+        print_json({"skipped": _record(row)})
+    else:
+        say(f"{sink} will not get {_event(row)} of {row.slot}. For what is left, see: kfm outbox list")
+
+
 @outbox_command.command("forget")
 @click.argument("sink")
 @options.as_json
@@ -139,4 +163,5 @@ def _obstacles(engine: Engine, sink: str | None) -> list[str]:
             lines.append(f"The breaker of {name} is open until {until:%H:%M:%S}Z. {breaker.last_error}")
         if name in stopped:
             lines.append(f"{name} has failed entries. Mend the cause, then run: kfm outbox retry")
+            lines.append("To give one up instead, see: kfm outbox skip --help")
     return lines
