@@ -10,10 +10,11 @@ import dagster as dg
 import sqlalchemy as sa
 
 from kfm_dagster.cli.workspace import Workspace
+from kfm_dagster.engine import preflight
 from kfm_dagster.engine.maintenance.doctor import Finding
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.plugin.internals import InstanceRef, instance_settings
-from kfm_dagster.plugin.placement import misplaced
+from kfm_dagster.plugin.placement import remote_of, scattered_announcements
 
 _START = "Start it with `dagster-daemon run`, or on your own machine with `dagster dev`."
 
@@ -83,5 +84,7 @@ def _placement(workspace: Workspace, reference: InstanceRef | None) -> Iterator[
     jobs = workspace.definitions.resolve_all_job_defs()
     # A ledger or store URL that is wrong has been reported already.
     with suppress(UsageError):
-        for problem in sorted({misplaced(workspace.engine, job, reference) or "" for job in jobs} - {""}):
-            yield Finding("dagster", "fault", problem, "See docs/deployment.md.")
+        for remote in sorted({remote_of(job, reference) or "" for job in jobs} - {""}):
+            for judge in (preflight.not_shared, scattered_announcements):
+                if problem := judge(workspace.engine, remote):
+                    yield Finding("dagster", "fault", problem, "See docs/deployment.md.")

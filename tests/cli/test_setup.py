@@ -20,7 +20,7 @@ from dagster._core.remote_origin import (
 from dagster._core.scheduler.instigation import InstigatorState, InstigatorStatus
 from dagster._daemon.types import DaemonHeartbeat
 
-from kfm_dagster.engine.maintenance.doctor import ledger
+from kfm_dagster.engine import preflight
 from kfm_dagster.store.s3 import S3Blobs
 from tests import servers
 from tests.cli.shell import run
@@ -95,7 +95,7 @@ def test_faults_of_an_embedded_home_are_named(monkeypatch, tmp_path):
     define()
     run("materialize")
     Path("mounts").write_text(f"/dev/a / ext4 rw 0 0\nserver:/share {tmp_path.resolve()} nfs4 rw 0 0\n")
-    monkeypatch.setattr(ledger, "MOUNTS", Path("mounts"))
+    monkeypatch.setattr(preflight, "MOUNTS", tmp_path / "mounts")
     Path(".kfm/store/private").chmod(0o755)
     with closing(sqlite3.connect(".kfm/ledger.db")) as connection, connection:
         connection.execute("UPDATE kfm_version SET version_num = '9999'")

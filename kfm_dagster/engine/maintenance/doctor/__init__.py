@@ -1,5 +1,6 @@
 """The checks behind `kfm doctor`. None creates a ledger or a store, or sends an announcement."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -15,4 +16,4 @@ class Finding:
 
 def nearest(path: Path) -> Path:
     """The path, or if it is yet to be made, the folder that it would be made under."""
-    return next(each for each in (path.absolute(), *path.absolute().parents) if each.exists())
+    return next(each for each in (path.absolute(), *path.absolute().parents) if os.path.lexists(each))

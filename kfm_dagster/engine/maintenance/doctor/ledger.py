@@ -2,32 +2,30 @@
 
 import os
 from collections.abc import Iterator
-from pathlib import Path
+from contextlib import suppress
 
 import sqlalchemy as sa
 
+from kfm_dagster.engine import preflight
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.maintenance.doctor import Finding, nearest
+from kfm_dagster.engine.maintenance.doctor import Finding
 from kfm_dagster.ledger import journal, outbox, rights
 from kfm_dagster.ledger.database import Database, LedgerUnreachable, is_embedded, safe_url
 from kfm_dagster.ledger.schema import REVISION
 from kfm_dagster.ledger.session import Session
-from kfm_dagster.model.errors import KfmError, describe
+from kfm_dagster.model.errors import KfmError, UsageError, describe
 from kfm_dagster.outbox.mirror import WAL_PREFIX
-
-MOUNTS = Path("/proc/self/mounts")
-_NETWORK = ("nfs", "cifs", "smb", "9p", "ceph", "lustre", "fuse.sshfs", "fuse.glusterfs", "fuse.s3fs")
-_POSTGRES = "Set KFM_LEDGER_URL to postgresql://USER@HOST/DATABASE, then run: kfm restore"
 
 
 def check_ledger(engine: Engine, *, store_works: bool) -> Iterator[Finding]:
+    # A ledger or store URL that is wrong is reported elsewhere.
+    with suppress(UsageError):
+        for problem in preflight.unsafe_folders(engine):
+            yield Finding("settings", "fault", problem, "See docs/deployment.md.")
     try:
-        if is_embedded(engine.ledger):
-            path = Path(engine.ledger.removeprefix("sqlite:///"))
-            yield from _place(path)
-            if not path.exists():
-                yield _empty(engine, store_works)
-                return
+        if is_embedded(engine.ledger) and not os.path.lexists(engine.ledger.removeprefix("sqlite:///")):
+            yield _empty(engine, store_works)
+            return
         database = Database(engine.ledger, upgrade=False)
         try:
             yield from _contents(engine, database, store_works)
@@ -40,18 +38,6 @@ def check_ledger(engine: Engine, *, store_works: bool) -> Iterator[Finding]:
         yield Finding("ledger", "fault", describe(error), fix)
 
 
-def _place(path: Path) -> Iterator[Finding]:
-    there = nearest(path).resolve()
-    if not os.access(there, os.W_OK):
-        yield Finding("ledger", "fault", f"{there} cannot be written.", "Grant that, or change KFM_HOME.")
-    lines = MOUNTS.read_text(errors="replace").splitlines() if MOUNTS.exists() else []
-    kinds = {Path(line.split()[1].replace(r"\040", " ")): line.split()[2] for line in lines}
-    kind = next((kinds[each] for each in (there, *there.parents) if each in kinds), "")
-    if kind.startswith(_NETWORK):
-        problem = f"{path} is on a network file system ({kind}), where SQLite can be corrupted."
-        yield Finding("ledger", "fault", problem, _POSTGRES)
-
-
 def _contents(engine: Engine, database: Database, store_works: bool) -> Iterator[Finding]:
     name = safe_url(engine.ledger)
     with database.session() as session:
@@ -59,6 +45,9 @@ def _contents(engine: Engine, database: Database, store_works: bool) -> Iterator
             problem = f"The user of {name} lacks {', '.join(lacking)}."
             yield Finding("ledger", "fault", problem, "Grant the rights in docs/deployment.md.")
             return
+        if others := rights.other_ledgers(session):
+            problem = f"The database has other ledgers than this role's, in the schemas: {', '.join(others)}."
+            yield Finding("ledger", "note", problem, "If all roles should share one, see docs/deployment.md.")
         found = database.revision()
         if found and found > REVISION:
             problem = f"{name} has format {found}, and this release knows formats up to {REVISION}."
