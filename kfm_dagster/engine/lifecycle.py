@@ -8,7 +8,7 @@ from functools import partial
 
 import sqlalchemy as sa
 
-from kfm_dagster.engine import snapshots
+from kfm_dagster.engine import preflight, snapshots
 from kfm_dagster.engine.admission import after_failed_canary, retry_policy, wait_for_canary
 from kfm_dagster.engine.budgets import objectives_of, recent_standing
 from kfm_dagster.engine.commit import Change, commit
@@ -47,6 +47,7 @@ class Interrupted(Exception):
 
 def run(engine: Engine, works: Sequence[Work], known_partitions: Collection[str] = ()) -> list[Result]:
     """Bring slots of one dataset up to date. A slot's error comes back in its result, and stops no other."""
+    preflight.check(engine, works)
     if len(works) > 1:
         # A step over a range of partitions is a backfill, even if the orchestrator names none.
         works = [

@@ -23,7 +23,7 @@ from kfm_dagster.plugin.event_log import CHECKSUM
 from kfm_dagster.plugin.graph import Graph
 from kfm_dagster.plugin.internals import partitions_of
 from kfm_dagster.plugin.io_manager import engine_in
-from kfm_dagster.plugin.placement import warn_if_misplaced
+from kfm_dagster.plugin.placement import refuse_if_misplaced
 from kfm_dagster.plugin.steps import config, metadata, reporting
 from kfm_dagster.plugin.steps.body import Body
 from kfm_dagster.plugin.steps.loading import PromisedInput
@@ -44,7 +44,7 @@ def execute(
     declared_today = graph.definition(key, configured)
     definition = replace(declared_today, find_resources=partial(_as_in_step, declared_today, context))
     step = _Step(engine, graph, context, key, definition)
-    warn_if_misplaced(step.engine, context.job_def, context.instance, context.log)
+    refuse_if_misplaced(step.engine, context.job_def, context.instance, context.log)
     if key in context.selected_asset_keys:
         yield from step.materialize(declared, values)
     else:

@@ -18,6 +18,7 @@ from kfm_dagster.plugin import internals
 from kfm_dagster.plugin.declaration import LAZY
 from kfm_dagster.plugin.graph import Graph
 from kfm_dagster.plugin.home import calling_project, default_home
+from kfm_dagster.plugin.placement import refuse_if_misplaced, shared
 from kfm_dagster.plugin.steps import plain
 from kfm_dagster.plugin.steps.loading import PromisedInput
 from kfm_dagster.store.aws import default_client
@@ -48,6 +49,9 @@ class IdempotentIOManager(dg.ConfigurableIOManager):
     )
     allow_pickle: bool = Field(False, description="Store as a pickle what no other codec takes, and load it.")
     lock_timeout: float = Field(3600.0, description="How many seconds a step waits for its locks.")
+    workers_share: str | None = Field(
+        None, description='"host" or "disk", if remote steps share one. Default: KFM_WORKERS_SHARE'
+    )
     ignore_reads: list[str] = Field([], description="Reads that do not count, for every asset.")
     publisher: str | None = Field(
         None, description="Who publishes the catalogues, if a dataset does not say."
@@ -104,6 +108,8 @@ class IdempotentIOManager(dg.ConfigurableIOManager):
         promised = PromisedInput(engine, context, self.fallback)
         if (context.definition_metadata or {}).get(LAZY):
             return promised
+        if running := internals.step_of(context):
+            refuse_if_misplaced(engine, running.job, running.instance)
         heads = promised.heads()
         if (step := _step_of(context)) == ("", ""):
             return promised.load(heads, fans_in=False)
@@ -144,6 +150,7 @@ def engine_of(manager: IdempotentIOManager) -> Engine:
             retry=manager.retry,
             objectives=manager.objectives or (),
             lock_timeout=manager.lock_timeout,
+            workers_share=shared(_setting(manager.workers_share, "KFM_WORKERS_SHARE")),
             ignore_reads=manager.ignore_reads,
             publisher=_setting(manager.publisher) or None,
             contact=_setting(manager.contact) or None,

@@ -16,6 +16,7 @@ from pathlib import Path, PosixPath
 
 from filelock import lock_descriptor
 
+from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.records import Artifact
 from kfm_dagster.store.local import PRIVATE, make_folder
 
@@ -70,7 +71,10 @@ def _own_folder(scratch: Path) -> Path:
     if folder and folder.is_dir():
         return folder
     root = scratch / "copies"
-    make_folder(root, PRIVATE)
+    with suppress(OSError):
+        make_folder(root, PRIVATE)
+    if not os.access(root, os.W_OK):
+        raise UsageError(f"Loading a file needs a copy in {root}, which cannot be written. Set KFM_HOME.")
     # The lock on the root keeps others from sweeping a folder that is made but not yet locked.
     guard = _locked(root)
     try:

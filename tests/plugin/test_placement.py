@@ -1,24 +1,31 @@
 import logging
 import uuid
+from pathlib import Path
 
 import dagster as dg
 import psycopg2
 import pytest
 import sqlalchemy as sa
 from dagster._core.instance.ref import InstanceRef
+from dagster._serdes import ConfigurableClassData
 from dagster_celery import celery_executor
 
 import kfm_dagster as kfm
+from kfm_dagster.engine import preflight
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.plugin.placement import misplaced
+from kfm_dagster.plugin.placement import remote_of
 from tests import servers
 from tests.cli import shell
 
 pytestmark = pytest.mark.usefixtures("lab")
 
 
+CELERY = {"run_launcher": {"module": "dagster_celery.launcher", "class": "CeleryRunLauncher", "config": {}}}
+
+
 @kfm.asset
 def decorated():
+    Path("decorated ran").touch()
     return 1
 
 
@@ -27,39 +34,71 @@ def plain():
     return 2
 
 
-def warnings_of_a_run(instance):
-    resources = {"io_manager": kfm.IdempotentIOManager()}
-    result = dg.materialize([decorated, plain], resources=resources, instance=instance)
-    entries = instance.all_logs(result.run_id)
-    return {each.step_key: each.user_message for each in entries if each.level == logging.WARNING}
+@dg.asset
+def reader(plain):
+    Path("reader ran").touch()
 
 
-def test_steps_warn_of_local_state_under_a_remote_launcher_only():
-    launcher = {"module": "dagster_celery.launcher", "class": "CeleryRunLauncher", "config": {}}
-    with dg.instance_for_test({"run_launcher": launcher}) as instance:
-        warned = warnings_of_a_run(instance)
-    assert set(warned) == {"decorated", "plain"}
-    for words in ("CeleryRunLauncher", "SQLite", "KFM_LEDGER_URL", "KFM_STORE_URL", "sinks="):
-        assert words in warned["plain"]
-    with dg.instance_for_test() as instance:
-        assert warnings_of_a_run(instance) == {}
+def complaints(instance, assets=(decorated, plain), selection=None, **settings):
+    """The errors and the warnings of a run, by step."""
+    resources = {"io_manager": kfm.IdempotentIOManager(**settings)}
+    result = dg.materialize(
+        assets, resources=resources, instance=instance, selection=selection, raise_on_error=False
+    )
+    failures = result.get_step_failure_events()
+    return (
+        {each.step_key: str(each.step_failure_data.error) for each in failures},
+        {e.step_key: e.user_message for e in instance.all_logs(result.run_id) if e.level == logging.WARNING},
+    )
 
 
-def test_a_remote_executor_is_warned_only_of_what_is_local(tmp_path):
-    def warning(executor, **settings):
+def test_local_state_under_a_remote_launcher_is_refused_unless_the_workers_share_a_host(monkeypatch):
+    with dg.instance_for_test(CELERY) as instance:
+        errors, _ = complaints(instance)
+        assert set(errors) == {"decorated", "plain"}
+        for words in ("CeleryRunLauncher", "KFM_LEDGER_URL", "KFM_STORE_URL", "KFM_WORKERS_SHARE=host"):
+            assert all(words in each for each in errors.values())
+        assert not Path("decorated ran").exists()
+        assert not Path(".kfm").exists()
+
+        assert complaints(instance, workers_share="host") == ({}, {})
+        assert "SQLite" in complaints(instance, [plain, reader], [reader], workers_share="disk")[0]["reader"]
+        assert not Path("reader ran").exists()
+        monkeypatch.setenv("KFM_WORKERS_SHARE", "yes")
+        assert '"host" or "disk"' in complaints(instance, [decorated])[0]["decorated"]
+
+
+def test_a_shared_disk_serves_for_the_store_and_the_default_sink_is_only_a_warning(postgres):
+    ledger = {"ledger_url": postgres.database()}
+    with dg.instance_for_test(CELERY) as instance:
+        assert "KFM_WORKERS_SHARE=disk" in complaints(instance, [decorated], **ledger)[0]["decorated"]
+        errors, warnings = complaints(instance, [decorated], workers_share="disk", **ledger)
+    assert errors == {}
+    assert "sinks=" in warnings["decorated"]
+
+
+def test_local_state_is_refused_on_dagster_plus(lab, monkeypatch):
+    monkeypatch.setenv("DAGSTER_CLOUD_DEPLOYMENT_NAME", "prod")
+    assert "Dagster+ may run steps" in lab.run(decorated, ok=False).error
+    assert not Path("decorated ran").exists()
+
+
+def test_only_what_is_remote_and_what_is_local_is_named(tmp_path):
+    def problem(executor, instance=None, **settings):
         job = dg.Definitions([plain], executor=executor).resolve_implicit_global_asset_job_def()
-        return misplaced(
-            Engine(home=tmp_path, sinks=[], **settings), job, InstanceRef.from_dir(str(tmp_path))
-        )
+        remote = remote_of(job, instance or InstanceRef.from_dir(str(tmp_path)))
+        return remote and preflight.not_shared(Engine(home=tmp_path, **settings), remote)
 
     ledger, store = {"ledger_url": "postgresql://127.0.0.1:9/kfm"}, {"store_url": "s3://bucket"}
-    assert "executor celery" in warning(celery_executor)
-    assert "SQLite" in warning(celery_executor, **store)
-    assert "SQLite" not in warning(celery_executor, **ledger)
-    assert "folder" in warning(celery_executor, **ledger, **store, public_url="www")
-    assert warning(celery_executor, **ledger, **store) is None
-    assert warning(dg.multiprocess_executor.configured({"max_concurrent": 2})) is None
-    assert warning(None) is None
+    assert "executor celery" in problem(celery_executor)
+    assert "SQLite" in problem(celery_executor, **store)
+    assert "SQLite" not in problem(celery_executor, **ledger)
+    assert "folder" in problem(celery_executor, **ledger, **store, public_url="www")
+    assert problem(celery_executor, **ledger, **store) is None
+    assert problem(dg.multiprocess_executor.configured({"max_concurrent": 2}, name="two_at_once")) is None
+    assert problem(None) is None
+    agent = ConfigurableClassData("dagster_cloud.instance", "DagsterCloudAgentInstance", "{}")
+    assert "Dagster+" in problem(None, InstanceRef.from_dir(".")._replace(custom_instance_class_data=agent))
 
 
 class Far:

@@ -2,6 +2,7 @@ import json
 import random
 import uuid
 from collections import Counter
+from types import SimpleNamespace
 
 import boto3
 import dagster as dg
@@ -10,8 +11,7 @@ from moto.server import ThreadedMotoServer
 
 import kfm_dagster as kfm
 from kfm_dagster.ledger import dead_letters, revisions
-from kfm_dagster.model.errors import LedgerError
-from kfm_dagster.plugin.sensing import sensors
+from kfm_dagster.model.errors import LedgerError, UsageError
 from kfm_dagster.store.aws import default_client
 from tests.plugin.ticks import Watch
 
@@ -129,7 +129,7 @@ def test_a_message_whose_deletion_fails_comes_back_as_a_duplicate(lab, queue, mo
             params["Entries"][0]["ReceiptHandle"] = "expired"
 
     client.meta.events.register("provide-client-params.sqs.DeleteMessageBatch", spoil_one)
-    monkeypatch.setattr(sensors, "default_client", lambda _: client)
+    monkeypatch.setattr("kfm_dagster.plugin.sensing.queue.default_client", lambda *_: client)
     watch = listener(lab, queue)
     send(queue, [envelope("a", 1), envelope("b", 1)])
     watch.tick("queue")
@@ -162,3 +162,22 @@ def test_s3_notifications_of_each_kind_put_the_objects_that_fit_on_record(lab, q
     seen, aside = on_record(lab)
     found = sorted((each.revision.slot.partition, each.revision.revision) for each in seen)
     assert (found, aside, left_in(queue)) == ([("a b", "1"), ("b", "2"), ("c", "3")], [], 0)
+
+
+def test_a_queue_url_may_be_a_variable_and_name_another_region(lab, queue, monkeypatch):
+    far = boto3.resource("sqs", region_name="eu-west-1").create_queue(QueueName="far")
+    send(far, [envelope("a", 1)])
+    watch = listener(lab, SimpleNamespace(url=dg.EnvVar("QUEUE")))
+    with pytest.raises(UsageError, match="queue_url is not set"):
+        watch.tick("queue")
+    # Requests go to the endpoint, which is moto's. The URL only names the queue.
+    monkeypatch.setenv("QUEUE", "https://sqs.eu-west-1.amazonaws.com/123456789012/far")
+    watch.tick("queue")
+    assert (left_in(far), watch.last.skip_message) == (0, "1 received")
+
+
+def test_an_envelope_with_too_long_a_partition_is_set_aside(each_lab, queue):
+    send(queue, [envelope("a", 1) | {"partition": "k" * 3000}, envelope("a", 1)])
+    watch = listener(each_lab, queue)
+    watch.tick("queue")
+    assert (left_in(queue), watch.last.skip_message) == (0, "1 received, 1 set aside")

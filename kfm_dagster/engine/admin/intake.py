@@ -17,6 +17,7 @@ from kfm_dagster.model.errors import BadEnvelope, Refused, UsageError
 from kfm_dagster.model.journal import Received, Run
 from kfm_dagster.model.keys import of_envelope, revision_id
 from kfm_dagster.model.labels import Protection, strictest
+from kfm_dagster.model.names import check_limits
 from kfm_dagster.model.records import Envelope, Revision, Slot
 from kfm_dagster.sources.events import EventSource
 
@@ -47,7 +48,12 @@ def admit(definition: Definition, envelope: Envelope) -> Admitted:
             "Give it source=kfm.EventSource(allow=[...])."
         )
     definition.source.admit(envelope)
-    return Admitted(Slot(definition.dataset, envelope.partition), definition, envelope)
+    slot = Slot(definition.dataset, envelope.partition)
+    try:
+        check_limits(slot, definition.pipeline)
+    except UsageError as error:
+        raise BadEnvelope(f"partition is refused: {error}") from None
+    return Admitted(slot, definition, envelope)
 
 
 def submit(engine: Engine, admitted: Sequence[Admitted]) -> list[Receipt]:

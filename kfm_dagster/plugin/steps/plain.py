@@ -16,7 +16,7 @@ from kfm_dagster.model.records import Input, Outcome, Slot
 from kfm_dagster.plugin import internals, tags
 from kfm_dagster.plugin.declaration import dataset_id
 from kfm_dagster.plugin.graph import Graph
-from kfm_dagster.plugin.placement import warn_if_misplaced
+from kfm_dagster.plugin.placement import refuse_if_misplaced
 from kfm_dagster.plugin.steps import metadata, reporting
 from kfm_dagster.plugin.upstreams import Upstreams
 
@@ -48,7 +48,7 @@ def publish(engine: Engine, context: dg.OutputContext, value: Any, reads: Reads)
             for key, item in values.items()
         ]
     else:
-        warn_if_misplaced(engine, step.job, step.instance, context.log)
+        refuse_if_misplaced(engine, step.job, step.instance, context.log)
         graph, key, run = Graph.of_job(step.job), context.asset_key, step.run
         definition = graph.definition(key)
         upstreams = Upstreams(
