@@ -22,6 +22,7 @@ from kfm_dagster.outbox.receivers import PUBLIC_COPIES
 from kfm_dagster.outbox.sinks.export import ExportSink
 from kfm_dagster.provenance.listing import CATALOG_KEY, DCAT_KEY, collection_key, item_key
 from kfm_dagster.store.locations import place_at
+from kfm_dagster.store.s3 import S3Blobs
 
 
 def today(engine: Engine) -> tuple[Place, ...]:
@@ -145,7 +146,6 @@ def _clear(engine: Engine, place: Place, dataset: str, own: Collection[Slot]) ->
             ExportSink(_location(place.url)).hold(slot, None, engine.store)
         return
     blobs = place_at(place.url, engine.s3_client)
-    # Listing fails where a bucket has gone, whatever it held.
     copies = [each.key for each in blobs.list(f"data/{path_segment(dataset)}/")]
     folders = tuple(map(public_folder, own))
     documents = [CATALOG_KEY, DCAT_KEY] if blobs.exists(collection_key(dataset)) else []
@@ -153,6 +153,14 @@ def _clear(engine: Engine, place: Place, dataset: str, own: Collection[Slot]) ->
         blobs.delete(key)
     for key in (each for each in copies if is_copy(each) and each.startswith(folders)):
         blobs.delete(key)
+    if isinstance(blobs, S3Blobs):
+        for prefix in (
+            f"data/{path_segment(dataset)}/",
+            f"stac/{path_segment(dataset)}/",
+            CATALOG_KEY,
+            DCAT_KEY,
+        ):
+            blobs.erase_old_versions(prefix)
 
 
 def _is_gone(place: Place) -> bool:

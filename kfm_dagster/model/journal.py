@@ -127,6 +127,7 @@ Decision = Literal[
     "retire",
     "reinstate",
     "forget",
+    "skip",
 ]
 
 
@@ -135,11 +136,11 @@ class Decided:
     """A governance event: who decided what, and why.
 
     `subject` is what it applies to, beyond the entry's slot: a checksum (approve, reject, rollback, purge),
-    a dataset (freeze; None for all), a pipeline (override), a revision's id (withdraw), a key (accept) or
-    the run that forced an invalidation, a takedown's id (takedown, lift), a statement's digest (sign) or a
-    place (forget). `grounds` are the codes of the holds that an approval lifts, or a takedown's flags.
-    `target` is the slot that a decision was asked for, where that is not the entry's own. `signatures` are
-    SSH signatures of `statement`, and meet the `quorums`.
+    a dataset (freeze; None for all), a pipeline (override), a revision's id (withdraw), a key (accept), the
+    run that forced an invalidation, a takedown's id (takedown, lift), a statement's digest (sign), a place
+    (forget), or a sink and its entry (skip). `grounds` are the codes of the holds that an approval lifts, or
+    a takedown's flags. `target` is the slot that a decision was asked for, where that is not the entry's own.
+    `signatures` are SSH signatures of `statement`, and meet the `quorums`.
     """
 
     kind: Literal["decided"] = "decided"

@@ -16,10 +16,11 @@ from kfm_dagster.ledger import maintenance, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import failpoints
 from kfm_dagster.model.errors import KfmError, NotPublished, Refused, UsageError, describe
-from kfm_dagster.model.journal import CONTROLS, Decided
+from kfm_dagster.model.journal import CONTROLS, Decided, Run
 from kfm_dagster.model.names import listed
 from kfm_dagster.model.records import Outcome, Slot
 from kfm_dagster.model.state import SlotState
+from kfm_dagster.outbox.old_versions import erase_old_versions
 from kfm_dagster.outbox.public import error_key, reconcile
 
 _SHORTEST = 8
@@ -118,7 +119,6 @@ def purge(
             failpoints.reached("purge.before_commit")
         failpoints.reached("purge.committed")
         finish(engine, session, touched, found)
-        places.catch_up(engine, session, {each.dataset for each in touched}, asked.run)
     return found
 
 
@@ -167,6 +167,12 @@ def finish(engine: Engine, session: Session, touched: Collection[Slot], found: P
         ) from None
     engine.store.erase_staged([each.checksum for each in found.erasures])
     erase_outputs(engine, session, found.runs)
+    places.catch_up(engine, session, {each.dataset for each in touched}, Run())
+    # This comes last, so that a bucket which refuses it keeps nothing in public view.
+    try:
+        erase_old_versions(engine.store, touched, [each.checksum for each in found.erasures])
+    except Exception as error:
+        raise KfmError(f"The purge is on record, but old versions may remain. {describe(error)}") from None
 
 
 def lift(engine: Engine, slot: Slot, checksum: str | None, asked: Asked) -> list[str]:

@@ -18,6 +18,7 @@ from kfm_dagster.model.errors import LockBusy, Refused, UsageError
 from kfm_dagster.model.names import path_segment
 from kfm_dagster.model.records import Artifact
 from kfm_dagster.model.text import from_text
+from kfm_dagster.outbox.old_versions import erase_old_versions
 from kfm_dagster.outbox.public import allowed, copies_locked
 from kfm_dagster.store.blobs import Blob
 from kfm_dagster.store.store import Store
@@ -107,8 +108,9 @@ def erase_outputs(engine: Engine, session: Session, runs: Collection[str]) -> No
     with session.transaction(exclusive=True):
         needs = Retained(session, store, clock.now() + _SKEW, None)
         needs.update(keys)
-        for checksum in (each for each in checksums if _kind(needs, each) == "orphan"):
+        for checksum in (unneeded := [each for each in checksums if _kind(needs, each) == "orphan"]):
             store.erase(checksum)
+    erase_old_versions(store, (), unneeded)
     for key in keys:
         store.private.delete(key)
 
@@ -129,7 +131,7 @@ def erase_leftovers(engine: Engine) -> None:
             if _kind(needs, checksum) == "orphan" and blob.modified < before
         ]
         if orphans and _ledger_is_whole(session, store):
-            list(_erase(session, store, needs, orphans))
+            erase_old_versions(store, (), [each.name for each in _erase(session, store, needs, orphans)])
 
 
 def _ledger_is_whole(session: Session, store: Store) -> bool:
