@@ -65,6 +65,8 @@ class Backfill:
         asked = {key: self._within(key, span, required=key in named) for key in keys} if span else {}
         if span and not any(asked.values()):
             raise UsageError(f"No dataset has the partition {'...'.join(dict.fromkeys(span))}.")
+        # What they are built from may declare more than it did, and is not run.
+        project.apply_to(project.ancestors(ours) - set(ours))
         done: set[dg.AssetKey] = set()
         for key in keys:
             if key not in done:

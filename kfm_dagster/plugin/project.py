@@ -67,10 +67,13 @@ class Project:
 
     def apply_to(self, datasets: Collection[str]) -> list[Slot]:
         """The same for some datasets, and those that they are built from."""
-        given = [self.definition(each) for each in datasets]
-        found = {each.dataset: each for one in given for each in (*one.find_ancestors(), one)}
-        with_order = [found[each] for each in self.keys if each in found]
-        return declare_project(self.engine, with_order, self.owner(), whole=False)
+        named = {*datasets, *self.ancestors(datasets)}
+        definitions = [self.definition(each) for each in self.keys if each in named]
+        return declare_project(self.engine, definitions, self.owner(), whole=False) if named else []
+
+    def ancestors(self, datasets: Collection[str]) -> set[str]:
+        """The governed datasets that these are built from."""
+        return {each.dataset for name in datasets for each in self.definition(name).find_ancestors()}
 
     def verify(self, dataset: str | None, *, deep: bool) -> list["Fault"]:
         from kfm_dagster.engine.maintenance.verify import verify

@@ -34,7 +34,7 @@ FOOTER = """
 assets = [each for each in list(globals().values()) if isinstance(each, dg.AssetsDefinition)]
 other = dg.FilesystemIOManager(base_dir="other")
 resources = {{"io_manager": kfm.IdempotentIOManager(home="home", {}), "other": other}}
-defs = dg.Definitions(assets=assets, resources=resources, jobs=kfm.jobs(assets=assets), sensors=kfm.sensors(assets))
+defs = dg.Definitions(assets=assets, resources=resources, sensors=kfm.sensors(assets))
 """
 
 

@@ -32,8 +32,10 @@ def events(name):
 def tick():
     defs = runpy.run_path(str(Path("definitions.py").absolute()))["defs"]
     with dg.DagsterInstance.ephemeral(settings={"telemetry": {"enabled": False}}) as instance:
-        context = dg.build_sensor_context(instance=instance, definitions=defs, resources=defs.resources)
-        defs.resolve_sensor_def("kfm_sources").evaluate_tick(context)
+        resources = {"io_manager": defs.resources["io_manager"]}
+        context = dg.build_sensor_context(instance=instance, definitions=defs, resources=resources)
+        with context:
+            defs.resolve_sensor_def("kfm_sources").evaluate_tick(context)
 
 
 @pytest.mark.parametrize("tidy", ["@kfm.asset", FOREIGN])
@@ -45,8 +47,9 @@ def test_every_version_downstream_comes_down_in_the_same_commit(stricter, tidy):
     assert public() == {"sites": BOTH, "layer": BOTH}
     chain(stricter, tidy=tidy)
     assert {each["slot"]["dataset"] for each in run("verify --json", code=1)["faults"]} == {"sites", "layer"}
-    with pytest.raises(Killed), at("tightened", kill):
-        run("materialize sites")
+    with at("tightened", kill):
+        run("materialize sites", code=1)
+    assert public() == {"sites": BOTH, "layer": BOTH}
     run("outbox drain")
     assert (public(), list(Path("home/store/public").rglob("*.json"))) == ({}, [])
     run("verify --deep")
@@ -226,12 +229,14 @@ def test_each_step_from_a_mask_to_none_is_in_the_audit_log():
 
 
 ENVELOPES = """
-@kfm.asset(source=kfm.EventSource(allow=["in/"]), governance=kfm.Governance(care_label="public", license="MIT", steward="Office"))
+PUBLIC = kfm.Governance(care_label="public", license="MIT", steward="Office")
+
+@kfm.asset(source=kfm.EventSource(allow=["in/"]), governance=PUBLIC)
 def sites(step: kfm.Step):
     "Sites."
     return pd.read_csv(step.source)
 
-@kfm.asset(governance=kfm.Governance(care_label="public", license="MIT", steward="Office"))
+@kfm.asset(governance=PUBLIC)
 def layer(sites):
     "A layer."
     return sites.assign(drawn="yes")
