@@ -154,6 +154,7 @@ def mask_form(mask: MaskSettings) -> dict[str, Any]:
         "keep": mask.keep,
         "min_count": mask.min_count,
         "bounds": mask.bounds,
+        **({"distinct": True} if mask.distinct and mask.min_count > 1 else {}),
     }
 
 

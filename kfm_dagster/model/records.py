@@ -157,6 +157,8 @@ class MaskSettings:
     keep: tuple[str, ...]
     min_count: int
     bounds: tuple[float, float, float, float] | None
+    # Whether a `min_count` above 1 counts distinct positions. Older records counted rows.
+    distinct: bool = False
 
     def satisfies(self, wanted: "MaskSettings") -> bool:
         """Whether data under this mask shows no more than `wanted` would."""
