@@ -1,5 +1,6 @@
-"""Parts of the earth, as users declare them: a box, or GeoJSON polygons."""
+"""Parts of the earth, as users declare them: a box, or polygons in GeoJSON, a shapefile or a GeoPackage."""
 
+import copy
 import os
 from collections.abc import Iterator, Mapping
 from numbers import Real
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kfm_dagster.gates.base import read_json
+from kfm_dagster.gates.layers import is_layered, read_layers
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.extras import require
 
@@ -32,7 +34,7 @@ def in_box(sides: Box, latitudes: Any, longitudes: Any) -> Any:
 def geojson(area: Any) -> Any:
     """The GeoJSON in a file, a mapping, or a Shapely or GeoPandas object."""
     if isinstance(area, str | os.PathLike):
-        return read_json(Path(area))
+        return read_layers(Path(area)).geojson if is_layered(area) else read_json(Path(area))
     if getattr(area, "crs", None):
         area = area.to_crs(4326)
     document = getattr(area, "__geo_interface__", area)
@@ -53,15 +55,23 @@ def outlines(area: Any) -> list[Any]:
 def shape(area: Any) -> Any:
     """The area as one prepared Shapely geometry."""
     shapely = require("shapely", "geo")
+    # A prepared geometry is not safe to share between threads, so each caller gets a copy.
+    whole = copy.copy(read_layers(Path(area)).whole) if is_layered(area) else _union(area, shapely)
+    shapely.prepare(whole)
+    return whole
+
+
+def _union(area: Any, shapely: Any) -> Any:
     try:
         parts = [shapely.geometry.shape(outline) for outline in outlines(area)]
     except (ValueError, TypeError, KeyError, IndexError, shapely.errors.ShapelyError):
         raise UsageError("The area has a polygon whose coordinates are malformed. Correct it.") from None
     if shapely.is_empty(parts).any() or not (abs(shapely.get_coordinates(parts)) <= (180, 90)).all():
-        raise UsageError("The area is empty or not in degrees. GeoJSON gives longitude, then latitude.")
-    whole = shapely.union_all(shapely.make_valid(parts))
-    shapely.prepare(whole)
-    return whole
+        raise UsageError(
+            "The area is empty, has its axes swapped, or is not in degrees. GeoJSON gives longitude, then "
+            "latitude. For another CRS, use a shapefile or a GeoPackage."
+        )
+    return shapely.union_all(shapely.make_valid(parts))
 
 
 def _polygons(node: Any, where: str) -> Iterator[Any]:

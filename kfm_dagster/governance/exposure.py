@@ -1,44 +1,90 @@
-"""Judges whether a value would give away a location. Loaded only when something guarded goes public."""
+"""Judges whether a value would give away a location. Loaded only when something is protected."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from kfm_dagster.gates.area import shape
-from kfm_dagster.governance.positions import FINEST, h3, in_columns, in_labels, is_centre, positions, shapely
+from kfm_dagster.governance.misplaced import misplaced
+from kfm_dagster.governance.positions import (
+    FINEST,
+    Positions,
+    column_label,
+    h3,
+    in_columns,
+    in_labels,
+    is_centre,
+    positions,
+    shapely,
+)
 from kfm_dagster.model.records import MaskSettings, Verdict
 from kfm_dagster.store.tables import as_pandas
 
+_MOST_NAMED = 5
+# For numbers that only look like a position.
+_IF_INNOCENT = (
+    "If they are no coordinates, round them to thousands, or say in a name what they are, as in `site_id` or "
+    "`cost_usd`"
+)
 
-def exposure(value: Any, mask: MaskSettings | None, protected_areas: Any, sovereign: bool) -> Verdict:
-    problems = list(_mask_problems(value, mask)) if mask else []
-    if not problems and (protected_areas is not None or not mask):
-        area = None if protected_areas is None else shape(protected_areas)
-        problems = list(_unmasked(value, area, sovereign and not mask))
-    return Verdict(not problems, "; ".join(problems) or "no exact protected location was found")
+
+def exposure(
+    value: Any, mask: MaskSettings | None, own_areas: Any, inherited_areas: Sequence[Any], sovereign: bool
+) -> Verdict:
+    """The verdict on a value that is about to be public."""
+    if mask and (problems := list(_mask_problems(value, mask))):
+        return Verdict(False, "; ".join(problems))
+    own = None if own_areas is None else shape(own_areas)
+    areas = [*([] if own is None else [own]), *map(shape, inherited_areas)]
+    found = list(positions(value)) if areas or not mask else []
+    why = None if own is None else misplaced(own, found)
+    if problems := list(_unmasked(found, areas, sovereign and not mask)):
+        return Verdict(False, "; ".join(filter(None, [*problems, why])))
+    if why:
+        return Verdict(False, why, "hold")
+    return Verdict(True, "no exact protected location was found")
 
 
-def _unmasked(value: Any, area: Any, sovereign: bool) -> Iterator[str]:
-    inside: set[bytes] = set()
-    exact: set[bytes] = set()
-    for found in positions(value):
-        if found.shapes is None:
-            yield (
-                "the value has a part that cannot be inspected for locations, such as an opaque file, "
-                "a geometry with no CRS, half a position or projected coordinates"
-            )
-            return
-        if area is not None:
-            inside.update(_exact(_inside(area, found.shapes)))
-        if sovereign and found.certain:
-            exact.update(_exact(found.shapes))
-    if inside:
-        yield f"{len(inside)} unmasked positions lie in a protected area"
-    if exact:
-        yield f"{len(exact)} positions of sovereign data are not masked; declare a mask"
+def placement(value: Any, own_areas: Any) -> Verdict:
+    """The verdict on a private value, whose areas will protect what is built from it."""
+    why = misplaced(shape(own_areas), positions(value))
+    return Verdict(False, why, "hold") if why else Verdict(True, "the data is not public")
+
+
+def _unmasked(found: Sequence[Positions], areas: Sequence[Any], sovereign: bool) -> Iterator[str]:
+    if unplaced := [each for each in found if each.shapes is None]:
+        what = unplaced[0].what
+        yield (
+            f"the value cannot be inspected for locations: it has {what}"
+            f"{_in_columns([each for each in unplaced if each.what == what])}. Leave that out, or give "
+            f"positions in decimal degrees or as geometries with a CRS{_advice(unplaced[:1])}"
+        )
+        return
+    inside = [(each, set(_exact(_inside(area, each.shapes)))) for each in found for area in areas]
+    if count := _count(inside):
+        where = _in_columns([each for each, exact in inside if exact])
+        yield f"{count} unmasked positions lie in a protected area{where}. Drop those rows, or declare a mask"
+    certain = [(each, set(_exact(each.shapes))) for each in found if sovereign and each.certain]
+    if count := _count(certain):
+        where = _in_columns([each for each, exact in certain if exact])
+        yield f"{count} positions of sovereign data are not masked{where}. Drop them, or declare a mask"
+
+
+def _count(found: Sequence[tuple[Positions, set[bytes]]]) -> int:
+    return len({shape for _, exact in found for shape in exact})
+
+
+def _in_columns(found: Sequence[Positions]) -> str:
+    labels = list(dict.fromkeys(each.where for each in found if each.where))
+    more = ["and more"] if len(labels) > _MOST_NAMED else []
+    return f" (columns: {', '.join(labels[:_MOST_NAMED] + more)})" if labels else ""
+
+
+def _advice(found: Sequence[Positions]) -> str:
+    return f". {_IF_INNOCENT}" if any(each.what == "projected coordinates" for each in found) else ""
 
 
 def _inside(area: Any, shapes: Any) -> Any:
@@ -85,10 +131,17 @@ def _mask_problems(value: Any, mask: MaskSettings) -> Iterator[str]:
             yield f"{moved} of {len(cells)} rows are not at their cell's centre"
 
     kept = pd.DataFrame(frame[others])
-    if any(each.certain for each in in_columns(kept)) or any(
-        _follows(kept[name], centres) for name in others
-    ):
-        yield "a kept column holds a position, or values that cannot be inspected"
+    held = [each for each in in_columns(kept) if each.certain and (each.shapes is None or len(each.shapes))]
+    held += [
+        Positions(None, where=column_label(name, at))
+        for at, name in enumerate(others)
+        if _follows(kept[name], centres)
+    ]
+    if held:
+        yield (
+            f"a kept column holds a position, or values that cannot be inspected{_in_columns(held)}. "
+            f"Take it out of the mask's keep{_advice(held)}"
+        )
 
 
 def _is_cell(cell: Any, resolution: int) -> bool:

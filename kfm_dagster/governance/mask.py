@@ -13,8 +13,9 @@ FINEST_RESOLUTION = 9
 class H3Mask:
     """Replaces coordinates with their cell's centre, and drops every column that is not in `keep`.
 
-    Without `latitude` and `longitude` it reads a GeoDataFrame's points, or else the columns of those names.
-    Cells with fewer than `min_count` rows are suppressed. `bounds` is west, south, east, north.
+    Without `latitude` and `longitude` it reads a GeoDataFrame's geometry, or else the columns of those
+    names. A line or polygon goes to the cell of one point on it. Cells with fewer than `min_count` distinct
+    positions are suppressed. `bounds` is west, south, east, north.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class H3Mask:
             keep=tuple(dict.fromkeys(keep)),
             min_count=min_count,
             bounds=None if bounds is None else box(bounds),
+            distinct=min_count > 1,
         )
 
     @property

@@ -1,6 +1,6 @@
 """The work of an H3 mask. Loaded only when one runs."""
 
-from collections import Counter
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -8,8 +8,9 @@ import pandas as pd
 import pyarrow as pa
 
 from kfm_dagster.gates.area import in_box
+from kfm_dagster.gates.base import muted
 from kfm_dagster.governance.repeats import refuse_positions
-from kfm_dagster.model.errors import MaskRefused
+from kfm_dagster.model.errors import MaskRefused, is_quotable
 from kfm_dagster.model.extras import require
 from kfm_dagster.model.records import MaskSettings
 from kfm_dagster.store.tables import as_pandas
@@ -17,9 +18,40 @@ from kfm_dagster.store.tables import as_pandas
 CELL = "h3_cell"
 # Libraries differ in a centre's later digits.
 DECIMALS = 6
+# Positions within about a metre are one, so that rounding does not make two sites of one.
+SAME = 0.9e-5
 
 
 def masked(value: Any, mask: MaskSettings) -> tuple[Any, str]:
+    """The libraries' errors and warnings quote the data, so none of them leaves here."""
+    try:
+        with muted("shapely"):
+            return _masked(value, mask)
+    except Exception as error:
+        if is_quotable(error):
+            raise
+        kind = type(error).__name__
+    # Raised out here, it does not carry the other error as its context.
+    raise MaskRefused(
+        f"H3Mask could not read {_unreadable(value, mask)}: {kind} was raised, and its message may quote the "
+        "data. Convert the coordinates and the kept columns to plain numbers, text or dates."
+    )
+
+
+def _unreadable(value: Any, mask: MaskSettings) -> str:
+    """The first column that the mask needs and that fails by itself."""
+    names = getattr(value, "column_names", getattr(value, "columns", ()))
+    for name in (mask.latitude or "latitude", mask.longitude or "longitude", *mask.keep):
+        try:
+            if name in names:
+                part = value[[name]] if isinstance(value, pd.DataFrame) else value.select([name])
+                as_pandas(part)[name].astype(object)
+        except Exception:
+            return f"the column {name}"
+    return "the table"
+
+
+def _masked(value: Any, mask: MaskSettings) -> tuple[Any, str]:
     h3 = require("h3", "geo")
     frame = as_pandas(value)
     if frame is None:
@@ -36,19 +68,20 @@ def masked(value: Any, mask: MaskSettings) -> tuple[Any, str]:
             "Check its latitude, longitude and keep."
         )
 
-    lat, lon = (_degrees(frame[name], name) for name in names) if names else _points(frame.geometry)
+    places = [[_degrees(frame[name], name) for name in names]] if names else _points(frame.geometry)
+    lat, lon = places[0]
     # Gazetteers write 0, 0 for a position that is not known.
     rows = np.flatnonzero(~(np.isnan(lat) | np.isnan(lon) | ((lat == 0) & (lon == 0))))
     lat, lon = lat[rows], lon[rows]
-    _refuse_strays(lat, lon, mask)
     kept = pd.DataFrame(frame[keep]).iloc[rows].reset_index(drop=True)
-    refuse_positions(kept, lat, lon)
+    _refuse_strays(lat, lon, mask)
+    refuse_positions(kept, [(ys[rows], xs[rows]) for ys, xs in places], list(map(str, frame.columns)))
 
     if CELL in frame.columns:
         cells = _parents(list(frame[CELL].iloc[rows]), lat, lon, mask.resolution)
     else:
         cells = [h3.latlng_to_cell(*point, mask.resolution) for point in zip(lat, lon, strict=True)]
-    counts = Counter(cells)
+    counts = _sites(cells, lat, lon, mask.min_count)
     # The input's order may follow position, so the result's follows only what it shows.
     shown = zip(cells, *(map(repr, kept[name].tolist()) for name in keep), rows, strict=True)
     order = sorted(row for row in shown if counts[row[0]] >= mask.min_count)
@@ -66,7 +99,7 @@ def masked(value: Any, mask: MaskSettings) -> tuple[Any, str]:
     return result, (
         f"masked {len(order)} of {len(frame)} rows at H3 resolution {mask.resolution}: "
         f"{len(frame) - len(rows)} dropped for no coordinates, "
-        f"{len(rows) - len(order)} suppressed in cells of fewer than {mask.min_count}"
+        f"{len(rows) - len(order)} suppressed in cells of fewer than {mask.min_count} distinct positions"
     )
 
 
@@ -81,14 +114,35 @@ def _degrees(column: Any, name: str) -> Any:
     return numbers
 
 
-def _points(shapes: Any) -> tuple[Any, Any]:
+def _points(shapes: Any) -> list[Any]:
+    """Latitudes and longitudes: of a point on each shape, and then of others that a column may repeat."""
+    shapely = require("shapely", "geo")
     if shapes.crs is None:
         raise MaskRefused("The geometry has no CRS, so H3Mask cannot tell where it lies. Use set_crs.")
-    shapes = shapes.where(~shapes.is_empty, None)
-    if others := int((shapes.geom_type.dropna() != "Point").sum()):
-        raise MaskRefused(f"{others} of {len(shapes)} geometries are not points. H3Mask masks only points.")
-    shapes = shapes.to_crs(4326)
-    return shapes.y.to_numpy(), shapes.x.to_numpy()
+    drawn = np.asarray(shapes.where(~shapes.is_empty, None))
+    if not np.isfinite(shapely.get_coordinates(drawn[shapely.get_type_id(drawn) > 0])).all():
+        raise MaskRefused("A line or polygon has a coordinate that is not a number. Correct or drop its row.")
+    points = [drawn]
+    if (shapely.get_type_id(drawn) > 0).any():
+        # The same outline gives the same point, wherever its ring starts and whichever way it runs.
+        valid = shapely.normalize(shapely.make_valid(drawn))
+        vertices, owners = shapely.get_coordinates(drawn, return_index=True)
+        ends = [owners.searchsorted(range(len(drawn)), side) for side in ("left", "right")]
+        box = shapely.bounds(drawn)
+        others = vertices[ends[0].clip(max=len(owners) - 1)], vertices[ends[1] - 1], box[:, :2], box[:, 2:]
+        points = [shapely.point_on_surface(valid), shapely.centroid(valid), *map(shapely.points, others)]
+    moved = (require("geopandas", "geo").GeoSeries(each, crs=shapes.crs).to_crs(4326) for each in points)
+    return [(each.y.to_numpy(), each.x.to_numpy()) for each in moved]
+
+
+def _sites(cells: list[str], lat: Any, lon: Any, enough: int) -> dict[str, int]:
+    """How many distinct positions each cell has, counting no further than `enough`."""
+    seen: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    for cell, y, x in sorted(set(zip(cells, lat.tolist(), lon.tolist(), strict=True))):
+        sites = seen[cell]
+        if len(sites) < enough and all(max(abs(y - a), abs(x - b)) > SAME for a, b in sites):
+            sites.append((y, x))
+    return {cell: len(sites) for cell, sites in seen.items()}
 
 
 def _refuse_strays(lat: Any, lon: Any, mask: MaskSettings) -> None:

@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from datetime import date, time, timedelta
 from decimal import Decimal
 from itertools import pairwise, permutations
@@ -16,43 +16,40 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from kfm_dagster.governance import notations
+from kfm_dagster.governance.grids import Column, on_grids
+from kfm_dagster.governance.hints import Hint, hint
 from kfm_dagster.model.extras import require
 from kfm_dagster.store.tables import as_pandas
 
 h3 = require("h3", "geo")
 shapely = require("shapely", "geo")
 
-_ANGLE = re.compile(
-    r"(?<![\d.])(?:(?P<packed>\d{6,7}(?:\.\d+)?)(?=[NSEW])"
-    r"|(?P<sign>[-\u2212])?(?:"
-    r"(?P<d>\d{1,3})(?:\s?[°º˚]\s?|[ :-](?=\d\d?[ :-][\d.]{1,9} ?[NSEW]\b))"
-    r"(?P<m>\d\d?(?:\.\d+)?)['\u2032\u2019 :-]{0,2}(?P<s>\d\d?(?:\.\d+)?)?"
-    r"|(?P<decimal>\d{1,3}\.\d+)))"
-    r"[°\"\u2033' ]{0,3}(?P<side>[NSEW](?![A-Za-z]))?"
-)
-_WKT = re.compile(r"(?i)(?:multi)?(?:point|linestring|polygon) ?[zm]{0,2} ?\([( ]*-?[\d.]+ [-\d.,e ()]+\)")
-_WKB = re.compile(r"\b(?:010[1-7]0000[028A]0|000000000[1-7])[0-9A-Fa-f]{32,}")
-_CELL = re.compile(r"(?i)\b8[0-9a-f]{14}\b")
-_AXIS = re.compile(
-    r"(?<![a-z])(?:(?P<north>latitudes?|lats?)|longitudes?|lons?|lng|long$|long(?=_d(?:ms|ec|d|eg)))(?![a-z])"
-)
-_GRID = re.compile(r"(?<![a-z])(easting|northing|utm|mgrs|geohash)(?![a-z])")
-_COORDINATES = re.compile(r"coord|position|location|point|centre|center|bbox|lat_?lo?ng?|lon_?lat")
 _GEOMETRIES = ("Point", "MultiPoint", "LineString", "MultiLineString", "Polygon", "MultiPolygon")
-# Pairing costs the square of this, so past it only names mark coordinates.
+_HARMLESS = Real | Decimal | date | time | timedelta | UUID | np.bool_ | pd.Period | pd.Interval | None
+_NO_HINT = Hint()
+# Pairing costs the square of this, so past it only neighbours are paired.
 _MAX_UNNAMED = 64
 FINEST = 9
 
 
 @dataclass(frozen=True)
 class Positions:
-    """Geometries or rows of (x, y), in degrees; or None for what cannot be inspected or placed.
+    """Geometries or rows of (x, y), in degrees; or None for `what` cannot be inspected or placed.
 
-    It is not `certain` if the numbers only might be coordinates.
+    It is not `certain` if the numbers only might be coordinates, and `stated` if it is known which is x.
+    `where` names its columns. The keys of plain data can be values, so they are never named.
     """
 
     shapes: Any
     certain: bool = True
+    stated: bool = False
+    what: str = ""
+    where: str = ""
+
+
+def _unplaced(what: str, where: str = "") -> Positions:
+    return Positions(None, what=what, where=where)
 
 
 def positions(value: Any) -> Iterator[Positions]:
@@ -64,11 +61,12 @@ def positions(value: Any) -> Iterator[Positions]:
         try:
             value = json.loads(value)
         except ValueError:
-            yield Positions(None)
+            yield _unplaced("a file that is not JSON")
             return
     frame = as_pandas(value)
     if frame is None:
-        yield from in_data(value)
+        yield from _in_data(value)
+        yield from _grids_in([value], _NO_HINT)
         return
     yield from in_labels(value, frame)
     if not isinstance(frame.index, pd.RangeIndex):
@@ -78,52 +76,140 @@ def positions(value: Any) -> Iterator[Positions]:
 
 def in_labels(value: Any, frame: Any) -> Iterator[Positions]:
     """What a table carries beside its rows."""
-    yield from in_data([frame.attrs, *map(str, frame.columns)])
+    yield from _in_data([frame.attrs, *map(str, frame.columns)])
+    yield from _grids_in([frame.attrs], _NO_HINT)
     if isinstance(value, pa.Table | pa.RecordBatch):
         for part in (value.schema, *value.schema):
             notes = {key: note for key, note in (part.metadata or {}).items() if key != b"pandas"}
-            yield from in_data({key.decode("latin-1"): note.decode("latin-1") for key, note in notes.items()})
+            texts = {key.decode("latin-1"): note.decode("latin-1") for key, note in notes.items()}
+            yield from _in_data(texts)
+            yield from _grids_in([texts], _NO_HINT)
+
+
+def column_label(name: Any, at: int) -> str:
+    """What a message calls a column. A name with a long number in it may be a position itself."""
+    return f"number {at + 1}" if re.search(r"\d[.,°' -]\d|\d{5}|\d\d[NSEW]", str(name)) else str(name)
 
 
 def in_columns(frame: Any) -> Iterator[Positions]:
-    axes = []
-    for name, column in frame.items():
+    angles: list[Column] = []
+    lengths: list[Column] = []
+    for at, (name, column) in enumerate(frame.items()):
+        label, hinted = column_label(name, at), hint(str(name))
+        found: list[Positions] = []
         if column.dtype.name == "geometry":
-            shapes = column.array
-            yield Positions(np.asarray(shapes.to_crs(4326)) if shapes.crs else None)
-            continue
-        if isinstance(column.dtype, pd.CategoricalDtype):
-            yield from in_data(list(column.cat.categories))
-        if column.dtype.kind in "iuf":
-            axes.append((_words(name), column.to_numpy(dtype=float, na_value=np.nan)))
+            found.append(_geometries(column.array))
+        elif column.dtype.kind in "iuf":
+            numbers = column.to_numpy(dtype=float, na_value=np.nan)
+            angles.append(Column(label, hinted, at, numbers))
+            lengths.append(angles[-1])
             if column.dtype.kind != "f":
-                yield from in_data([f"{n:x}" for n in column[column // 2**59 == 1].dropna().unique()])
+                cells = column[(numbers >= 2**59) & (numbers < 2**60)].unique()
+                found += _in_data([f"{cell:x}" for cell in cells])
         elif column.dtype.kind not in "bmM":
             cells = column.astype(object).where(column.notna(), None).tolist()
-            texts = {cell for cell in cells if isinstance(cell, str)}
-            for cell in (*texts, *(cell for cell in cells if not isinstance(cell, str | None))):
-                yield from in_data(cell, _words(name))
-            axes.append((_words(name), np.array([_degrees(cell) for cell in cells], dtype=float)))
-    yield from _paired(axes)
+            texts = dict.fromkeys(cell for cell in cells if isinstance(cell, str))
+            others = [cell for cell in cells if not isinstance(cell, str | None)]
+            if isinstance(column.dtype, pd.CategoricalDtype):
+                found += [each for cell in column.cat.categories for each in _in_data(cell)]
+            found += [each for cell in (*texts, *others) for each in _in_data(cell, hinted)]
+            found += _grids_in([cell for cell in others if not isinstance(cell, _HARMLESS)], hinted)
+            angles.append(Column(label, hinted, at, _each(notations.as_degrees, cells)))
+            lengths += _lengths(label, hinted, at, cells)
+        yield from (replace(each, where=label) for each in found)
+    yield from (_unplaced(what, where) for where, what in on_grids(lengths))
+    yield from _paired(angles)
 
 
-def in_data(node: Any, key: str = "") -> Iterator[Positions]:
-    if node is not None and _GRID.search(key) and "zone" not in key:
-        yield Positions(None)
-    elif isinstance(node, str):
-        if _AXIS.search(key) and re.search(r"[1-9]", node) and not _ANGLE.search(node.replace(",", ".")):
-            yield Positions(None)
+def _geometries(shapes: Any) -> Positions:
+    if not shapes.crs:
+        return _unplaced("geometries with no CRS")
+    moved = np.asarray(shapes.to_crs(4326))
+    given = np.isfinite(shapely.get_coordinates(np.asarray(shapes))).all(axis=1)
+    fits = (abs(shapely.get_coordinates(moved)) <= (360, 180)).all(axis=1)
+    if fits.sum() * 2 < given.sum():
+        return _unplaced("geometries that do not fit their CRS")
+    eastward = shapely.bounds(moved)[:, 0] > 180
+    moved = moved.copy()
+    moved[eastward] = shapely.transform(moved[eastward], lambda xy: xy - (360, 0))
+    return Positions(moved, stated=True)
+
+
+def _each(read: Any, cells: Sequence[Any]) -> Any:
+    texts = {text: read(text) for text in {cell for cell in cells if isinstance(cell, str)}}
+    return np.array([texts[cell] if isinstance(cell, str) else read(cell) for cell in cells], dtype=float)
+
+
+def _lengths(label: str, hinted: Hint, at: int, cells: Sequence[Any]) -> list[Column]:
+    """The cells as a column of numbers, and as two more if they hold pairs."""
+    texts = list({cell for cell in cells if isinstance(cell, str) and re.search(r"\d", cell)})
+    found = [Column(label, hinted, at, _each(notations.as_length, cells), texts)]
+    if texts and np.isfinite(pairs := _each(notations.as_two_lengths, cells)).any():
+        found += [Column(label, _half(hinted, axis), at, pairs[:, axis]) for axis in (0, 1)]
+    return found
+
+
+def _half(hinted: Hint, at: int) -> Hint:
+    """The hint for one of the numbers that share a name."""
+    return replace(hinted, plane="xy"[at] if hinted.place and at < 2 else None)
+
+
+def _grids_in(nodes: Sequence[Any], key: Hint) -> Iterator[Positions]:
+    """Grid positions in plain data. `nodes` are read together, as the rows of a table are."""
+    tables: list[list[tuple[Hint, list[Any]]]] = []
+    if records := [node for node in nodes if isinstance(node, dict)]:
+        by_keys: dict[tuple[Any, ...], list[dict[Any, Any]]] = {}
+        for record in records:
+            by_keys.setdefault(tuple(record), []).append(record)
+        for names, alike in by_keys.items():
+            fields = [(hint(str(name)), [record[name] for record in alike]) for name in names]
+            tables.append(fields)
+            by_length: dict[int, list[tuple[Hint, list[Any]]]] = {}
+            for hinted, cells in fields:
+                yield from _grids_in(cells, hinted)
+                if items := [item for cell in cells if isinstance(cell, list | tuple) for item in cell]:
+                    by_length.setdefault(len(items), []).append((hinted, items))
+            tables += by_length.values()
+    if lists := [node for node in nodes if isinstance(node, list | tuple | np.ndarray) and np.iterable(node)]:
+        yield from _grids_in([item for each in lists for item in each], key)
+        for width in {len(each) for each in lists}:
+            rows = [each for each in lists if len(each) == width]
+            if width <= 4 or len(rows) > width:
+                tables.append([(_half(key, at), [row[at] for row in rows]) for at in range(width)])
+    for table in tables:
+        columns = [
+            each for at, (hinted, cells) in enumerate(table) for each in _lengths("", hinted, at, cells)
+        ]
+        yield from (_unplaced(what) for _, what in on_grids(columns))
+
+
+def _in_data(node: Any, key: Hint = _NO_HINT) -> Iterator[Positions]:
+    if isinstance(node, str):
+        if key.code and re.fullmatch(r"(?i)[0-9a-z ]{5,20}", node) and re.search(r"\d", node):
+            yield _unplaced("a geohash or a grid reference")
+        elif key.grid and re.search(r"\d{3}[,. ]?\d{3}", node):
+            yield _unplaced("projected coordinates")
+        elif key.degrees and not key.doubtful and _is_unread(node):
+            yield _unplaced("a coordinate in an unknown notation")
         yield from _in_text(node, key)
     elif isinstance(node, dict):
         yield from _in_mapping(node)
     elif isinstance(node, list | tuple | np.ndarray):
         if 2 <= len(node) <= 4 and all(isinstance(item, Real) for item in node):
             for first, second in ((0, 1), (2, 3))[: len(node) // 2]:
-                yield from _either_way(node[first], node[second], bool(_COORDINATES.search(key)))
+                yield from _either_way(node[first], node[second], key.place)
         for item in node:
-            yield from in_data(item, key)
-    elif not isinstance(node, Real | Decimal | date | time | timedelta | UUID | np.bool_ | pd.Period | None):
-        yield Positions(None)
+            yield from _in_data(item, key)
+    elif not isinstance(node, _HARMLESS):
+        yield _unplaced(f"values of type {type(node).__name__}")
+
+
+def _is_unread(text: str) -> bool:
+    return bool(
+        re.search(r"[1-9]", text)
+        and not re.fullmatch(r"-?9{3,}", text.strip())
+        and not notations.ANGLE.search(text.replace(",", "."))
+    )
 
 
 def _in_mapping(node: dict[Any, Any]) -> Iterator[Positions]:
@@ -131,96 +217,107 @@ def _in_mapping(node: dict[Any, Any]) -> Iterator[Positions]:
         try:
             yield _placed(shapely.geometry.shape(node))
         except (ValueError, TypeError, IndexError, shapely.errors.ShapelyError):
-            yield Positions(None)
+            yield _placed(None)
         node = {key: child for key, child in node.items() if key != "coordinates"}
-    by_length: dict[int, list[tuple[str, Any]]] = {}
-    for key, child in node.items():
-        yield from in_data(key)
-        yield from in_data(child, _words(key))
+    by_length: dict[int, list[Column]] = {}
+    for at, (key, child) in enumerate(node.items()):
+        yield from _in_data(key)
+        yield from _in_data(child, hint(str(key)))
         cells = child if isinstance(child, list) else [child]
-        if not np.isnan(degrees := np.array([_degrees(cell) for cell in cells], dtype=float)).all():
-            by_length.setdefault(len(cells), []).append((_words(key), degrees))
-    for axes in by_length.values():
-        yield from _paired(axes)
+        if not np.isnan(degrees := _each(notations.as_degrees, cells)).all():
+            by_length.setdefault(len(cells), []).append(Column("", hint(str(key)), at, degrees))
+    for columns in by_length.values():
+        yield from _paired(columns)
 
 
-def _paired(axes: list[tuple[str, Any]]) -> Iterator[Positions]:
-    """Positions whose two halves are in separate columns or keys."""
-    named: dict[bool, list[tuple[str, Any]]] = {True: [], False: []}
-    unnamed = []
-    for name, values in axes:
-        known = values[np.isfinite(values) & (values != 0)]
-        if not len(known):
-            continue
-        if axis := _AXIS.search(name):
-            named[bool(axis["north"])].append((_AXIS.sub("", name), values))
-        elif (_GRID.search(name) and "zone" not in name) or (name in ("x", "y") and abs(known).min() > 1e4):
-            yield Positions(None)
-        if (known % 1 != 0).any() and np.median(abs(known)) <= 180:
-            unnamed.append((name, values, known))
-    if bool(named[True]) != bool(named[False]):
-        yield Positions(None)
-    for stem, lat in named[True]:
-        for lon in [values for other, values in named[False] if other == stem] or [
-            v for _, v in named[False]
-        ]:
-            valid = not ((abs(lat) > 180) | (abs(lon) > 360)).any()
-            yield Positions(_points(lat, np.where(lon > 180, lon - 360, lon)) if valid else None)
-    for (a, lat, known_lat), (b, lon, known_lon) in permutations(unnamed[:_MAX_UNNAMED], 2):
-        mapped = _looks_mapped(known_lat, known_lon) and not (_AXIS.search(a) and _AXIS.search(b))
-        yield Positions(_points(lat, lon), certain=mapped)
+def _paired(columns: list[Column]) -> Iterator[Positions]:
+    """Positions in degrees whose two halves are in separate columns or keys."""
+    columns = [each for each in columns if len(each.known)]
+    north, east = ([each for each in columns if each.hint.degrees == side] for side in ("north", "east"))
+    sure = [each for each in east if not each.hint.doubtful]
+    named = set()
+    for lat in north:
+        partners = [each for each in east if each.hint.stem == lat.hint.stem] or sure
+        partners = partners or [each for each in east if _has_degrees(each)]
+        if not partners:
+            yield _unplaced("half a position", lat.label)
+        for lon in partners:
+            named |= {lat, lon}
+            y, x = (np.where(each.numbers == 0, 0, each.lengths) for each in (lat, lon))
+            if ((abs(y) > 180) | (abs(x) > 360)).any():
+                yield _unplaced("coordinates that are not degrees", _both(lat, lon))
+            if (abs(y) > 90).sum() * 2 > len(lat.known):
+                y, x = x, y
+            yield Positions(_points(y, x), stated=True, where=_both(lat, lon))
+    for lon in east if not north else ():
+        if lon in sure or (not lon.hint.stem and _has_degrees(lon)):
+            yield _unplaced("half a position", lon.label)
+    unnamed = [each for each in columns if _has_degrees(each)]
+    pairs = list(permutations(unnamed[:_MAX_UNNAMED], 2))
+    pairs += [pair for two in pairwise(unnamed[_MAX_UNNAMED - 1 :]) for pair in (two, two[::-1])]
+    for lat, lon in pairs:
+        points = _points(lat.lengths, lon.lengths)
+        planar = (lat.hint.plane, lon.hint.plane) == ("y", "x")
+        mapped = not {lat, lon} <= named and _looks_mapped(points, planar, abs(lat.at - lon.at) == 1)
+        yield Positions(points, certain=mapped, stated=mapped and planar, where=_both(lat, lon))
 
 
-def _looks_mapped(lat: Any, lon: Any) -> bool:
-    """Precise numbers that cluster as a region's coordinates do, and measurements seldom do."""
-    precise = all((abs(axis - axis.round(3)) > 1e-7).mean() > 0.5 for axis in (lat, lon))
-    clustered = np.ptp(lat) < 15 and np.ptp(lon) < 25
-    return bool(precise and clustered and 10 < np.median(abs(lat)) < 75 and -180 < np.median(lon) < -50)
+def _both(a: Column, b: Column) -> str:
+    return " and ".join(each.label for each in sorted((a, b), key=lambda each: each.at) if each.label)
 
 
-def _in_text(text: str, key: str) -> Iterator[Positions]:
-    for pattern, parse in ((_WKT, shapely.from_wkt), (_WKB, shapely.from_wkb)):
+def _has_degrees(column: Column) -> bool:
+    return bool(((column.known % 1 != 0) & (abs(column.known) <= 360)).any())
+
+
+def _looks_mapped(points: Any, planar: bool = False, beside: bool = False) -> bool:
+    """Whether most rows lie as a region's coordinates do, and as measurements seldom do.
+
+    Columns that are called x and y may lie anywhere but near zero. Others must lie in the Americas.
+    """
+    lon, lat = points.T
+    places = sum((abs(points - points.round(n)) > 1e-7).astype(int) for n in (1, 3))
+    if planar:
+        fits = (np.min(places, axis=1) > 0) & (abs(lat) < 85) & (abs(points).max(axis=1) > 10)
+    else:
+        fits = (np.min(places, axis=1) > 1) & (abs(lat) > 10) & (abs(lat) < 75) & (lon < -50)
+    in_states = (np.max(places, axis=1) > 0) & (lat > 24) & (lat < 50) & (lon > -125) & (lon < -66)
+    if (planar or beside) and len(points) and in_states.mean() >= 0.5:
+        return True
+    if not len(points) or fits.mean() < 0.5:
+        return False
+    low, high = np.quantile(points[fits], [0.2, 0.8], axis=0, method="nearest")
+    return bool((high - low < (25, 15)).all())
+
+
+def _in_text(text: str, key: Hint) -> Iterator[Positions]:
+    if not re.search(r"\d", text):
+        return
+    for pattern, parse in ((notations.WKT, shapely.from_wkt), (notations.WKB, shapely.from_wkb)):
         for found in pattern.findall(text):
             yield _placed(parse(found, on_invalid="ignore"))
         text = pattern.sub(" ", text)
-    for cell in filter(h3.is_valid_cell, _CELL.findall(text)):
+    for cell in filter(h3.is_valid_cell, notations.CELL.findall(text)):
         lat, lon = h3.cell_to_latlng(cell)
-        yield Positions(_points([lat], [lon]))
-    labelled = bool(re.search(r"(?i)\b(lat|latitude|coordinates)\b", text) or "coord" in key)
-    for first, second in pairwise(_ANGLE.finditer(text)):
+        yield Positions(_points([lat], [lon]), stated=True)
+    if what := notations.unplaced(text):
+        yield _unplaced(what)
+    labelled = bool(re.search(r"(?i)\b(lat|latitude|coordinates)\b", text)) or "coord" in "".join(key.stem)
+    for first, second in pairwise(notations.ANGLE.finditer(text)):
         adjacent = second.start() - first.end() < 4
         evident = all(
             not each["decimal"] or each["side"] or (adjacent and len(each["decimal"].split(".")[1]) > 3)
             for each in (first, second)
         )
-        yield from _either_way(_angle(first), _angle(second), evident or labelled)
-
-
-def _angle(found: re.Match[str]) -> float:
-    if found["packed"]:
-        packed = float(found["packed"])
-        size = packed // 10_000 + packed // 100 % 100 / 60 + packed % 100 / 3600
-    else:
-        size = (
-            float(found["decimal"] or found["d"])
-            + float(found["m"] or 0) / 60
-            + float(found["s"] or 0) / 3600
-        )
-    return -size if found["sign"] or found["side"] in ("S", "W") else size
-
-
-def _degrees(cell: Any) -> float:
-    if isinstance(cell, str):
-        found = _ANGLE.fullmatch(cell.strip().removeprefix("+").replace(",", "."))
-        return _angle(found) if found else np.nan
-    return float(cell) if isinstance(cell, Real | Decimal) and not isinstance(cell, bool) else np.nan
+        yield from _either_way(notations.angle(first), notations.angle(second), evident or labelled)
 
 
 def _either_way(a: float, b: float, certain: bool) -> Iterator[Positions]:
     orders = [(lat, lon) for lat, lon in ((a, b), (b, a)) if abs(lat) <= 90 and abs(lon) <= 180]
     centres = [order for order in orders if is_centre(*order, FINEST)]
     for lat, lon in centres or orders:
-        yield Positions(_points([lat], [lon]), certain or _looks_mapped(np.array([lat]), np.array([lon])))
+        points = _points([lat], [lon])
+        yield Positions(points, certain or _looks_mapped(points))
 
 
 def is_centre(lat: float, lon: float, resolution: int) -> bool:
@@ -231,14 +328,11 @@ def is_centre(lat: float, lon: float, resolution: int) -> bool:
 
 def _points(lat: Any, lon: Any) -> Any:
     lat, lon = np.asarray(lat, dtype=float), np.asarray(lon, dtype=float)
-    known = np.isfinite(lat) & np.isfinite(lon) & ((lat != 0) | (lon != 0))
-    return np.column_stack([lon[known], lat[known]])
+    known = (abs(lat) <= 180) & (abs(lon) <= 360) & ((lat != 0) | (lon != 0))
+    return np.column_stack([np.where(lon > 180, lon - 360, lon)[known], lat[known]])
 
 
 def _placed(shape: Any) -> Positions:
-    in_degrees = shape is not None and not (abs(shapely.get_coordinates(shape)) > 180).any()
-    return Positions(np.array([shape]) if in_degrees else None)
-
-
-def _words(name: Any) -> str:
-    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(name)).lower()
+    if shape is None or (abs(shapely.get_coordinates(shape)) > 180).any():
+        return _unplaced("a geometry that is malformed or not in degrees")
+    return Positions(np.array([shape]), stated=True)

@@ -6,16 +6,17 @@ roughly, or when more of it matches closely than chance explains.
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import date, time, timedelta
 from decimal import Decimal
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, NoReturn
 from uuid import UUID
 
 import numpy as np
 import pandas as pd
 
+from kfm_dagster.governance.projected import follows_position, is_on_known_grid
 from kfm_dagster.model.errors import MaskRefused
 from kfm_dagster.model.extras import require
 
@@ -28,7 +29,23 @@ _NUMBER = re.compile(r"\d{1,18}(?:\.\d+)?(?:[eE][+-]?\d{1,2}\b)?")
 _DECIMAL = re.compile(r"(?<![\d.])(\d{1,3})[.,](\d{2,})")
 _SEXAGESIMAL = re.compile(r"(?<![\d.])(?=(\d{1,3})[^\d.]{1,9}(\d\d?(?:\.\d+)?)(?:[^\d.]{1,9}(\d\d?)(?!\d))?)")
 _WORD = re.compile(r"[0-9a-z]{5,}")
-_NAMED = re.compile(r"(?<![a-z])(lat|latitude|lon|lng|longitude|easting|northing|utm)(?![a-z])|long$")
+_GROUPED = re.compile(r"(?<![\d.,])\d{1,3}(?P<mark>[,.' \u00a0\u202f])\d{3}(?:(?P=mark)\d{3})?(?!\d)")
+# A cell that is one number, perhaps with a unit or a letter for its axis.
+_ALONE = re.compile(
+    r"[A-Za-z :=]{0,3}(?P<sign>[-\u2212])?\+?(?P<digits>\d{1,3}(?:[,' \u00a0\u202f]\d{3})+(?:\.\d+)?"
+    r"|\d{1,18}(?:\.\d+)?(?:[eE][+-]?\d\d?)?)[A-Za-z° .]{0,9}"
+)
+_NAMED = re.compile(r"(?<![a-z])(lat|latitude|lon|lng|longitude|easting|northing|utm)(?![a-z])")
+_REMARK = re.compile(
+    r"(?<![a-z])(acc|accuracy|precision|err|error|uncertainty|resolution|tolerance|std|sd|stddev|sigma"
+    r"|variance|delta|diff|offset|span|band|bin|method|quality|flag|datum|units|zone|count|medium|campaign"
+    r"|term|content|id|source$)(?![a-z])"
+)
+_TOWNSHIP, _RANGE, _SECTION = (
+    re.compile(rf"(?<![a-z])({words})(?![a-z])")
+    for words in ("township|twp|twn|twnshp|tnshp|town|^t$", "range|rng|rge|^r$", "section|sect?|sctn|^s$")
+)
+_FILLERS = [0, 32768, *(10**digits - 1 for digits in range(3, 10))]
 _NOTATIONS = {
     "degrees and minutes": (
         r"\d\s?[°º˚]\s?\d\d?(\.\d+)?\s?['\u2032\u2019]"
@@ -46,62 +63,115 @@ _NOTATIONS = {
     "a grid reference": (
         r"\b\d\d?[C-X] ?[A-Z]{2} ?\d{3,5} ?\d{3,5}\b|\b\d{6}(\.\d+)? ?m?E?,? \d{7}(\.\d+)? ?m?N?\b"
         r"|\b[2-9CFGHJMPQRVWX]{4,8}\+[2-9CFGHJMPQRVWX]{2,3}\b"
+        r"|(?<![\d,$])\d{3},(?!000)\d{3}(\.\d+)? ?m? ?E?[,;]? \d,\d{3},\d{3}\b"
+    ),
+    "a township and range": (
+        r"(?i:(?<![a-z])t(wp|wn|ownship)?\W{0,2}\d{1,3}\W{0,2}([ns]|north|south)?\W{0,3}"
+        r"r(ge|ng|ange)?\W{0,2}\d{1,3}\W{0,2}([ew]|east|west)(?![a-rt-z])"
+        r"|(?<![\w.:])(\d\d?[-/, ]{1,2}\d\d?[ns][-/, ]{0,2}\d\d?[ew]\b|\d\d?-\d\d?-\d\d?[ew]\b"
+        r"|\d\d?[ns][-/, ]{0,2}\d\d?[ew][-/, ]{0,2}(s|sec\W{0,2}|section )?\d\d?(?!\d))"
+        r"|\bsec(tion)?\W{0,2}\d\d?\W{1,2}t(wp|ownship)?\W{0,2}\d\d?\W{1,2}r(ge|ng|ange)?\W{0,2}\d)"
     ),
 }
 
 
-def refuse_positions(kept: Any, lat: Any, lon: Any) -> None:
-    """Raise MaskRefused if a column of `kept` gives away its rows' position, or evidently holds another."""
+def refuse_positions(kept: Any, places: Sequence[tuple[Any, Any]], all_names: Sequence[str]) -> None:
+    """Raise MaskRefused if a column of `kept` gives away its rows' position, or evidently holds another.
+
+    `places` are the latitudes and longitudes of one or more points of each row. `all_names` are the columns
+    of the table before it was masked.
+    """
     near: list[list[str]] = [[], []]
+    surveyed = all(any(part.search(_words(name)) for name in all_names) for part in (_TOWNSHIP, _RANGE))
     for name in kept.columns:
-        texts, rows, numbers = _contents(kept[name], name)
-        if found := _in_text(texts, lat, lon):
+        texts, (rows, numbers), (lone_rows, lone) = _contents(kept[name], name)
+        if found := _notation(texts):
             _refuse(name, f"holds a position as {found}")
-        if any(_repeats(rows, abs(numbers), abs(axis)) for axis in (lat, lon)):
-            _refuse(name, "repeats the position")
-        if any(_NUMBER.fullmatch(text.strip().lstrip("+-")) is None for text in texts.values()):
-            continue
-        words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
-        if _NAMED.search(words) and ((numbers % 1 != 0) | (abs(numbers) > 180)).any():
+        for lat, lon in places:
+            if found := _in_text(texts, lat, lon):
+                _refuse(name, f"holds a position as {found}")
+            if any(_repeats(rows, abs(numbers), abs(axis)) for axis in (lat, lon)):
+                _refuse(name, "repeats the position")
+            if follows_position(lone, lat[lone_rows], lon[lone_rows]) or is_on_known_grid(
+                rows, abs(numbers), lat, lon
+            ):
+                _refuse(name, "repeats the position in projected units")
+        if _is_survey(_words(name), texts, lone, surveyed):
+            _refuse(name, "holds a township, range or section")
+        if _is_named(_words(name), all_names) and ((lone % 1 != 0) | (abs(lone) > 180)).any():
             _refuse(name, "holds another position")
-        if _is_projected(numbers, lat[rows], lon[rows]):
-            _refuse(name, "repeats the position in projected units")
-        for names, axis in zip(near, (lat, lon), strict=True):
-            if _mostly((numbers % 0.5 != 0) & (abs(abs(numbers) - abs(axis[rows])) < 1)):
+        for names, axis in zip(near, places[0], strict=True):
+            if _mostly((lone % 0.5 != 0) & (abs(abs(lone) - abs(axis[lone_rows])) < 1)):
                 names.append(name)
     if all(near) and len({*near[0], *near[1]}) > 1:
         _refuse(near[0][0], f"holds another position, together with {near[1][-1]}")
 
 
 def _refuse(name: str, why: str) -> NoReturn:
-    raise MaskRefused(f"The kept column {name} {why}. Take it out of the mask's keep.")
+    raise MaskRefused(
+        f"The kept column {name} {why}. Take it out of the mask's keep. If it is no position, round it or "
+        "put it in wide bands."
+    )
 
 
 def _mostly(matches: Any) -> bool:
     return bool(matches.sum() * 2 > len(matches))
 
 
-def _contents(column: Any, name: str) -> tuple[dict[int, str], Any, Any]:
-    """The column's texts by row, and every number in it other than zero, with its row."""
-    texts, found = {}, []
+def _words(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+
+
+def _is_named(words: str, all_names: Sequence[str]) -> bool:
+    """`spring_long` is a longitude if there is a `spring_lat`, and `how_long` is none."""
+    twin = re.sub(r"(?<![a-z])long(?![a-z])", "lat", words)
+    is_long = twin != words and (twin == "lat" or twin in map(_words, all_names))
+    return bool(is_long or _NAMED.search(words)) and not _REMARK.search(words)
+
+
+def _is_survey(words: str, texts: dict[int, str], numbers: Any, surveyed: bool) -> bool:
+    """Even one part of a land description cuts a cell down: a section's number says which square mile."""
+    marked = np.array([bool(re.fullmatch(r"(?i)t ?\d+ ?[ns]|r ?\d+ ?[ew]", text)) for text in texts.values()])
+    named = surveyed and any(part.search(words) for part in (_TOWNSHIP, _RANGE, _SECTION))
+    return _mostly(marked) or (named and _mostly((numbers % 1 == 0) & (numbers >= 1) & (numbers <= 200)))
+
+
+def _contents(column: Any, name: str) -> tuple[dict[int, str], tuple[Any, Any], tuple[Any, Any]]:
+    """The column's texts by row; every number in it, with its row; and those that fill a cell."""
+    texts, inner, lone = {}, [], []
     for row, cell in column.astype(object).dropna().items():
         if isinstance(cell, str):
             texts[row] = cell
-            found += [(row, float(number)) for number in _NUMBER.findall(cell)]
-        elif isinstance(cell, int) and cell >> 59 == 1:
+            inner += [(row, float(number)) for number in _NUMBER.findall(cell)]
+            inner += [(row, float(re.sub(r"\D", "", each[0]))) for each in _GROUPED.finditer(cell)]
+            if found := _ALONE.fullmatch(cell.strip()):
+                number = float(re.sub(r"[^\d.eE+-]", "", found["digits"]))
+                lone.append((row, -number if found["sign"] else number))
+        elif isinstance(cell, Integral) and int(cell) >> 59 == 1:
             texts[row] = f"{cell:x}"
         elif isinstance(cell, float) and 2**59 <= cell < 2**60:
             _refuse(name, "may hold H3 cells as numbers")
         elif isinstance(cell, Real | Decimal):
-            found.append((row, float(cell)))
+            inner.append((row, float(cell)))
+            lone.append(inner[-1])
+        elif isinstance(cell, pd.Interval):
+            if isinstance(cell.left, Real):
+                left, right = float(cell.left), float(cell.right)
+                inner += [(row, left), (row, right), (row, (left + right) / 2)]
+                lone.append(inner[-1])
         elif not isinstance(cell, date | time | timedelta | UUID | np.bool_ | pd.Period):
             _refuse(name, f"holds values of type {type(cell).__name__}, which a mask cannot inspect")
+    return texts, _known(inner), _known(lone)
+
+
+def _known(found: list[tuple[int, float]]) -> tuple[Any, Any]:
+    """Rows and their numbers, without those such as 0 and -9999 that stand for a missing value."""
     rows, numbers = np.array(found, dtype=float).reshape(-1, 2).T
-    known = np.isfinite(numbers) & (numbers != 0)
-    return texts, rows[known].astype(int), numbers[known]
+    known = np.isfinite(numbers) & ~np.isin(abs(numbers), _FILLERS)
+    return rows[known].astype(int), numbers[known]
 
 
-def _in_text(texts: dict[int, str], lat: Any, lon: Any) -> str | None:
+def _notation(texts: dict[int, str]) -> str | None:
     h3 = require("h3", "geo")
     distinct = "\0".join(set(texts.values()))
     for notation, pattern in _NOTATIONS.items():
@@ -109,6 +179,10 @@ def _in_text(texts: dict[int, str], lat: Any, lon: Any) -> str | None:
             return notation
     if any(h3.is_valid_cell(word) for word in re.findall(r"(?i)8[0-9a-f]{14}(?![0-9a-f])", distinct)):
         return "an H3 cell"
+    return None
+
+
+def _in_text(texts: dict[int, str], lat: Any, lon: Any) -> str | None:
     for row, text in texts.items():
         if not re.search(r"\d", text) and (" " in text or not text.islower()):
             continue
@@ -165,13 +239,6 @@ def _repeats(rows: Any, numbers: Any, axis: Any) -> bool:
             chance = max(pairs - hits, 0) / len(axis) + len(plausible) * 2 * CLOSE / spread
             if hits > chance and hits * math.log(hits / chance) - hits + chance > SURPRISE:
                 return True
-    return bool(((abs(numbers - own) < 1e-9) & (abs(own - own.round(3)) > 1e-6)).any())
-
-
-def _is_projected(numbers: Any, lat: Any, lon: Any) -> bool:
-    """Whether the numbers follow the position as metres or feet on a map do."""
-    if len(np.unique(numbers)) < 6 or abs(numbers).max() > 1e9:
-        return False
-    places, centred = np.column_stack([lat - lat.mean(), lon - lon.mean()]), numbers - numbers.mean()
-    slopes, unexplained, rank, _ = np.linalg.lstsq(places, centred, rcond=1e-6)
-    return bool(rank == 2 and unexplained[0] < 0.002 * (centred**2).sum() and 3e4 < np.hypot(*slopes) < 6e5)
+    same = abs(numbers - own) < 1e-9
+    fine = abs(own - own.round(3)) > 1e-6
+    return bool((same & fine).any() or ((same & (own % 1 != 0)).any() and len(set(rows[same])) * 2 >= filled))

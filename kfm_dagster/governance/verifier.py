@@ -1,6 +1,6 @@
 """The last look at locations before they become public. It shares no code with the mask."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kfm_dagster.gates.area import outlines
@@ -8,11 +8,14 @@ from kfm_dagster.model.gate import Candidate
 from kfm_dagster.model.keys import digest, mask_form
 from kfm_dagster.model.records import MaskSettings, Verdict
 
+# Raise this when the gate learns to find more, so that heads are judged again.
+_EDITION = 2
+
 
 def areas_digest(mask: MaskSettings | None, protected_areas: Any) -> str:
     """What a public version was checked against. Publications store it, so its form may never change."""
     areas = None if protected_areas is None else outlines(protected_areas)
-    return digest(["locations", mask_form(mask) if mask else None, areas])
+    return digest(["locations", mask_form(replace(mask, distinct=False)) if mask else None, areas])
 
 
 @dataclass(frozen=True)
@@ -22,14 +25,18 @@ class Locations:
     name: str = "locations"
 
     def fingerprint(self) -> str:
-        return areas_digest(self.mask, self.protected_areas)
+        return digest([_EDITION, areas_digest(self.mask, self.protected_areas)])
 
     def check(self, candidate: Candidate) -> Verdict:
         if not candidate.public:
-            return Verdict(True, "the data is not public")
-        sovereign = bool(candidate.sovereignty)
-        if not (self.mask or sovereign or self.protected_areas is not None):
+            if self.protected_areas is None:
+                return Verdict(True, "the data is not public")
+            from kfm_dagster.governance.exposure import placement
+
+            return placement(candidate.value, self.protected_areas)
+        sovereign, inherited = bool(candidate.sovereignty), candidate._load_areas()
+        if not (self.mask or sovereign or inherited or self.protected_areas is not None):
             return Verdict(True, "no location is protected")
         from kfm_dagster.governance.exposure import exposure
 
-        return exposure(candidate.value, self.mask, self.protected_areas, sovereign)
+        return exposure(candidate.value, self.mask, self.protected_areas, inherited, sovereign)

@@ -2,7 +2,7 @@ from kfm_dagster.model.gate import Candidate
 from kfm_dagster.model.records import Slot
 
 
-def judge(gate, value, *, baseline=None, public=False, sovereignty=()):
+def judge(gate, value, *, baseline=None, public=False, sovereignty=(), areas=()):
     return gate.check(
         Candidate(
             _slot=Slot("sites"),
@@ -12,5 +12,6 @@ def judge(gate, value, *, baseline=None, public=False, sovereignty=()):
             guarded=bool(sovereignty),
             sovereignty=sovereignty,
             public=public,
+            _load_areas=lambda: areas,
         )
     )

@@ -42,7 +42,7 @@ def test_each_kind_of_table_comes_back_with_cells_and_kept_columns_only(kind, ro
 def test_rows_without_coordinates_and_in_small_cells_are_left_out_and_counted():
     frame = pd.DataFrame(
         {
-            "latitude": [38.5, 38.5, 39.5, None, 0],
+            "latitude": [38.5, 38.5001, 39.5, None, 0],
             "longitude": [-98.5, -98.5, -97, -98, 0],
             "kind": list("aabcd"),
         }
@@ -162,7 +162,6 @@ def test_ordinary_columns_are_kept(rows):
         (sites().assign(latitude="383012N"), "not decimal degrees"),
         (sites().assign(h3_cell=h3.latlng_to_cell(10, 10, 9)), "does not match"),
         (as_points(sites()).set_crs(None, allow_override=True), "no CRS"),
-        (as_points(sites(), 3857).buffer(5).to_frame("geometry"), "not points"),
     ],
 )
 def test_what_cannot_be_masked_is_refused(value, said):

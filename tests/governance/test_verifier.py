@@ -55,7 +55,8 @@ def test_a_position_is_found_in_any_form(form):
     inside, outside = FORMS[form](38.51234, -98.51234), FORMS[form](37.51234, -96.51234)
     gate = locations(protected_areas=AREA)
     verdict = judge(gate, inside, public=True)
-    assert (verdict.passed, verdict.message) == (False, "1 unmasked positions lie in a protected area")
+    assert not verdict.passed
+    assert verdict.message.startswith("1 unmasked positions lie in a protected area")
     assert judge(gate, outside, public=True).passed
     assert "declare a mask" in judge(locations(), outside, public=True, sovereignty=COUNCIL).message
 
@@ -101,7 +102,7 @@ def test_what_cannot_be_inspected_fails_closed_but_only_on_its_way_to_the_public
 )
 def test_the_verifier_catches_a_mask_that_did_not_do_its_work(spoil, said):
     mask = H3Mask(keep=["name"], min_count=2)
-    table, _ = mask.apply(pd.concat([sites(), sites()]))
+    table, _ = mask.apply(pd.concat([sites(), sites().eval("latitude = latitude + 0.00002")]))
     assert judge(locations(mask=mask), table, public=True).passed
     verdict = judge(locations(mask=mask), spoil(table), public=True)
     assert not verdict.passed
