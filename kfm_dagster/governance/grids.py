@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import combinations
+from itertools import combinations, permutations
 from typing import Any
 
 import numpy as np
@@ -69,14 +69,12 @@ def on_grids(columns: Sequence[Column]) -> Iterator[tuple[str, str]]:
     for column in columns:
         if column.hint.grid and (abs(column.known) > 100).any():
             yield column.label, "projected coordinates"
-    across, up = ([each for each in columns if each.hint.plane == axis] for axis in "xy")
-    for x in across:
-        for y in up:
-            if _are_named_axes(x, y):
-                yield f"{x.label} and {y.label}", "projected coordinates"
+    for x, y in permutations([each for each in columns if each.hint.plane], 2):
+        if (x.hint.plane, y.hint.plane) in (("x", "y"), ("e", "n")) and _are_named_axes(x, y):
+            yield both(x, y), "projected coordinates"
     for a, b in combinations([each for each in columns if each.could_be_axis], 2):
         if _are_axes(a, b):
-            yield a.label if a.label == b.label else f"{a.label} and {b.label}", "projected coordinates"
+            yield both(a, b), "projected coordinates"
     townships = [each for each in columns if _is_survey(each, "township", "ns")]
     ranges = [each for each in columns if _is_survey(each, "range", "ew")] if townships else []
     sections = any(_is_survey(each, "section", "") for each in columns) if ranges else False
@@ -84,7 +82,12 @@ def on_grids(columns: Sequence[Column]) -> Iterator[tuple[str, str]]:
         for range_ in ranges:
             # A `t` and an `r` alone could be anything.
             if township is not range_ and (sections or (_is_plain(township) and _is_plain(range_))):
-                yield f"{township.label} and {range_.label}", "a township and range"
+                yield both(township, range_), "a township and range"
+
+
+def both(a: Column, b: Column) -> str:
+    """What a message calls two columns."""
+    return " and ".join(dict.fromkeys(each.label for each in sorted((a, b), key=lambda each: each.at)))
 
 
 def _mostly(matches: Any) -> bool:
@@ -105,7 +108,9 @@ def _are_named_axes(x: Column, y: Column) -> bool:
         return False
     sizes = abs(np.column_stack([x.lengths, y.lengths]))
     least, most = sizes.min(axis=1), sizes.max(axis=1)
-    return bool((((least >= _LEAST) | ((least > 360) & (most >= 1e5))) & (most <= _MOST)).any())
+    metres = ((least >= _LEAST) | ((least > 360) & (most >= 1e5))) & (most <= _MOST)
+    utm_in_kilometres = (abs(x.lengths - 500) < 400) & (abs(y.lengths - 5000) < 3000) & (x.lengths % 1 != 0)
+    return bool(metres.any() or utm_in_kilometres.sum() > 0.8 * len(x.known))
 
 
 def _are_axes(a: Column, b: Column) -> bool:
@@ -123,6 +128,9 @@ def _are_axes(a: Column, b: Column) -> bool:
     if len(pairs) < _ENOUGH:
         telling = len(pairs) > 2 or sizes.max() > 1e6 or precise or middle.min() < 0
         return bool(not amounts and (like_utm or (beside and telling)))
+    far_from_origin = sizes.max() > 1e6 and spreads.max() < sizes.max() / 4
+    if like_utm and far_from_origin and not amounts:
+        return True
     # A place has one x and one y, and a region is not a hundred times as long as it is wide.
     distinct = [len(np.unique(axis)) for axis in pairs.T]
     if min(distinct) ** 2 < len(pairs) or spreads.max() > 100 * spreads.min():
@@ -130,7 +138,6 @@ def _are_axes(a: Column, b: Column) -> bool:
     # Amounts start near zero and have a long tail.
     if ((low > 0) & (low < high / 4) & (high - middle > 3 * (middle - low))).any():
         return False
-    far_from_origin = sizes.max() > 1e6 and spreads.max() < sizes.max() / 4
     if not amounts:
         return bool(beside or far_from_origin or like_utm or precise)
     ranks = pairs.argsort(axis=0).argsort(axis=0)

@@ -13,12 +13,16 @@ _NORTH = _any_of("lat lats latitude latitudes")
 _EAST = _any_of("lon lons lng longitude longitudes")
 _UNITS = _any_of("dms dec decimal dd deg degrees")
 _GRID = _any_of("easting eastings northing northings utm utme utmn utmx utmy")
-_ACROSS = _any_of("x e east xcoord coordx pointx xpos posx")
-_UP = _any_of("y n north ycoord coordy pointy ypos posy")
+_PLANE = {
+    "x": _any_of("x xcoord coordx pointx xpos posx"),
+    "y": _any_of("y ycoord coordy pointy ypos posy"),
+    "e": _any_of("e east"),
+    "n": _any_of("n north"),
+}
 # These turn a name such as `lat_accuracy` or `utm_source` into a remark about a coordinate.
 _REMARKS = _any_of(
     "accuracy acc precision error err uncertainty resolution tolerance std sd stddev sigma variance delta "
-    "diff offset span band bin method quality flag datum units zone count medium campaign term content id"
+    "diff offset span band bin method quality flag datum units count medium campaign term content id"
 )
 # What a large number is, when it is no coordinate.
 _AMOUNTS = _any_of(
@@ -36,7 +40,7 @@ _SURVEY = {
 
 @dataclass(frozen=True)
 class Hint:
-    """`degrees` is "north" or "east", and `plane` is "x" or "y". `stem` is what the two of a pair share.
+    """`degrees` is "north" or "east", and `plane` is "x", "y", "e" or "n". A pair shares its `stem`.
 
     A name that ends in "long" is `doubtful`: it is a longitude only beside a latitude.
     """
@@ -58,14 +62,14 @@ def hint(name: str) -> Hint:
     has = frozenset(words)
     amount = bool(has & _AMOUNTS)
     # `source_lat` is a position, and `lat_source` says where one came from.
-    if has & _REMARKS or words[-1:] == ["source"]:
+    if has & _REMARKS or (has & {"zone"} and not has & {"easting", "northing"}) or words[-1:] == ["source"]:
         return Hint(amount=amount)
     degrees = "north" if has & _NORTH else "east" if has & _EAST or "long" in has else None
     return Hint(
         stem=tuple(word for word in words if word not in _NORTH | _EAST | {"long"}),
         degrees=degrees,
         doubtful=degrees == "east" and not has & (_EAST | _UNITS),
-        plane="x" if has & _ACROSS else "y" if has & _UP else None,
+        plane=next((axis for axis, names in _PLANE.items() if has & names), None),
         grid=bool(has & _GRID),
         code=bool(has & {"geohash", "mgrs", "usng"}),
         place=bool(

@@ -22,10 +22,12 @@ WKB = re.compile(r"\b(?:010[1-7]0000[028A]0|000000000[1-7])[0-9A-Fa-f]{32,}")
 CELL = re.compile(r"(?i)\b8[0-9a-f]{14}\b")
 
 _UNIT = r"(?: ?(?:m|ft|ftus|usft|feet|met(?:er|re)s?)\.?)?"
-_GROUPED = r"\d{1,3}(?:[, '\u00a0\u202f]\d{3}){1,2}(?:\.\d+)?|\d{1,3}(?:\.\d{3}){2}(?:,\d+)?"
+_GROUPED = r"\d{1,3}(?:[, '\u00a0\u202f]\d{3}){1,2}(?:\.\d+)?"
+_DOTTED = r"\d{1,3}\.\d{3}(?:\.\d{3}(?:,\d+)?|,\d+)"
 _LENGTH = re.compile(
     rf"(?i)(?:\d\d?[c-x] |[enxy][ :=]{{0,2}})?(?P<sign>[-\u2212+])?"
-    rf"(?:(?P<grouped>{_GROUPED})|(?P<plain>\d{{1,9}}(?:[.,]\d+)?(?:e\+?\d\d?)?)){_UNIT} ?[en]?"
+    rf"(?:(?P<grouped>{_GROUPED})|(?P<dotted>{_DOTTED})"
+    rf"|(?P<plain>\d{{1,9}}(?:[.,]\d+)?(?:e\+?\d\d?)?)){_UNIT} ?[en]?"
 )
 _LARGE = r"-?(?:\d{5,8}|\d{1,3}(?:,\d{3}){1,2})(?:\.\d+)?"
 _TWO = re.compile(rf"(?i)[(\[]? ?({_LARGE}){_UNIT} ?[en]?(?:[,;/|] ?| )({_LARGE}){_UNIT} ?[en]?[)\]]?")
@@ -54,6 +56,9 @@ _UNPLACED = {
         rf"|\d\d?[ns][ ,/-]{{0,2}}\d\d?[ew][ ,/-]{{0,2}}(?:s|sec\.? ?|section )?\d\d?(?![\d.:]\d|\d)"
         rf"|(?:[0-2]?\d|3[0-6])-\d\d?-\d\d?[ew]\b)"
         rf"|\b(?:sec|section|{_PART})[ .,]{{1,2}}\d\d?[ ,-]{{1,2}}t?\d\d?[ns]?[ ,-]{{1,2}}r?{_RANGE}"
+        r"|\br[ .]{0,2}\d\d? ?[ew][ .,;/-]{0,3}t[ .]{0,2}\d\d? ?[ns]\b|^\d\d?[ns][ -]?\d\d?[ew]$"
+        # The Bureau of Land Management's identifier: state, meridian, township and range.
+        r"|\b[a-z]{2}\d{6}[ns]\d{4}[ew]"
         r"|\bsec(?:tion)?[ .]{0,2}\d\d?[ ,]{1,2}(?:t|twp|township)[ .]{0,2}\d\d?[ ,]{1,2}"
         r"(?:r|rge|rng|range)[ .]{0,2}\d"
     ),
@@ -93,9 +98,10 @@ def as_length(cell: Any) -> float:
         return _number(cell)
     if not (found := _LENGTH.fullmatch(cell.strip())):
         return np.nan
-    digits = found["plain"] or re.sub(
-        r"\." if found["grouped"].count(".") > 1 else r"[^\d.]", "", found["grouped"]
-    )
+    if found["grouped"]:
+        digits = re.sub(r"[^\d.]", "", found["grouped"])
+    else:
+        digits = found["plain"] or found["dotted"].replace(".", "")
     return float(digits.replace(",", ".")) * (-1 if found["sign"] in ("-", "\u2212") else 1)
 
 

@@ -17,7 +17,7 @@ import pandas as pd
 import pyarrow as pa
 
 from kfm_dagster.governance import notations
-from kfm_dagster.governance.grids import Column, on_grids
+from kfm_dagster.governance.grids import Column, both, on_grids
 from kfm_dagster.governance.hints import Hint, hint
 from kfm_dagster.model.extras import require
 from kfm_dagster.store.tables import as_pandas
@@ -185,7 +185,7 @@ def _grids_in(nodes: Sequence[Any], key: Hint) -> Iterator[Positions]:
 
 def _in_data(node: Any, key: Hint = _NO_HINT) -> Iterator[Positions]:
     if isinstance(node, str):
-        if key.code and re.fullmatch(r"(?i)[0-9a-z ]{5,20}", node) and re.search(r"\d", node):
+        if key.code and re.fullmatch(r"(?i)[0-9b-hjkmnp-z]{5,12}|\d\d?[a-z ]{3,5}[\d ]+", node.strip()):
             yield _unplaced("a geohash or a grid reference")
         elif key.grid and re.search(r"\d{3}[,. ]?\d{3}", node):
             yield _unplaced("projected coordinates")
@@ -245,25 +245,22 @@ def _paired(columns: list[Column]) -> Iterator[Positions]:
             named |= {lat, lon}
             y, x = (np.where(each.numbers == 0, 0, each.lengths) for each in (lat, lon))
             if ((abs(y) > 180) | (abs(x) > 360)).any():
-                yield _unplaced("coordinates that are not degrees", _both(lat, lon))
+                yield _unplaced("coordinates that are not degrees", both(lat, lon))
             if (abs(y) > 90).sum() * 2 > len(lat.known):
                 y, x = x, y
-            yield Positions(_points(y, x), stated=True, where=_both(lat, lon))
+            yield Positions(_points(y, x), stated=True, where=both(lat, lon))
     for lon in east if not north else ():
-        if lon in sure or (not lon.hint.stem and _has_degrees(lon)):
+        # Nothing is minus so many days or metres long.
+        if lon in sure or (_has_degrees(lon) and (not lon.hint.stem or np.median(lon.known) < 0)):
             yield _unplaced("half a position", lon.label)
     unnamed = [each for each in columns if _has_degrees(each)]
     pairs = list(permutations(unnamed[:_MAX_UNNAMED], 2))
     pairs += [pair for two in pairwise(unnamed[_MAX_UNNAMED - 1 :]) for pair in (two, two[::-1])]
     for lat, lon in pairs:
         points = _points(lat.lengths, lon.lengths)
-        planar = (lat.hint.plane, lon.hint.plane) == ("y", "x")
+        planar = (lat.hint.plane, lon.hint.plane) in (("y", "x"), ("n", "e"))
         mapped = not {lat, lon} <= named and _looks_mapped(points, planar, abs(lat.at - lon.at) == 1)
-        yield Positions(points, certain=mapped, stated=mapped and planar, where=_both(lat, lon))
-
-
-def _both(a: Column, b: Column) -> str:
-    return " and ".join(each.label for each in sorted((a, b), key=lambda each: each.at) if each.label)
+        yield Positions(points, certain=mapped, stated=mapped and planar, where=both(lat, lon))
 
 
 def _has_degrees(column: Column) -> bool:

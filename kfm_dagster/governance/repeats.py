@@ -70,6 +70,7 @@ _NOTATIONS = {
         r"r(ge|ng|ange)?\W{0,2}\d{1,3}\W{0,2}([ew]|east|west)(?![a-rt-z])"
         r"|(?<![\w.:])(\d\d?[-/, ]{1,2}\d\d?[ns][-/, ]{0,2}\d\d?[ew]\b|\d\d?-\d\d?-\d\d?[ew]\b"
         r"|\d\d?[ns][-/, ]{0,2}\d\d?[ew][-/, ]{0,2}(s|sec\W{0,2}|section )?\d\d?(?!\d))"
+        r"|\br\W{0,2}\d\d? ?[ew]\W{0,3}t\W{0,2}\d\d? ?[ns]\b|\b[a-z]{2}\d{6}[ns]\d{4}[ew]"
         r"|\bsec(tion)?\W{0,2}\d\d?\W{1,2}t(wp|ownship)?\W{0,2}\d\d?\W{1,2}r(ge|ng|ange)?\W{0,2}\d)"
     ),
 }
@@ -98,7 +99,7 @@ def refuse_positions(kept: Any, places: Sequence[tuple[Any, Any]], all_names: Se
                 _refuse(name, "repeats the position in projected units")
         if _is_survey(_words(name), texts, lone, surveyed):
             _refuse(name, "holds a township, range or section")
-        if _is_named(_words(name), all_names) and ((lone % 1 != 0) | (abs(lone) > 180)).any():
+        if _is_named(_words(name), lone, all_names) and ((lone % 1 != 0) | (abs(lone) > 180)).any():
             _refuse(name, "holds another position")
         for names, axis in zip(near, places[0], strict=True):
             if _mostly((lone % 0.5 != 0) & (abs(abs(lone) - abs(axis[lone_rows])) < 1)):
@@ -122,16 +123,21 @@ def _words(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
 
 
-def _is_named(words: str, all_names: Sequence[str]) -> bool:
+def _is_named(words: str, numbers: Any, all_names: Sequence[str]) -> bool:
     """`spring_long` is a longitude if there is a `spring_lat`, and `how_long` is none."""
     twin = re.sub(r"(?<![a-z])long(?![a-z])", "lat", words)
-    is_long = twin != words and (twin == "lat" or twin in map(_words, all_names))
+    is_long = twin != words and (twin in ("lat", *map(_words, all_names)) or _mostly(numbers < 0))
     return bool(is_long or _NAMED.search(words)) and not _REMARK.search(words)
 
 
 def _is_survey(words: str, texts: dict[int, str], numbers: Any, surveyed: bool) -> bool:
     """Even one part of a land description cuts a cell down: a section's number says which square mile."""
-    marked = np.array([bool(re.fullmatch(r"(?i)t ?\d+ ?[ns]|r ?\d+ ?[ew]", text)) for text in texts.values()])
+    marked = np.array(
+        [
+            bool(re.fullmatch(r"(?i:t ?\d+ ?[ns]|r ?\d+ ?[ew])|\d\d?[NS]\W?\d\d?[EW]", text))
+            for text in texts.values()
+        ]
+    )
     named = surveyed and any(part.search(words) for part in (_TOWNSHIP, _RANGE, _SECTION))
     return _mostly(marked) or (named and _mostly((numbers % 1 == 0) & (numbers >= 1) & (numbers <= 200)))
 

@@ -57,6 +57,9 @@ def test_projected_coordinates_are_found_in_plain_data_and_under_misleading_name
         {"at": [x[0], y[0]]},
         {"POINT_X": x[0], "POINT_Y": y[0]},
         pd.DataFrame({"at": list(map(list, zip(x, y, strict=True)))}),
+        row(a="676.038,5", b="4.266.900,5"),
+        row(x_km=676.038, y_km=4266.9),
+        pd.DataFrame({"a": x, "b": y[0]}),
         pd.DataFrame({"cost": x, "name": "a site", "total": y}),
         pd.DataFrame({"a": x, "b": y}).set_index(["a", "b"]),
         pd.DataFrame({"a": pd.cut(x, 2000), "b": pd.cut(y, 2000)}),
@@ -102,6 +105,8 @@ def test_degrees_in_x_and_y_are_found_anywhere():
         "SW NE 14-12S-5W",
         "14-12-5W",
         "12S 05W 14ABC",
+        "R5W T12S S14",
+        "KS060120S0050W0SN140",
     ],
 )
 def test_grid_references_and_land_descriptions_are_found_in_text(text):
