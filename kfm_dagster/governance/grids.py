@@ -126,8 +126,7 @@ def _are_axes(a: Column, b: Column) -> bool:
     if sizes.max() < 1e5 or (sizes.min() < _LEAST and not precise and low.min() > 0):
         return False
     if len(pairs) < _ENOUGH:
-        telling = len(pairs) > 2 or sizes.max() > 1e6 or precise or middle.min() < 0
-        return bool(not amounts and (like_utm or (beside and telling)))
+        return bool(not amounts and (like_utm or beside))
     far_from_origin = sizes.max() > 1e6 and spreads.max() < sizes.max() / 4
     if like_utm and far_from_origin and not amounts:
         return True

@@ -27,9 +27,9 @@ _REMARKS = _any_of(
 # What a large number is, when it is no coordinate.
 _AMOUNTS = _any_of(
     "id ids key code no num number serial ref fips geoid zip zipcode phone date time timestamp yearmonth "
-    "count total sum usd dollars eur amount cost price income revenue sales budget spending damage loss "
-    "population pop people households area acres hectares sqft sqm aland awater bushels tons tonnes kg "
-    "gallons litres liters cfs volume bytes seconds kwh"
+    "count rows records total sum usd dollars eur amount cost price income revenue sales budget spending "
+    "damage loss population pop people households area acres hectares sqft sqm aland awater bushels tons "
+    "tonnes kg gallons litres liters cfs volume bytes seconds kwh"
 )
 _SURVEY = {
     "township": _any_of("township twp twn town twnshp tnshp t"),

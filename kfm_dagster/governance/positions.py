@@ -174,7 +174,7 @@ def _grids_in(nodes: Sequence[Any], key: Hint) -> Iterator[Positions]:
         yield from _grids_in([item for each in lists for item in each], key)
         for width in {len(each) for each in lists}:
             rows = [each for each in lists if len(each) == width]
-            if width <= 4 or len(rows) > width:
+            if width == 2 or (width <= 4 and (key.place or len(rows) > 1)) or len(rows) > width:
                 tables.append([(_half(key, at), [row[at] for row in rows]) for at in range(width)])
     for table in tables:
         columns = [
@@ -253,7 +253,7 @@ def _paired(columns: list[Column]) -> Iterator[Positions]:
         # Nothing is minus so many days or metres long.
         if lon in sure or (_has_degrees(lon) and (not lon.hint.stem or np.median(lon.known) < 0)):
             yield _unplaced("half a position", lon.label)
-    unnamed = [each for each in columns if _has_degrees(each)]
+    unnamed = [each for each in columns if _has_degrees(each) or each.hint.plane]
     pairs = list(permutations(unnamed[:_MAX_UNNAMED], 2))
     pairs += [pair for two in pairwise(unnamed[_MAX_UNNAMED - 1 :]) for pair in (two, two[::-1])]
     for lat, lon in pairs:

@@ -73,7 +73,7 @@ def _grids_near(lat: float, lon: float) -> list[tuple[str, str]]:
     names, boxes = _catalogue()
     west, south, east, north = boxes.T
     width = np.where(east > west, east - west, east - west + 360)
-    across, up = np.minimum(width / 2, 3), np.minimum(north - south, 2)
+    across, up = np.minimum(width / 2, 3), np.minimum(2 * (north - south), 2)
     near = ((lon - west + across) % 360 <= width + 2 * across) & (lat >= south - up) & (lat <= north + up)
     return [names[at] for at in np.flatnonzero(near)]
 

@@ -181,6 +181,11 @@ def test_narrow_bands_of_a_coordinate_are_a_position():
         H3Mask(keep=["band"]).apply(frame.assign(band=pd.cut(frame.latitude, 300)))
 
 
+def test_a_time_of_day_is_not_degrees_and_minutes():
+    frame = row(latitude=38.0, longitude=-98.0, seen="28-APR-50 16:38:00")
+    assert len(verified(H3Mask(keep=["seen"]), frame.assign(latitude=38.0001))) == 1
+
+
 def test_a_missing_value_code_in_named_degrees_is_no_position():
     outside = pd.DataFrame({"lat": [37.5, -9999], "lon": [-96.5, -9999]})
     assert judge(locations(protected_areas=AREA), outside, public=True).passed
