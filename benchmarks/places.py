@@ -71,7 +71,7 @@ def _located(storms: Table) -> Table:
 def samples(table: Table, sizes: tuple[int, ...], draws: int) -> Iterator[Table]:
     for size in sorted({min(size, len(table)) for size in sizes}):
         for seed in range(draws if size < len(table) else 1):
-            yield table.sample(size, random_state=(seed + 100) * 10_000 + size).reset_index(drop=True)
+            yield table.sample(size, random_state=(seed + 200) * 10_000 + size).reset_index(drop=True)
 
 
 def _odd(values: object, filler: object) -> list[object]:

@@ -98,7 +98,7 @@ def _are_dates(numbers: Any) -> bool:
     """Whether nearly all read as 195004 or 19500428."""
     months = np.where(numbers > 1e7, numbers // 100, numbers)
     days = np.where(numbers > 1e7, numbers % 100, 1)
-    dated = (abs(months - 190_000) < 20_100) & (months % 100 >= 1) & (months % 100 <= 12) & (days <= 31)
+    dated = (abs(months - 195_000) < 15_000) & (months % 100 >= 1) & (months % 100 <= 12) & (days <= 31)
     return bool(dated.mean() > 0.9)
 
 

@@ -99,7 +99,9 @@ def _masked(value: Any, mask: MaskSettings) -> tuple[Any, str]:
     return result, (
         f"masked {len(order)} of {len(frame)} rows at H3 resolution {mask.resolution}: "
         f"{len(frame) - len(rows)} dropped for no coordinates, "
-        f"{len(rows) - len(order)} suppressed in cells of fewer than {mask.min_count} distinct positions"
+        f"{len(rows) - len(order)} suppressed in cells of fewer than {mask.min_count}"
+        # A replay compares this sentence with the stored one.
+        + (" distinct positions" if mask.distinct else "")
     )
 
 

@@ -278,7 +278,7 @@ def _looks_mapped(points: Any, planar: bool = False, beside: bool = False) -> bo
         fits = (np.min(places, axis=1) > 0) & (abs(lat) < 85) & (abs(points).max(axis=1) > 10)
     else:
         fits = (np.min(places, axis=1) > 1) & (abs(lat) > 10) & (abs(lat) < 75) & (lon < -50)
-    in_states = (np.max(places, axis=1) > 0) & (lat > 24) & (lat < 50) & (lon > -125) & (lon < -66)
+    in_states = (points % 1 != 0).any(axis=1) & (lat > 24) & (lat < 50) & (lon > -125) & (lon < -66)
     if (planar or beside) and len(points) and in_states.mean() >= 0.5:
         return True
     if not len(points) or fits.mean() < 0.5:

@@ -28,7 +28,7 @@ SURPRISE = 7
 _NUMBER = re.compile(r"\d{1,18}(?:\.\d+)?(?:[eE][+-]?\d{1,2}\b)?")
 _DECIMAL = re.compile(r"(?<![\d.])(\d{1,3})[.,](\d{2,})")
 _SEXAGESIMAL = re.compile(r"(?<![\d.])(?=(\d{1,3})[^\d.]{1,9}(\d\d?(?:\.\d+)?)(?:[^\d.]{1,9}(\d\d?)(?!\d))?)")
-_TIMESTAMP = re.compile(r"\b\d{1,4}[-/]\w{1,3}[-/]\d{2,4}[ T][0-2]?\d:[0-5]\d(?::[0-5]\d)?\b")
+_TIMESTAMP = re.compile(r"\b\d{1,4}[-/]\w{1,3}[-/]\d{2,4}[ T][0-2]?\d:[0-5]\d(?::[0-5]\d)?(?![\d:.NSEW])")
 _WORD = re.compile(r"[0-9a-z]{5,}")
 _GROUPED = re.compile(r"(?<![\d.,])\d{1,3}(?P<mark>[,.' \u00a0\u202f])\d{3}(?:(?P=mark)\d{3})?(?!\d)")
 # A cell that is one number, perhaps with a unit or a letter for its axis.
@@ -148,7 +148,7 @@ def _contents(column: Any, name: str) -> tuple[dict[int, str], tuple[Any, Any], 
     texts, inner, lone = {}, [], []
     for row, cell in column.astype(object).dropna().items():
         if isinstance(cell, str):
-            texts[row] = cell
+            texts[row] = cell = _TIMESTAMP.sub(" ", cell)
             inner += [(row, float(number)) for number in _NUMBER.findall(cell)]
             inner += [(row, float(re.sub(r"\D", "", each[0]))) for each in _GROUPED.finditer(cell)]
             if found := _ALONE.fullmatch(cell.strip()):
@@ -199,7 +199,7 @@ def _in_text(texts: dict[int, str], lat: Any, lon: Any) -> str | None:
             len(decimals) > 1 and all(any(abs(n - axis) < 0.5 for n, _ in decimals) for axis in position)
         ):
             return "decimal degrees"
-        angles = _SEXAGESIMAL.findall(_TIMESTAMP.sub(" ", text))
+        angles = _SEXAGESIMAL.findall(text)
         degrees = [int(d) + float(m) / 60 + int(s or 0) / 3600 for d, m, s in angles]
         close = [any(abs(angle - axis) < 0.0004 for angle in degrees) for axis in position]
         rough = [any(abs(angle - axis) < 0.02 for angle in degrees) for axis in position]
