@@ -89,7 +89,7 @@ def test_a_mask_finds_kilometres_and_a_mix_of_zones():
 
 def test_degrees_in_x_and_y_are_found_anywhere():
     assert not sovereign(row(POINT_X=151.21, POINT_Y=-33.86)).passed
-    assert not sovereign(row(a=-95.9, b=39.0)).passed
+    assert not sovereign(row(a=-95.9, b=39.5)).passed
 
 
 @pytest.mark.parametrize(
