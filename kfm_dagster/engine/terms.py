@@ -194,7 +194,7 @@ class Terms:
         return Rules(
             label=self.declared.label,
             sovereignty=tuple(sorted(own)),
-            mask=head.mask,
+            mask=head.mask and replace(head.mask, distinct=True),
             areas=self.declared.areas or ((_UNKNOWN_AREAS,) if head.areas else ()),
             approvers=self.declared.approvers,
             approvals=self.declared.approvals,

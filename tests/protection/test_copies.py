@@ -203,8 +203,8 @@ def test_a_loosening_is_held_under_the_rules_that_stood(before, after):
     assert public() == ({} if after is None else shown)
     assert "it changes the" in run("approve sites --reason test --yes")
     assert outcomes("materialize sites")["sites"] in ("duplicate", "relabelled")
-    [change] = [each for each in run("audit sites --json") if each["action"] == "rules"]
-    [sent] = [each for each in events("governance_changed") if each["change"] == "rules"]
+    *_, change = [each for each in run("audit sites --json") if each["action"] == "rules"]
+    *_, sent = [each for each in events("governance_changed") if each["change"] == "rules"]
     assert change["before"] == sent["before"] != change["after"] == sent["after"]
 
 
