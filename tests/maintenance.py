@@ -12,7 +12,7 @@ from kfm_dagster.engine.admin.decisions import Asked
 from kfm_dagster.engine.lifecycle import run
 from kfm_dagster.engine.maintenance.verify import verify
 from kfm_dagster.engine.work import Definition, Produced, Upstream, Work
-from kfm_dagster.ledger import history, slots
+from kfm_dagster.ledger import history, outbox, slots
 from kfm_dagster.ledger.database import open_database
 from kfm_dagster.model import failpoints
 from kfm_dagster.model.records import Slot
@@ -40,7 +40,7 @@ class Pipeline:
         (self.folder / "in").mkdir(exist_ok=True)
         (self.folder / "in" / f"raw_{revision}.txt").write_text(text)
 
-    def step(self, dataset, **options):
+    def step(self, dataset, deliver=True, **options):
         def body(step, inputs, config):
             self.ran[dataset] += 1
             if dataset == "raw":
@@ -50,8 +50,13 @@ class Pipeline:
         reads = [Upstream(argument="raw", slot=RAW)] * (dataset == "total")
         work = Work(definition=self.definitions[dataset], body=body, upstreams=lambda: reads)
         (result,) = run(self.engine, [replace(work, **options)])
-        self.engine.deliver(seconds=None)
+        if deliver:
+            self.engine.deliver(seconds=None)
         return result
+
+    def undelivered(self, sink):
+        with self.engine.session() as session:
+            return list(outbox.rows(session, ["pending", "failed"], sink))
 
     def run(self, text=None, revision=1):
         if text is not None:

@@ -56,6 +56,7 @@ class Backfill:
 
     def _materialize(self, named: set[dg.AssetKey], span: Span | None) -> None:
         project, graph = self._project, self._project.graph
+        project.engine.require_pair()
         keys = [key for key in graph.materializable() if key in named or not named]
         ours = [dataset for dataset, key in project.keys.items() if key in keys]
         Planner(engine=project.engine, graph=self._graph, quick=True).check_sources(

@@ -55,7 +55,8 @@ def _examine(workspace: Workspace) -> Iterator[Finding]:
     yield from store
     if engine.has_ledger and all(each.status != "fault" for each in (*ledger, *store)):
         for each in (each for each in notices(engine, project.keys) if each.kind != "takedown"):
-            yield Finding("public", "fault" if each.kind == "place" else "note", each.message, each.next)
+            part = "ledger" if each.kind == "pair" else "public"
+            yield Finding(part, "note" if each.kind == "undeclared" else "fault", each.message, each.next)
     yield from sinks
     gates = [gate for each in declared for gate in each.all_gates]
     masks = [each.governance.mask for each in declared if each.governance]

@@ -10,7 +10,7 @@ from kfm_dagster.cli import options
 from kfm_dagster.cli.output import print_json, print_table, say
 from kfm_dagster.cli.workspace import Workspace
 from kfm_dagster.engine.maintenance.gc import collect
-from kfm_dagster.engine.maintenance.restore import restore
+from kfm_dagster.engine.maintenance.restore import adopt_new_store, restore
 from kfm_dagster.engine.maintenance.verify import repair
 
 _UNFINISHED = ("QUEUED", "NOT_STARTED", "STARTING", "STARTED", "CANCELING")
@@ -39,16 +39,31 @@ def verify_command(workspace: Workspace, dataset: str | None, deep: bool, mend: 
 
 
 @click.command("restore")
+@click.option(
+    "--new-store", is_flag=True, help="Keep the ledger, and adopt an empty store for one that was lost."
+)
 @options.as_json
 @options.workspace
-def restore_command(workspace: Workspace, as_json: bool) -> None:
-    """Rebuild an empty ledger from the store's WAL."""
+def restore_command(workspace: Workspace, new_store: bool, as_json: bool) -> None:
+    """Rebuild an empty ledger from the store's WAL, or bring an old one up to date.
+
+    Every other ledger of the store is retired.
+    """
+    if new_store:
+        adopt_new_store(workspace.engine)
+        said = "The ledger has adopted the store. To build the lost bytes again, run: kfm materialize"
+        print_json({"new_store": True}) if as_json else say(said)
+        return
     project = workspace.project
     restored = restore(workspace.engine, project.definitions().values())
     if as_json:
         print_json(restored)
     else:
-        say(f"Restored {restored.entries} journal entries, in {restored.slots} slots. Nothing was announced.")
+        say(f"Restored {restored.entries} journal entries, in {restored.slots} slots.")
+        if restored.resent:
+            say(
+                f"Deliveries that may not have arrived are made again, under the same ids: {restored.resent}."
+            )
         if restored.superseded:
             say(f"Left out {restored.superseded} entries whose places were taken after an earlier restore.")
         for key in restored.damaged_files:

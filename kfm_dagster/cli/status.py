@@ -123,7 +123,8 @@ def status_command(workspace: Workspace, dataset: str | None, partition: str | N
     for freeze in freezes:
         say(f"\n{freeze.subject or 'Everything'} is frozen by {freeze.who}: {freeze.reason}")
     for notice in told:
-        say(f"\n{notice.message}\n  {'To end that' if notice.kind != 'place' else 'Next'}: {notice.next}")
+        step = "Next" if notice.kind in ("place", "pair") else "To end that"
+        say(f"\n{notice.message}\n  {step}: {notice.next}")
     if undelivered:
         owed = ", ".join(f"{count} for {sink}" for sink, count in sorted(undelivered.items()))
         say(f"\nNot delivered yet: {owed}. See: kfm outbox list")

@@ -1,6 +1,8 @@
 """A ledger, a store and the receivers of their changes, as one thing to work on."""
 
 import json
+import math
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -10,12 +12,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
-from kfm_dagster.ledger import history, journal, slots
+import sqlalchemy as sa
+
+from kfm_dagster.engine import pairing
+from kfm_dagster.ledger import history, journal, pair, slots
 from kfm_dagster.ledger.database import database_exists, is_embedded, open_database, safe_url
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import clock
 from kfm_dagster.model.delivery import Delivery
-from kfm_dagster.model.errors import LedgerError, NotPublished, UsageError
+from kfm_dagster.model.errors import LedgerError, LockLost, NotPublished, UsageError, WrongPair
 from kfm_dagster.model.journal import Declared, Entry, Event, Run, Sealed, Settled, declarations
 from kfm_dagster.model.reads import ABSENT
 from kfm_dagster.model.records import Artifact, Publication, Slot
@@ -43,6 +48,7 @@ T = TypeVar("T")
 
 # How long a step spends on delivery. What is left waits for the sensor or `kfm outbox drain`.
 QUICKLY = 2.0
+_TRUSTED_SECONDS = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,7 +170,8 @@ class Engine:
             yield replace(self, ledger_url=f"sqlite:///{folder}/ledger.db")
 
     @contextmanager
-    def session(self) -> Iterator[Session]:
+    def session(self, *, guarded: bool = True) -> Iterator[Session]:
+        """Unless it is not `guarded`, its transactions are refused where the ledger is not the store's."""
         if not (self.ledger_url or self.home.exists()):
             make_home(self.home)
         database = open_database(self.ledger)
@@ -173,7 +180,49 @@ class Engine:
             if store not in database.matched_stores:
                 self._refuse_lost_ledger(lambda: journal.is_empty(session))
                 database.matched_stores.add(store)
+            if guarded:
+                session.guard = partial(self._guard, session)
             yield session
+
+    def check_pair(self, session: Session) -> None:
+        """Raises WrongPair unless the ledger is the store's own, and up to date."""
+        guard, session.guard = session.guard, lambda _: None
+        try:
+            pairing.check(session, self.store, bind=True)
+        finally:
+            session.guard = guard
+        session.connection.info[self._pair_name] = time.monotonic()
+
+    def require_pair(self) -> None:
+        with self.session() as session:
+            self.check_pair(session)
+
+    def wrong_pair(self) -> WrongPair | None:
+        """What `check_pair` would say. This writes nothing."""
+        with self.session(guarded=False) as session:
+            try:
+                pairing.check(session, self.store, bind=False)
+            except WrongPair as error:
+                return error
+        return None
+
+    def _guard(self, session: Session, decision: bool) -> None:
+        """A ledger that is put back ends its connections, so each one is checked, and again now and then."""
+        checked = session.connection.info
+        if decision or time.monotonic() - checked.get(self._pair_name, -math.inf) > _TRUSTED_SECONDS:
+            try:
+                self.check_pair(session)
+            except (LedgerError, LockLost, UsageError, sa.exc.SQLAlchemyError):
+                raise
+            except Exception:
+                # A freeze must work while the store is down, and nothing can be done to the store then.
+                if pair.read(session) is None:
+                    raise
+                checked[self._pair_name] = time.monotonic()
+
+    @cached_property
+    def _pair_name(self) -> str:
+        return f"kfm {self.store.private.url('')} {self.public_url}"
 
     def _refuse_lost_ledger(self, is_empty: Callable[[], bool]) -> None:
         # The ledger is asked again last, since another process may just have written its first entry.
@@ -252,6 +301,7 @@ class Engine:
     def dispatch(
         self, session: Session, slots: Collection[Slot] | None, seconds: float | None = QUICKLY
     ) -> int:
+        session.guard(False)
         return dispatch(session, self.store, self.receivers, slots=slots, seconds=seconds, retry=self.retry)
 
     def artifact(self, slot: Slot, sequence: int | None = None, as_of: datetime | None = None) -> Artifact:

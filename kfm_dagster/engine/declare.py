@@ -35,6 +35,7 @@ class Declaring:
     def once(self, writer: Writer, owner: Owner | None) -> None:
         engine, session, definition = writer.engine, writer.session, writer.definition
         if not self._done:
+            engine.check_pair(session)
             self._changed = set(
                 declare(engine, session, [*definition.find_ancestors(), definition], writer.run, owner)
             )
@@ -81,6 +82,7 @@ def declare_project(
 ) -> list[Slot]:
     """If these are the `whole` project, the datasets that it no longer declares come down."""
     with engine.session() as session:
+        engine.check_pair(session)
         changed = declare(engine, session, definitions, Run(), owner)
         names = {each.dataset for each in definitions}
         if whole and dropped(session, names, owner):

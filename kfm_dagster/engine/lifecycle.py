@@ -26,7 +26,7 @@ from kfm_dagster.engine.writer import Writer, head_operation, open_writer
 from kfm_dagster.ledger import history, revisions, slots
 from kfm_dagster.ledger.database import LedgerUnreachable
 from kfm_dagster.model import clock, failpoints, keys
-from kfm_dagster.model.errors import ArtifactDamaged, Blocked, InputsMoved, LockLost
+from kfm_dagster.model.errors import ArtifactDamaged, Blocked, InputsMoved, LockLost, WrongPair
 from kfm_dagster.model.journal import Decided, Waiting
 from kfm_dagster.model.labels import Protection, combined
 from kfm_dagster.model.records import Operation, Outcome, Revision, Slot
@@ -64,7 +64,7 @@ def run(engine: Engine, works: Sequence[Work], known_partitions: Collection[str]
     finally:
         failpoints.reached("unlocked")
         # What is not delivered now stays in the outbox, so this must not hide how the slots ended.
-        with suppress(LedgerUnreachable, LockLost, sa.exc.DBAPIError):
+        with suppress(LedgerUnreachable, LockLost, WrongPair, sa.exc.DBAPIError):
             engine.deliver([work.slot for work in works])
             if works and tracing.wants_metrics():
                 objectives = objectives_of(engine, works[0].definition.pipeline)

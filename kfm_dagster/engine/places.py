@@ -7,9 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from kfm_dagster.engine import pairing
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.spread import withdraw
-from kfm_dagster.ledger import outbox, slots
+from kfm_dagster.ledger import outbox, pair, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.errors import Refused
 from kfm_dagster.model.journal import Decided, Declared, Run, declarations
@@ -112,7 +113,7 @@ def clear_left(engine: Engine, session: Session) -> None:
         for place in (each for each in record.left if each.store == store and _location(each.url) not in now):
             with suppress(Exception):
                 if not _is_gone(place):
-                    _clear(engine, place, dataset, list(slots.states(session, dataset)))
+                    _clear(engine, session, place, dataset)
                     _strike(engine, session, dataset, place.url, None)
 
 
@@ -140,12 +141,15 @@ def _strike(engine: Engine, session: Session, dataset: str, url: str, decision: 
     engine.dispatch(session, [slot])
 
 
-def _clear(engine: Engine, place: Place, dataset: str, own: Collection[Slot]) -> None:
+def _clear(engine: Engine, session: Session, place: Place, dataset: str) -> None:
+    own = list(slots.states(session, dataset))
     if place.kind == "export":
         for slot in own:
             ExportSink(_location(place.url)).hold(slot, None, engine.store)
         return
     blobs = place_at(place.url, engine.s3_client)
+    if ours := pair.read(session):
+        pairing.claim(blobs, ours, take=False)
     copies = [each.key for each in blobs.list(f"data/{path_segment(dataset)}/")]
     folders = tuple(map(public_folder, own))
     documents = [CATALOG_KEY, DCAT_KEY] if blobs.exists(collection_key(dataset)) else []
@@ -153,6 +157,9 @@ def _clear(engine: Engine, place: Place, dataset: str, own: Collection[Slot]) ->
         blobs.delete(key)
     for key in (each for each in copies if is_copy(each) and each.startswith(folders)):
         blobs.delete(key)
+    others = (each for name, each in slots.declared(session).items() if name != dataset)
+    if not any(place.url == one.url for each in others for one in (*each.places, *each.left)):
+        blobs.delete(pairing.CLAIM_KEY)
     if isinstance(blobs, S3Blobs):
         for prefix in (
             f"data/{path_segment(dataset)}/",

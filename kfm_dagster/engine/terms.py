@@ -194,7 +194,7 @@ class Terms:
         return Rules(
             label=self.declared.label,
             sovereignty=tuple(sorted(own)),
-            mask=head.mask and replace(head.mask, distinct=True),
+            mask=head.mask and replace(head.mask, distinct=head.mask.min_count > 1),
             areas=self.declared.areas or ((_UNKNOWN_AREAS,) if head.areas else ()),
             approvers=self.declared.approvers,
             approvals=self.declared.approvals,

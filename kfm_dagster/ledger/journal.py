@@ -60,10 +60,7 @@ def write(session: Session, before: SlotState, sealed: Sealed, deliveries: Seque
             revisions.receive(session, entry.slot, event.envelope)
         case Decided(action="withdraw", subject=str(revision_id)):
             revisions.withdraw(session, entry.slot, revision_id)
-    if deliveries:
-        row = {"position": entry.position, "status": "pending", "attempt": 0, "not_before": 0.0}
-        rows = [{"sink": each.sink, "message": each.message and to_text(each.message)} for each in deliveries]
-        session.execute(_ADD_DELIVERIES, [slot | row | each for each in rows])
+    owe(session, entry.slot, entry.position, deliveries)
     after = before.after(sealed)
     row = {"sequence": after.sequence, "running": int(after.running is not None), "changed_at": at}
     session.execute(
@@ -73,6 +70,15 @@ def write(session: Session, before: SlotState, sealed: Sealed, deliveries: Seque
         | {"public": int(bool(after.head and after.head.public)), "record": to_text(after)},
     )
     return after
+
+
+def owe(session: Session, slot: Slot, position: int, deliveries: Sequence[Delivery]) -> None:
+    """Queue what an entry owes."""
+    if deliveries:
+        row = {"dataset": slot.dataset, "partition": slot.partition, "position": position}
+        fresh = {"status": "pending", "attempt": 0, "not_before": 0.0}
+        rows = [{"sink": each.sink, "message": each.message and to_text(each.message)} for each in deliveries]
+        session.execute(_ADD_DELIVERIES, [{**row, **fresh, **each} for each in rows])
 
 
 def _add_operation(session: Session, slot: dict[str, str], operation: Operation) -> None:

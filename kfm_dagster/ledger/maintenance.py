@@ -123,3 +123,8 @@ def reading(session: Session, named: Slot, *, whole_dataset: bool) -> set[Slot]:
     found = sa.or_(*(journal.c.record.contains(each, autoescape=True) for each in texts))
     query = sa.select(journal.c.dataset, journal.c.partition).where(journal.c.kind == "settled", found)
     return {Slot(*row) for row in session.execute(query.distinct())}
+
+
+def first_hashes(session: Session) -> dict[Slot, str]:
+    query = sa.select(journal.c.dataset, journal.c.partition, journal.c.hash).where(journal.c.position == 1)
+    return {Slot(dataset, partition): digest for dataset, partition, digest in session.execute(query)}

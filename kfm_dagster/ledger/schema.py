@@ -7,7 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-REVISION = "0001"
+REVISION = "0002"
 VERSION_TABLE = "kfm_version"
 
 metadata = sa.MetaData()

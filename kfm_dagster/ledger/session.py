@@ -42,6 +42,8 @@ class Session:
         self.connection = connection
         # Whether the open transaction is exclusive, or None if there is none.
         self._exclusive: bool | None = None
+        # Raises if the ledger may not be written. It is told whether the transaction is exclusive.
+        self.guard: Callable[[bool], None] = lambda _: None
 
     def execute(self, statement: sa.Executable, parameters: Any = None) -> sa.CursorResult[*tuple[Any, ...]]:
         self._check_connected()
@@ -79,6 +81,7 @@ class Session:
             assert self._exclusive or not exclusive
             yield
             return
+        self.guard(exclusive)
         with self._dialect.transaction(self.connection, exclusive):
             try:
                 self._exclusive = exclusive

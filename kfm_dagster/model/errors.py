@@ -61,6 +61,18 @@ class LedgerError(KfmError):
     """The ledger cannot be used as it is."""
 
 
+class WrongPair(LedgerError):
+    """The ledger is not this store's, or is behind it. It may be read and restored, and nothing else."""
+
+    def __init__(self, problem: str, repair: str = "") -> None:
+        super().__init__(f"{problem} Nothing was changed. To go on: {repair}" if repair else problem)
+        self.problem, self.repair = problem, repair
+
+
+class Behind(WrongPair):
+    """The store has heard of entries that the ledger lacks."""
+
+
 class LockBusy(TransientError):
     """A lock was not free within the time allowed."""
 

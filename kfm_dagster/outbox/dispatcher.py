@@ -135,10 +135,11 @@ def _owed(senders: Sequence[Sender], slot: Slot) -> bool:
 
 def _deliver(session: Session, senders: Sequence[Sender], slots: Sequence[Slot]) -> None:
     """The caller holds the slots' locks, so what is read here is nobody else's to deliver."""
-    names = {PUBLIC_COPIES, *(each.receiver.name for each in senders)}
+    names = {MIRROR, PUBLIC_COPIES, *(each.receiver.name for each in senders)}
     if OLD_VERSIONS in names:
         names.add(CATALOGUES)
-    # For each slot, the first position whose public copies are not yet as they should be.
+    # For each slot, the first position that is not yet mirrored, or whose public copies are still owed.
+    # A change that was announced, and then lost with the ledger, would come again under another id.
     unsafe: dict[Slot, int] = {}
     for page in outbox.undelivered(session, names, slots):
         parse = cache(Sealed.parse)
@@ -149,7 +150,7 @@ def _deliver(session: Session, senders: Sequence[Sender], slots: Sequence[Slot])
                 taken += sender.show(session, [row for row in page if row.sink == name], parse)
         copied = {row.id for row in taken}
         for row in page:
-            if row.sink == PUBLIC_COPIES and row.id not in copied:
+            if row.sink in (MIRROR, PUBLIC_COPIES) and row.id not in copied:
                 unsafe.setdefault(row.slot, row.position)
         for sender in senders:
             if (name := sender.receiver.name) not in (MIRROR, PUBLIC_COPIES):

@@ -10,6 +10,7 @@ from pathlib import Path
 from kfm_dagster.ledger import history
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.journal import Began, Entry, Sealed, Settled
+from kfm_dagster.outbox import receipts
 from kfm_dagster.outbox.sinks.json_lines import append_lines
 from kfm_dagster.provenance.openlineage import Json, head_key, run_events
 from kfm_dagster.store.store import Store
@@ -45,6 +46,8 @@ class Lineage:
             from kfm_dagster.outbox.lineage_client import send
 
             send(events)
+            for slot, last in {each.entry.slot: each.hash for each in entries}.items():
+                receipts.keep(store, self.name, slot, last)
 
 
 def _events(entry: Entry, session: Session) -> list[Json]:

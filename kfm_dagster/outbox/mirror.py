@@ -11,6 +11,7 @@ from kfm_dagster.model import failpoints
 from kfm_dagster.model.journal import Entry, Protected, Sealed
 from kfm_dagster.model.keys import sha256
 from kfm_dagster.model.names import path_segment
+from kfm_dagster.outbox import tips
 from kfm_dagster.provenance.records import key_record
 from kfm_dagster.store.store import Store
 
@@ -31,6 +32,7 @@ class Mirror:
         return True
 
     def follow(self, entries: Sequence[Sealed], session: Session, store: Store) -> None:
+        tips.advance(session, store, entries)
         new = [each for each in entries if each.hash not in self._ahead]
         if any(_is_part_of_more(each.entry) for each in new):
             # What was committed as one goes into one file with all that is owed: a restore gets all or none.

@@ -9,7 +9,7 @@ from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import failpoints
 from kfm_dagster.model.journal import Decided, Entry, Protected, Sealed, Settled
 from kfm_dagster.model.names import slot_path
-from kfm_dagster.model.records import Artifact, Publication, Slot
+from kfm_dagster.model.records import Artifact, Outcome, Publication, Slot
 from kfm_dagster.outbox.receivers import PUBLIC_COPIES
 from kfm_dagster.store.store import Store
 
@@ -84,6 +84,8 @@ class PublicCopies:
 
     def wants(self, entry: Entry) -> bool:
         match entry.event:
+            case Settled(outcome=Outcome.REBUILT):
+                return True
             case Settled(publication=new, withdraws=withdraws):
                 return withdraws or bool(new and new.public)
         return changes_copies(entry)

@@ -15,6 +15,7 @@ from kfm_dagster.model.errors import describe
 from kfm_dagster.model.journal import Sealed
 from kfm_dagster.model.records import Slot
 from kfm_dagster.model.retries import Retry, aws_code, http_status, machine_fault, unreachable
+from kfm_dagster.outbox import receipts
 from kfm_dagster.outbox.mirror import MIRROR
 from kfm_dagster.outbox.old_versions import OLD_VERSIONS
 from kfm_dagster.outbox.receivers import PUBLIC_COPIES, Follower, Sink
@@ -52,12 +53,16 @@ class Sender:
         return bool(self.due) and not self.abandoned and time.monotonic() < self.deadline
 
     def send(self, session: Session, rows: Sequence[Row]) -> None:
+        taken: dict[Slot, Row] = {}
         for row in rows:
             if row.status == "failed" or row.not_before > clock.now().timestamp():
                 self.due.discard(row.slot)
             if self.active and row.slot in self.due and self._send(session, row):
                 outbox.mark(session, [row], "dispatched", row.attempt + 1)
                 self._succeeded(session, 1)
+                taken[row.slot] = row
+        for slot, row in taken.items():
+            receipts.keep(self.store, self.receiver.name, slot, row.announcement().outbox_id)
 
     def _send(self, session: Session, row: Row) -> bool:
         sink = cast(Sink, self.receiver)

@@ -57,6 +57,9 @@ class Backend(Blobs, Protocol):
     def put_sealed(self, key: str, data: bytes | Path, *, overwrite: bool) -> bool:
         """Like `put`. A file may be linked instead of copied, so nobody may write to it again."""
 
+    def note(self, key: str, data: bytes) -> None:
+        """Overwrite atomically, without waiting for the disk. A power cut may leave it old or empty."""
+
     def inspect(self, key: str) -> tuple[int, bool]:
         """The blob's size, and whether its seal holds."""
 

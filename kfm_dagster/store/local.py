@@ -96,6 +96,15 @@ class LocalBlobs:
     def put(self, key: str, data: bytes | Path, *, overwrite: bool = False) -> bool:
         return self._put(key, data, overwrite, sealed=False)
 
+    def note(self, key: str, data: bytes) -> None:
+        path, temporary = self._path(key), self.temporary()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            temporary.write_bytes(data)
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+
     def put_sealed(self, key: str, data: bytes | Path, *, overwrite: bool) -> bool:
         return self._put(key, data, overwrite, sealed=True)
 

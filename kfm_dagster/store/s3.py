@@ -53,6 +53,9 @@ class S3Blobs:
     def put(self, key: str, data: bytes | Path, *, overwrite: bool = False) -> bool:
         return self._put(key, data, overwrite, {})
 
+    def note(self, key: str, data: bytes) -> None:
+        self.put(key, data, overwrite=True)
+
     def put_sealed(self, key: str, data: bytes | Path, *, overwrite: bool) -> bool:
         return self._put(key, data, overwrite, {_SEAL: key})
 

@@ -45,6 +45,7 @@ class Store:
         allow_pickle: bool = False,
     ) -> None:
         self.private, self.public = halves(store_url, public_url, s3_client)
+        self.has_own_public_place = bool(public_url)
         self._scratch = scratch.absolute()
         self._allow_pickle = allow_pickle
         self._digest_key = b""

@@ -12,6 +12,7 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import sqlalchemy as sa
 
@@ -23,6 +24,7 @@ from kfm_dagster.engine.work import Definition, Produced, Upstream, Work
 from kfm_dagster.governance.policy import Governance
 from kfm_dagster.ledger import history, slots
 from kfm_dagster.model import failpoints
+from kfm_dagster.model.errors import NotPublished
 from kfm_dagster.model.records import Slot
 from kfm_dagster.sources.source import Source
 from kfm_dagster.store.aws import default_client
@@ -37,7 +39,8 @@ processes.set_forkserver_preload(
 @cache
 def _s3_client(endpoint):
     """One for each endpoint, so that a test can take S3 away in mid-step."""
-    return default_client("s3")
+    with mock.patch.dict(os.environ, AWS_ENDPOINT_URL=endpoint):
+        return default_client("s3")
 
 
 def content(version):
@@ -64,6 +67,7 @@ class Pipeline:
     store_url: str = ""
     label: str = "public"
     body_seconds: float = 0.0
+    endpoint: str = ""
 
     @property
     def engine(self):
@@ -71,7 +75,7 @@ class Pipeline:
             home=self.folder / "home",
             ledger_url=self.ledger_url,
             store_url=self.store_url,
-            s3_client=lambda: _s3_client(os.environ["AWS_ENDPOINT_URL"]),
+            s3_client=lambda: _s3_client(self.endpoint or os.environ["AWS_ENDPOINT_URL"]),
         )
 
     def create(self):
@@ -105,6 +109,8 @@ class Pipeline:
             return Produced(value=step.source.read_bytes())
 
         def size(step, inputs, _):
+            if inputs[0].artifact is None:
+                raise NotPublished("There is nothing to measure.")
             return Produced(value=version_of(engine.load(inputs[0].artifact)))
 
         upstreams = [Upstream(argument="raw", slot=Slot("raw", partition))]

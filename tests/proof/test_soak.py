@@ -1,8 +1,14 @@
 from tests.proof.pipeline import Pipeline
-from tests.proof.soak import soak
+from tests.proof.soak import EMBEDDED, SERVERS, Soak, on_servers
 
 
-def test_a_short_soak_loses_doubles_and_tears_nothing(tmp_path, ledger_url):
-    counted = soak(Pipeline(tmp_path, ledger_url).create(), kills=6)
-    assert counted["versions"] > 2
-    assert counted["reads"] > 0
+def test_a_short_soak_on_one_machine(tmp_path):
+    counts = Soak(Pipeline(tmp_path, "").create()).run([*EMBEDDED] * 3)
+    assert counts["reads"] > 0
+    assert counts["versions"] > 4
+
+
+def test_a_short_soak_on_servers(tmp_path, postgres, minio, bucket):
+    counts = on_servers(tmp_path, postgres, minio, bucket, [*SERVERS])
+    assert counts["reads"] > 0
+    assert counts["versions"] > 4

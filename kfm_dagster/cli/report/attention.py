@@ -49,6 +49,8 @@ def notice(each: Notice) -> Item:
     name = listed(each.datasets)
     if each.kind == "takedown":
         return Item(Condition.FROZEN, f"A takedown of {name} is in force", each.message, each.next)
+    if each.kind == "pair":
+        return Item(Condition.FAILED, "The ledger does not fit its store", each.message, "kfm doctor")
     if each.kind == "place":
         return Item(Condition.FAILED, f"A former place may have copies of {name}", each.message, "kfm places")
     return Item(Condition.HELD, f"{name} is public and not declared here", each.message, each.next)

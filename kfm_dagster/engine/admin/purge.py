@@ -12,7 +12,7 @@ from kfm_dagster.engine.derivations import Derivations
 from kfm_dagster.engine.maintenance.faults.artifacts import erase_purged
 from kfm_dagster.engine.maintenance.gc import erase_outputs
 from kfm_dagster.engine.work import Definition
-from kfm_dagster.ledger import maintenance, slots
+from kfm_dagster.ledger import maintenance, outbox, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import failpoints
 from kfm_dagster.model.errors import KfmError, NotPublished, Refused, UsageError, describe
@@ -20,6 +20,7 @@ from kfm_dagster.model.journal import CONTROLS, Decided, Run
 from kfm_dagster.model.names import listed
 from kfm_dagster.model.records import Outcome, Slot
 from kfm_dagster.model.state import SlotState
+from kfm_dagster.outbox.mirror import MIRROR
 from kfm_dagster.outbox.old_versions import erase_old_versions
 from kfm_dagster.outbox.public import error_key, reconcile
 
@@ -112,6 +113,7 @@ def purge(
 ) -> Purge:
     """Journal the purge and take back the heads, then erase. `definitions` give the `on_publish` hooks."""
     with engine.session() as session:
+        engine.check_pair(session)
         with session.transaction(exclusive=True):
             # In here, no slot can come to have the bytes between the search and the decision.
             found = _plan(session, slot, checksums, definitions, downstream)
@@ -152,7 +154,7 @@ def record(
 def finish(engine: Engine, session: Session, touched: Collection[Slot], found: Purge) -> None:
     """Erase what is on record as purged."""
     # The WAL hears of it first, so that no restore expects the bytes.
-    engine.dispatch(session, [CONTROLS])
+    require_mirrored(engine, session)
     engine.dispatch(session, touched)
     # The outbox owes this too, but it records a failure where this must raise one.
     try:
@@ -173,6 +175,16 @@ def finish(engine: Engine, session: Session, touched: Collection[Slot], found: P
         erase_old_versions(engine.store, touched, [each.checksum for each in found.erasures])
     except Exception as error:
         raise KfmError(f"The purge is on record, but old versions may remain. {describe(error)}") from None
+
+
+def require_mirrored(engine: Engine, session: Session) -> None:
+    """Until the WAL has a decision, it would be lost with the ledger."""
+    engine.dispatch(session, [CONTROLS])
+    if outbox.queues_of(session, [MIRROR], [CONTROLS]):
+        raise KfmError(
+            "It is on record, but the store could not be told, so copies remain there. "
+            "Mend the store, then finish it with: kfm outbox drain"
+        )
 
 
 def lift(engine: Engine, slot: Slot, checksum: str | None, asked: Asked) -> list[str]:

@@ -99,6 +99,7 @@ class Takedown:
             failpoints.reached("takedown.committed")
             engine.dispatch(session, [CONTROLS])
             withdraw(engine, session, {*changed, *told.reached})
+            purge.require_mirrored(engine, session)
             if erasure:
                 purge.finish(engine, session, {*changed, *told.reached}, erasure)
             places.catch_up(

@@ -35,6 +35,7 @@ def drain(engine: Engine, seconds: float | None = None, *, end_pauses: bool = Fa
     """
     deadline = math.inf if seconds is None else time.monotonic() + seconds
     with engine.session() as session:
+        session.guard(True)
         if end_pauses:
             outbox.end_pauses(session)
         interrupted = _close_dead(engine, session)

@@ -60,6 +60,7 @@ def collect(
     store, now, found = engine.store, clock.now(), Collected()
     since = now - older_than
     with engine.session() as session:
+        engine.check_pair(session)
         whole = _ledger_is_whole(session, store)
         # Whatever is listed here was stored by a run that is seen below: under way, or in the journal.
         blobs = dict(store.artifacts())
@@ -119,6 +120,7 @@ def erase_leftovers(engine: Engine) -> None:
     """Remove what killed steps left, whoever's it was: temporary files, and bytes that no record names."""
     store = engine.store
     with engine.session() as session:
+        engine.check_pair(session)
         before = min([clock.now() + _SKEW, *_running_since(session)])
         for temporary in list(store.temporaries(before)):
             store.discard(temporary)

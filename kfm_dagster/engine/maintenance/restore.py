@@ -1,69 +1,80 @@
-"""Rebuilding a ledger from the store's WAL. Nothing is announced, and no `on_publish` runs."""
+"""Rebuilding a ledger from the store's WAL. Nothing new is announced, and no `on_publish` runs."""
 
+import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from kfm_dagster.engine import pairing
 from kfm_dagster.engine.commit import commit
 from kfm_dagster.engine.core import QUICKLY, Engine
-from kfm_dagster.engine.maintenance.faults import REBUILD
+from kfm_dagster.engine.maintenance.faults import REBUILD, REPAIR
 from kfm_dagster.engine.maintenance.faults.artifacts import erase_purged
 from kfm_dagster.engine.maintenance.faults.ledger import readings
 from kfm_dagster.engine.maintenance.faults.public import Copies
+from kfm_dagster.engine.maintenance.resend import owe_again
+from kfm_dagster.engine.maintenance.verify import repair
 from kfm_dagster.engine.maintenance.wal import Wal
 from kfm_dagster.engine.spread import relabel
 from kfm_dagster.engine.terms import Terms
 from kfm_dagster.engine.tighten import tightening
 from kfm_dagster.engine.work import Definition
-from kfm_dagster.ledger import journal, maintenance, outbox, revisions, slots
+from kfm_dagster.ledger import journal, maintenance, outbox, pair, revisions, slots
 from kfm_dagster.ledger.database import open_database, safe_url
 from kfm_dagster.ledger.session import Session
-from kfm_dagster.model import failpoints
+from kfm_dagster.model import clock, failpoints
 from kfm_dagster.model.errors import LedgerError, Refused
 from kfm_dagster.model.journal import CONTROLS, Began, Decided, Entry, Event, Run, Sealed, Settled
+from kfm_dagster.model.pairing import Gap, Pair, Restore
 from kfm_dagster.model.records import Outcome, Recipe, Slot
 from kfm_dagster.model.state import SlotState
+from kfm_dagster.model.text import to_text
 from kfm_dagster.outbox.dispatcher import dispatch
-from kfm_dagster.outbox.mirror import WAL_PREFIX, read_wal, write_key
+from kfm_dagster.outbox.mirror import MIRROR, WAL_PREFIX, read_wal, write_key
+from kfm_dagster.outbox.old_versions import erase_old_versions
 from kfm_dagster.outbox.public import public_key
 from kfm_dagster.outbox.receivers import Follower
+from kfm_dagster.outbox.sender import IN_THE_STORE
 from kfm_dagster.outbox.sinks.heads import HeadSink
 from kfm_dagster.store.store import Store
 
 
-@dataclass(frozen=True, slots=True)
-class Gap:
-    """The WAL lacks the slot's entry at `position`, so the `left_out` entries after it were not restored."""
-
-    slot: Slot
-    position: int
-    left_out: int
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Restored:
-    """`superseded` counts the entries whose places were taken after an earlier restore."""
+    """`superseded` counts the entries whose places were taken after an earlier restore.
+
+    `resent` counts the deliveries that may not have arrived, and are made again.
+    """
 
     entries: int
     slots: int
     gaps: list[Gap]
     superseded: int
     damaged_files: list[str]
+    resent: int
 
 
 def restore(engine: Engine, definitions: Iterable[Definition] = ()) -> Restored:
     """Add what the WAL has beyond the ledger, as one transaction. `definitions` give today's labels."""
     store = engine.store
-    wal = Wal(store)
-    if not wal.files:
+    wal, theirs = Wal(store), pairing.of_store(store)
+    if not (wal.files or theirs):
         raise Refused(
             f"There is no WAL under {store.private.url(WAL_PREFIX.rstrip('/'))}, so nothing can be restored. "
-            "Check that the store's URL is the right one."
+            "Check that the store's URL is the right one. If the store was lost, add --new-store."
         )
     with open_database(engine.ledger).session() as session:
         if not journal.is_empty(session):
-            _refuse_other_history(engine, session, wal)
+            _refuse_other_history(engine, session, wal, theirs)
+        known = theirs or pair.read(session) or Pair(uuid.uuid4().hex)
+        if store.has_own_public_place:
+            pairing.claim(store.public, known, take=False)
         with session.transaction(exclusive=True):
+            # From here on no other ledger adds to the WAL.
+            this = Restore(uuid.uuid4().hex, clock.now())
+            _tell_store(store, Pair(known.store, (*known.restores, this)))
+            wal.refresh()
             states = {slot: slots.for_update(session, slot) for slot in sorted({CONTROLS, *wal.links})}
+            had = {slot: state.position for slot, state in states.items()}
             chains = {slot: wal.after(slot, state.hash) for slot, state in states.items()}
             for slot in (slot for slot, chain in chains.items() if chain):
                 slots.raise_fence(session, slot)
@@ -77,6 +88,13 @@ def restore(engine: Engine, definitions: Iterable[Definition] = ()) -> Restored:
             if wanted:
                 raise LedgerError("The WAL changed while it was read. Nothing was restored; run this again.")
             gaps, superseded = _left_out(wal, states)
+            resent = sum(
+                owe_again(engine, session, slot, had[slot]) for slot, chain in chains.items() if chain
+            )
+            pair.write(
+                session, paired := Pair(known.store, (*known.restores, replace(this, gaps=tuple(gaps))))
+            )
+            _tell_store(store, paired)
             terms = {each.dataset: Terms.read(engine, session, each) for each in definitions}
             for slot in sorted({*(gap.slot for gap in gaps), *_looser_than_declared(terms, states)}):
                 _keep_out_of_public(engine, session, slot, states[slot])
@@ -89,18 +107,49 @@ def restore(engine: Engine, definitions: Iterable[Definition] = ()) -> Restored:
         gaps=gaps,
         superseded=superseded,
         damaged_files=wal.damaged,
+        resent=resent,
     )
 
 
-def _refuse_other_history(engine: Engine, session: Session, wal: Wal) -> None:
-    ledger = safe_url(engine.ledger)
+def adopt_new_store(engine: Engine) -> None:
+    """Bind the ledger to an empty store, after its own was lost. Runs then build the lost bytes again."""
+    store = engine.store
+    engine.require_ledger()
+    with open_database(engine.ledger).session() as session:
+        with session.transaction(exclusive=True):
+            old = pair.read(session)
+            if pairing.of_store(store) or any(store.private.list(WAL_PREFIX)):
+                raise Refused(
+                    f"The store at {store.private.url('')} is not new. "
+                    f"If it is this ledger's, mend it with: {REPAIR}"
+                )
+            if old and store.has_own_public_place and not pairing.is_anothers(store.public, old):
+                store.public.delete(pairing.CLAIM_KEY)
+            pair.write(session, new := Pair(uuid.uuid4().hex))
+        _tell_store(store, new)
+    repair(engine, foreign=False)
+
+
+def _tell_store(store: Store, paired: Pair) -> None:
+    store.private.put(pairing.PAIR_KEY, to_text(paired).encode(), overwrite=True)
+
+
+def _refuse_other_history(engine: Engine, session: Session, wal: Wal, theirs: Pair | None) -> None:
+    ledger, ours = safe_url(engine.ledger), pair.read(session)
+    if ours and theirs and ours.store != theirs.store:
+        raise pairing.another_store(engine.store)
+    pending = maintenance.pending(session, MIRROR) if ours and theirs else set()
     for reading in readings(session, wal):
         name = reading.slot.dataset or reading.slot.partition or "its controls"
-        if reading.state.position and reading.state.hash not in wal.links[reading.slot]:
+        links, position = wal.links[reading.slot], reading.state.position
+        # The store's own ledger may have entries that it has yet to mirror, if none has taken their place.
+        first = min((at for slot, at in pending if slot == reading.slot), default=0)
+        own = {each.hash for each in reading.entries}
+        owed = first and all(link.position < first or link.hash in own for link in links.values())
+        if position and reading.state.hash not in links and not owed:
             raise Refused(
                 f"The ledger at {ledger} holds history of {name} that the "
-                "store's WAL does not. Nothing was changed. Restore into an empty ledger; or, if this one "
-                "is the store's own, mirror what it owes with: kfm outbox drain"
+                f"store's WAL does not. Nothing was changed. {REBUILD}"
             )
         for fault in reading.faults:
             if fault.repair == REBUILD:
@@ -195,4 +244,10 @@ def _match_store(engine: Engine, session: Session, with_gaps: set[Slot]) -> None
     holders = [each for each in engine.receivers if isinstance(each, HeadSink)]
     for holder in holders:
         outbox.owe_every_slot(session, holder.name)
-    dispatch(session, store, holders, seconds=QUICKLY)
+    dispatch(
+        session, store, [each for each in engine.receivers if each.name not in IN_THE_STORE], seconds=QUICKLY
+    )
+    purges = [each for each in slots.controls(session).standing if each.action == "purge"]
+    erase_old_versions(
+        store, {each.target for each in purges if each.target}, [each.subject or "" for each in purges]
+    )

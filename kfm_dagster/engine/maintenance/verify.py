@@ -13,6 +13,7 @@ from kfm_dagster.engine.maintenance.faults.protection import Signatures, exposed
 from kfm_dagster.engine.maintenance.faults.public import Copies
 from kfm_dagster.engine.maintenance.wal import Wal
 from kfm_dagster.engine.work import Definition
+from kfm_dagster.model.errors import Behind
 from kfm_dagster.model.journal import CONTROLS
 from kfm_dagster.model.rules import Owner
 
@@ -32,7 +33,10 @@ def verify(
     `definitions` are all those of the project `owner`.
     """
     store, faults = engine.store, []
-    with engine.session() as session:
+    if (wrong := engine.wrong_pair()) and not isinstance(wrong, Behind):
+        # To this ledger, all that is in the store would look wrong.
+        return [Fault("pair", None, wrong.problem, wrong.repair)]
+    with engine.session(guarded=False) as session:
         wal = Wal(store)
         lineage, artifacts = Links(session), Artifacts(session, store, deep=deep)
         mirrors, copies = Mirrors(session, store, wal, deep=deep), Copies(session, store, deep=deep)
@@ -57,6 +61,8 @@ def verify(
             ]
             faults += [each for each in found if each.slot and dataset in (None, each.slot.dataset)]
             faults += _former_places(engine, dataset)
+    if wrong and sound:
+        faults.append(Fault("chain", None, wrong.problem, wrong.repair))
     return faults
 
 
@@ -66,10 +72,14 @@ def _former_places(engine: Engine, dataset: str | None) -> Iterator[Fault]:
             yield Fault("public", None, places.describe(place, datasets), places.advice(place))
 
 
-def repair(engine: Engine, *, dataset: str | None = None, deep: bool = False) -> None:
-    """Write the mirrors and public copies again from the slots that are sound, and finish purges."""
+def repair(engine: Engine, *, dataset: str | None = None, deep: bool = False, foreign: bool = True) -> None:
+    """Write the mirrors and public copies again from the slots that are sound, and finish purges.
+
+    With `foreign`, files of others go from `public/data/` too.
+    """
     store, sound = engine.store, True
     with engine.session() as session:
+        engine.check_pair(session)
         wal = Wal(store)
         mirrors, copies = Mirrors(session, store, wal, deep=deep), Copies(session, store, deep=deep)
         for reading in readings(session, wal, dataset):
@@ -80,8 +90,8 @@ def repair(engine: Engine, *, dataset: str | None = None, deep: bool = False) ->
             if reading.slot == CONTROLS:
                 erase_purged(session, store)
             elif reading.slot.dataset:
-                copies.repair(reading.slot, foreign=True)
+                copies.repair(reading.slot, foreign=foreign)
         mirrors.repair()
         # To a ledger that has lost slots, their copies would look like strays.
         if sound and dataset is None:
-            copies.remove_strays(foreign=True)
+            copies.remove_strays(foreign=foreign)

@@ -1,6 +1,7 @@
-"""What a steward must know about public copies, beyond each dataset's own state."""
+"""What an operator must know about the store and its public copies, beyond each dataset's own state."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,7 +13,7 @@ from kfm_dagster.model.records import Slot
 
 @dataclass(frozen=True, slots=True)
 class Notice:
-    kind: Literal["undeclared", "place", "takedown"]
+    kind: Literal["undeclared", "place", "takedown", "pair"]
     datasets: list[str]
     message: str
     next: str
@@ -20,6 +21,10 @@ class Notice:
 
 def notices(engine: Engine, declared: Collection[str]) -> list[Notice]:
     found = []
+    # Views must work while the store is down.
+    with suppress(Exception):
+        if wrong := engine.wrong_pair():
+            found.append(Notice("pair", list(declared), wrong.problem, wrong.repair))
     with engine.session() as session:
         records = slots.declared(session)
         for name in (each for each in slots.datasets(session) if each not in declared):

@@ -9,11 +9,12 @@ import sqlalchemy as sa
 from kfm_dagster.engine import preflight
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.maintenance.doctor import Finding
-from kfm_dagster.ledger import journal, outbox, rights
+from kfm_dagster.ledger import journal, outbox, pair, rights
 from kfm_dagster.ledger.database import Database, LedgerUnreachable, is_embedded, safe_url
 from kfm_dagster.ledger.schema import REVISION
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.errors import KfmError, UsageError, describe
+from kfm_dagster.model.names import listed
 from kfm_dagster.outbox.mirror import WAL_PREFIX
 
 
@@ -60,6 +61,10 @@ def _contents(engine: Engine, database: Database, store_works: bool) -> Iterator
             yield _empty(engine, store_works)
         else:
             yield Finding("ledger", "ok", f"{name} answers, and has format {found}.")
+            ours = pair.read(session)
+            for each in (each for each in (ours.restores if ours else ()) if each.gaps):
+                lost = listed([f"{gap.slot} from entry {gap.position}" for gap in each.gaps])
+                yield Finding("ledger", "note", f"The restore on {each.at:%Y-%m-%d} left out {lost}.")
             yield from _backlog(engine, session)
 
 

@@ -5,7 +5,9 @@ from typing import Literal
 
 from kfm_dagster.model.records import Slot
 
-Kind = Literal["chain", "state", "key", "lineage", "artifact", "mirror", "public", "purge", "approval"]
+Kind = Literal[
+    "pair", "chain", "state", "key", "lineage", "artifact", "mirror", "public", "purge", "approval"
+]
 
 REPAIR = "kfm verify --deep --repair"
 REBUILD = "Move the ledger aside, or point KFM_LEDGER_URL at an empty one, and run: kfm restore"
