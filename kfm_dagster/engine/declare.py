@@ -20,6 +20,7 @@ from kfm_dagster.model.journal import Decided, Decision, Declared, Run, declarat
 from kfm_dagster.model.records import Outcome, Slot
 from kfm_dagster.model.rules import Owner, Stood
 from kfm_dagster.model.state import SlotState
+from kfm_dagster.outbox.public import remove_returned
 
 # A project that is deployed to a new folder each time is a new owner each time.
 _MOST_OWNERS = 16
@@ -91,6 +92,8 @@ def declare_project(
                     engine.record(session, dataset, record, Run())
                     changed += [declarations(dataset), *_retire(engine, session, dataset, "retire", Run())]
             withdraw(engine, session, changed)
+        for dataset in slots.datasets(session) if whole else names:
+            remove_returned(session, engine.store, dataset)
     return changed
 
 

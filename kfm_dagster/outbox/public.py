@@ -1,6 +1,7 @@
 """Keeping `public/` equal to what the ledger allows there."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
@@ -8,7 +9,7 @@ from kfm_dagster.ledger import history, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import failpoints
 from kfm_dagster.model.journal import Decided, Entry, Protected, Sealed, Settled
-from kfm_dagster.model.names import slot_path
+from kfm_dagster.model.names import path_segment, slot_path
 from kfm_dagster.model.records import Artifact, Outcome, Publication, Slot
 from kfm_dagster.outbox.receivers import PUBLIC_COPIES
 from kfm_dagster.store.store import Store
@@ -108,3 +109,19 @@ class PublicCopies:
                     store.erase_staged([event.subject])
         for slot, after in since.items():
             reconcile(session, store, slot, after)
+
+
+def remove_returned(session: Session, store: Store, dataset: str) -> None:
+    """Remove withdrawn copies that are there again, as after the public place was put back from a backup."""
+    folders = defaultdict(set)
+    for key in filter(is_copy, (each.key for each in store.public.list(f"data/{path_segment(dataset)}/"))):
+        folders[key.rpartition("/")[0] + "/"].add(key)
+    for slot, state in slots.states(session, dataset).items() if folders else ():
+        withdrew = state.withdrawn_through or state.marks or state.revoked or state.retired or state.standing
+        doubtful = withdrew or not (state.head and state.head.public)
+        if (
+            doubtful
+            and (found := folders.get(public_folder(slot)))
+            and found - allowed(session, store, slot).keys()
+        ):
+            reconcile(session, store, slot)

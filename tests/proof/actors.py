@@ -1,4 +1,4 @@
-"""The processes of the soak. Each goes on through the errors that a fault may cause, and dies of any other."""
+"""The soak's processes. Each goes on through the errors that a fault may cause, and dies of any other."""
 
 import random
 import sqlite3
@@ -93,7 +93,7 @@ def decide(pipeline, shared, seed, rounds):
 
 
 def read(pipeline, shared):
-    """Every read is one whole version, never a purged one, and no older than the last unless a backup came."""
+    """Each read is one whole version, not purged, and no older than the last unless a backup came."""
     seen = {}
     while not shared.stop.value:
         for slot in ((dataset, partition) for dataset in ("raw", "size") for partition in STEADY + DECIDED):

@@ -70,6 +70,16 @@ def test_no_rollback_brings_exact_points_back_after_a_mask():
         assert public() == {"sites": masked["sites"]}
 
 
+def test_withdrawn_copies_that_come_back_from_a_backup_go_again():
+    two_versions()
+    shutil.copytree("home/store/public/data", "backup")
+    run("takedown sites --earlier --reason test --yes")
+    shutil.copytree("backup", "home/store/public/data", dirs_exist_ok=True)
+    assert "may not be public" in run("verify", code=1)
+    run("materialize")
+    assert public() == {"sites": BOTH[1:], "layer": BOTH[1:]}
+
+
 def test_a_copys_own_mask_or_approval_spares_it_until_the_label_is_stricter_still():
     two_versions(layer=MASK(5))
     masked = public()["layer"]
