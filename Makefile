@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+UV := .compat/uv/bin/uv --quiet
 
-.PHONY: demo test lint ui bench soak cluster
+.PHONY: demo test lint ui bench soak cluster compat compat-lowest compat-latest
 
 # Without compiled bytecode every step's process starts about three times slower.
 unexport PYTHONDONTWRITEBYTECODE
@@ -32,6 +33,24 @@ soak: .venv/.dev
 
 cluster: .venv/.dev
 	$(BIN)/python -m benchmarks.cluster $(ARGS)
+
+# The tests on the lowest versions that pyproject.toml allows, and on the latest. A bound that the others
+# do not let be installed fails here too.
+compat: compat-lowest compat-latest
+
+compat-lowest: PINS := -c .compat/lowest.txt
+compat-lowest: .compat/lowest.txt
+compat-lowest compat-latest: compat-%: .compat/uv/bin/uv
+	$(UV) venv --clear --python $(PYTHON) .compat/$*
+	$(UV) pip install --python .compat/$* --compile-bytecode $(PINS) -e ".[dev]"
+	.compat/$*/bin/pytest $(or $(ARGS),-n 2 --dist worksteal)
+
+.compat/lowest.txt: pyproject.toml | .compat/uv/bin/uv
+	$(UV) pip compile --python $(PYTHON) --upgrade --no-deps --resolution lowest-direct --extra all -o $@ $<
+
+.compat/uv/bin/uv:
+	$(PYTHON) -m venv .compat/uv
+	.compat/uv/bin/pip install --quiet uv
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
