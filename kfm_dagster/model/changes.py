@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kfm_dagster.model.keys import digest, input_content, input_place
+from kfm_dagster.model.keys import digest, input_content, input_place, recipe_event_key
 from kfm_dagster.model.reads import ABSENT, FOUND, UNKNOWN, Kind, Read
 from kfm_dagster.model.records import Operation, Recipe, Slot
 
@@ -15,6 +15,8 @@ def changes(earlier: Operation, new: Recipe, code: Mapping[str, str]) -> tuple[s
     old, found = earlier.recipe, []
     if old.source_uri != new.source_uri:
         found.append(f"the source is now {new.source_uri or 'none'}")
+    elif old.version == new.version and recipe_event_key(old) != recipe_event_key(new):
+        found.append("a credential in the source's URL changed")
     elif old.source and new.source and old.source.snapshot != new.source.snapshot:
         found.append(f"the content of {new.source_uri} changed")
     if old.version != new.version or old.dataset_version != new.dataset_version:

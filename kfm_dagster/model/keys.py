@@ -109,7 +109,10 @@ def _tagged(value: Any, name: str, depth: int) -> Any:
 
 
 def recipe_event_key(recipe: Recipe) -> str:
-    return event_key(recipe.slot.dataset, recipe.version, recipe.source_uri)
+    source = recipe.source
+    if source and source.withheld and source.withheld.event_key and source.withheld.version == recipe.version:
+        return source.withheld.event_key
+    return event_key(recipe.slot.dataset, recipe.version, source.uri if source else "")
 
 
 def operation_key(recipe: Recipe) -> str:
@@ -173,10 +176,13 @@ def seed(slot: Slot) -> int:
 
 def revision_id(revision: Revision) -> str:
     """Equal for two listings of one file, and for two envelopes that ask for the same work."""
+    if revision.withheld:
+        return revision.withheld.revision_id
     parameters = revision.envelope.parameters if revision.envelope else None
     parts = [revision.slot.dataset, revision.slot.partition, revision.uri, revision.revision, parameters]
     return digest(parts).removeprefix("sha256:")[:24]
 
 
 def of_envelope(slot: Slot, envelope: Envelope) -> Revision:
-    return Revision(slot=slot, uri=envelope.source_uri, revision=envelope.version, envelope=envelope)
+    uri, version = envelope.source_uri, envelope.version
+    return Revision(slot=slot, uri=uri, revision=version, envelope=envelope, withheld=envelope.withheld)

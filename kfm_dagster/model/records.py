@@ -11,6 +11,7 @@ from blake3 import blake3
 
 from kfm_dagster.model.labels import Label, Protection
 from kfm_dagster.model.reads import Read
+from kfm_dagster.model.urls import Withheld, redacted
 
 _NULL = f"blake3:{blake3(b'null').hexdigest()}"
 
@@ -84,7 +85,7 @@ class Profile:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Envelope:
-    """A KFM event that names a revision of a source. `source_uri` is normalised, so holds no credential."""
+    """A KFM event that names a revision of a source. `source_uri` is stored without its credentials."""
 
     dataset_id: str
     version: str
@@ -97,6 +98,7 @@ class Envelope:
     care_label: Label | None = None
     parameters: Mapping[str, Any] = field(default_factory=dict)
     provenance: Mapping[str, Any] = field(default_factory=dict)
+    withheld: Withheld | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -105,7 +107,8 @@ class Revision:
 
     `stamp` is what the file's metadata said. On a revision with a `snapshot`, an equal stamp proves that
     the file still has the snapshot's bytes; it is None when nothing could prove that. `validator` is what a
-    web server said of the file when it was last read, which shows a change but proves nothing.
+    web server said of the file when it was last read, which shows a change but proves nothing. `folder` is
+    where a relative `uri` started.
     """
 
     slot: Slot
@@ -115,6 +118,8 @@ class Revision:
     stamp: str | None = None
     snapshot: Artifact | None = None
     validator: str | None = None
+    withheld: Withheld | None = None
+    folder: str | None = field(default=None, compare=False)
 
     @property
     def care_label(self) -> Label | None:
@@ -206,7 +211,7 @@ class Recipe:
 
     @property
     def source_uri(self) -> str:
-        return self.source.uri if self.source else ""
+        return redacted(self.source.uri) if self.source else ""
 
     @property
     def parameters(self) -> Mapping[str, Any]:
