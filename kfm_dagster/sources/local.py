@@ -5,10 +5,11 @@ import stat
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from kfm_dagster.model.errors import SourceError, SourceGone
-from kfm_dagster.model.records import Slot
+from kfm_dagster.model.records import Revision, Slot
 from kfm_dagster.model.stamps import is_settled, stamp_of
 from kfm_dagster.sources.base import CHUNK, SourceUnavailable, Stage, Staged
 from kfm_dagster.sources.pattern import PLACEHOLDER
@@ -40,6 +41,11 @@ def require_folder(folder: Path, slot: Slot) -> None:
             f"{slot} is blocked, since its source folder {folder.absolute()} has gone. "
             "Put the folder back, even if empty, or correct the source."
         )
+
+
+def placed(revision: Revision, start: Path) -> Revision:
+    """The revision with the folder where its path starts, for lineage that is sent from somewhere else."""
+    return revision if Path(revision.uri).is_absolute() else replace(revision, folder=str(start.absolute()))
 
 
 def probe(path: str) -> str:

@@ -10,11 +10,13 @@ from pathlib import Path
 from urllib.parse import quote
 
 from kfm_dagster.model.errors import NoSource, SourceError, SourceGone, UsageError
-from kfm_dagster.model.keys import normal_uri, revision_id
+from kfm_dagster.model.keys import event_key, normal_uri, revision_id
 from kfm_dagster.model.records import Revision, Slot
 from kfm_dagster.model.text import is_unicode
+from kfm_dagster.model.urls import Withheld, redacted
 from kfm_dagster.sources import local, s3, web
 from kfm_dagster.sources.base import S3Client, Stage, Staged, trusted_stamp
+from kfm_dagster.sources.limits import DEFAULT, WEB_SECONDS, Limits
 from kfm_dagster.sources.order import oddness, one_of_each_shape, shape
 from kfm_dagster.sources.pattern import PARTITION, PLACEHOLDER, REVISION, fill, splitter
 
@@ -23,9 +25,21 @@ class Source:
     """One file for each slot: a path, or an `s3://` or `http(s)://` URL.
 
     `{partition}` selects the file, and `{revision}` orders its revisions. All else is literal text.
+    `max_bytes` limits the file's size, to 16 GiB by default over HTTP. `max_seconds` limits an HTTP download.
     """
 
-    def __init__(self, pattern: str | os.PathLike[str]) -> None:
+    # An instance's attributes count in the code version of a body that names it, so defaults stay out.
+    _limits = DEFAULT
+
+    def __init__(
+        self,
+        pattern: str | os.PathLike[str],
+        *,
+        max_bytes: float | None = None,
+        max_seconds: float = WEB_SECONDS,
+    ) -> None:
+        if (limits := Limits(max_bytes, max_seconds)) != DEFAULT:
+            self._limits = limits
         self._pattern = os.fspath(pattern)
         url = re.match(r"([A-Za-z][A-Za-z0-9+.-]*)://([^/?#]*)", self._pattern)
         self._scheme, host = (url[1].lower(), url[2]) if url else ("", "")
@@ -45,7 +59,7 @@ class Source:
         }
         for problem, found in problems.items():
             if found:
-                raise UsageError(f"The source pattern {normal_uri(self._pattern)!r} {problem}.")
+                raise UsageError(f"The source pattern {web.shown(self._pattern)!r} {problem}.")
 
     def __repr__(self) -> str:
         return f"Source({self.describe()!r})"
@@ -59,7 +73,7 @@ class Source:
         return str(self._start / uri)
 
     def describe(self) -> str:
-        return normal_uri(self._pattern) if self._http else self._pattern
+        return web.shown(self._pattern) if self._http else self._pattern
 
     def scan(
         self,
@@ -75,9 +89,8 @@ class Source:
         # A file whose name has no partition in it serves them all.
         shared = None if PARTITION in self._pattern else sorted(asked or [""])
         if self._http:
-            urls = {key: self._url(key) for key in shared or sorted(asked or ())}
             return [
-                Revision(slot=Slot(dataset, key), uri=normal_uri(url)) for key, url in urls.items() if url
+                each for key in shared or sorted(asked or ()) for each in self._at_url(Slot(dataset, key))
             ]
         split = splitter(self._pattern, None if asked is None else {*asked, *known})
 
@@ -87,6 +100,22 @@ class Source:
             return [Revision(slot=Slot(dataset, key), uri=uri, revision=found[1]) for key in keys if found]
 
         return self._list(asked, wanted, s3_client)
+
+    def _at_url(self, slot: Slot) -> list[Revision]:
+        """The slot's one revision on the web, or none if its key makes no URL."""
+        if not (url := self._url(slot.partition)):
+            return []
+        whole = Revision(slot=slot, uri=normal_uri(url))
+        if redacted(whole.uri) == whole.uri:
+            return [whole]
+        return [replace(whole, uri=redacted(whole.uri), withheld=Withheld(revision_id(whole)))]
+
+    def keyed(self, revision: Revision, version: str) -> Revision:
+        """The revision with the event key of its whole URL, which its redacted URL cannot give."""
+        if not (revision.withheld and (url := self._url(revision.slot.partition))):
+            return revision
+        key = event_key(revision.slot.dataset, version, url)
+        return replace(revision, withheld=replace(revision.withheld, version=version, event_key=key))
 
     def _list(
         self, asked: set[str] | None, wanted: Callable[[str], list[Revision]], s3_client: S3Client
@@ -118,8 +147,11 @@ class Source:
     def choose(self, slot: Slot, on_record: Sequence[Revision], listed: Collection[str]) -> Revision:
         found = [each for each in on_record if each.slot == slot and not each.envelope]
         if self._http:
-            url = self._url(slot.partition)
-            fitting = [each for each in found if url and each.uri == normal_uri(url)]
+            known = {revision_id(each): each for each in reversed(found)}
+            fitting = [
+                replace(known.get(revision_id(each), each), uri=each.uri, withheld=each.withheld)
+                for each in self._at_url(slot)
+            ]
         else:
             split = splitter(self._pattern, [slot.partition])
             fitting = [replace(each, revision=parts[1]) for each in found if (parts := split(each.uri))]
@@ -127,7 +159,8 @@ class Source:
         if fitting and not present and not self._scheme:
             local.require_folder(self._start / Path(PLACEHOLDER.split(self._pattern)[0] + "_").parent, slot)
         if fitting:
-            return _greatest(slot, fitting, present)
+            chosen = _greatest(slot, fitting, present)
+            return chosen if self._scheme else local.placed(chosen, self._start)
         if fill(self._pattern, slot.partition) is None:
             advice = (
                 "Its partition key is not part of a file name, and may not lead to another folder."
@@ -150,7 +183,8 @@ class Source:
     ) -> tuple[str | None, Staged | None]:
         trusted = trusted_stamp(revision)
         if self._http:
-            return web.read(self._url(revision.slot.partition) or revision.uri, trusted, stage)
+            return web.read(self._url(revision.slot.partition) or revision.uri, trusted, stage, self._limits)
+        stage = self._limits.counting(stage, revision.uri)
         if self._scheme:
             return s3.read(revision.uri, trusted, stage, s3_client())
         return local.read(self._path(revision.uri), trusted, stage)

@@ -101,14 +101,16 @@ def serving(answer):
     class Handler(BaseHTTPRequestHandler):
         def handle_any(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            status, headers, content = answer(self, body)
+            if (answered := answer(self, body)) is None:
+                return  # It has written its own answer.
+            status, headers, content = answered
             self.send_response(status)
             for name, value in {**headers, "Content-Length": len(content)}.items():
                 self.send_header(name, str(value))
             self.end_headers()
-            self.wfile.write(content)
+            self.wfile.write(b"" if self.command == "HEAD" else content)
 
-        do_GET = do_POST = do_DELETE = handle_any
+        do_GET = do_HEAD = do_POST = do_DELETE = handle_any
 
         def log_message(self, *_):
             pass
