@@ -12,6 +12,7 @@ from kfm_dagster.engine.admin import intake
 from kfm_dagster.engine.queries import records
 from kfm_dagster.model.envelopes import MAX_FILE_BYTES, read_envelopes
 from kfm_dagster.model.errors import BadEnvelope
+from kfm_dagster.model.urls import redacted
 from kfm_dagster.plugin.sensing.reception import Reception
 
 _COLUMNS = ("id", "dataset_id", "partition", "version", "status", "duplicates", "event_id", "source_uri")
@@ -87,7 +88,7 @@ def withdraw(workspace: Workspace, name: str, reason: str, as_json: bool) -> Non
         print_json(_shown(found))
         return
     revision = found.revision
-    say(f"Withdrew {revision.revision} of {revision.slot} ({revision.uri}).")
+    say(f"Withdrew {revision.revision} of {revision.slot} ({redacted(revision.uri)}).")
     say("The published version stays until a run replaces it, or you roll it back.")
 
 
@@ -102,6 +103,6 @@ def _shown(found: records.OnRecord) -> dict[str, Any]:
         "status": "withdrawn" if found.withdrawn else "received" if envelope else "seen",
         "duplicates": found.duplicates,
         "event_id": envelope.event_id if envelope else None,
-        "source_uri": revision.uri,
+        "source_uri": redacted(revision.uri),
         "care_label": envelope.care_label if envelope else None,
     }

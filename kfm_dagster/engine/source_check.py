@@ -17,6 +17,7 @@ from kfm_dagster.model.errors import KfmError, NoSource, SourceGone
 from kfm_dagster.model.keys import revision_id
 from kfm_dagster.model.records import Artifact, Revision, Slot
 from kfm_dagster.sources.base import SourceKind
+from kfm_dagster.sources.web import without_place
 from kfm_dagster.store.copies import safe_name
 
 # How long a quick check asks about files one by one. Others have their turn next time.
@@ -123,17 +124,18 @@ def _check(
             raise NoSource(f"There was no time to ask for {chosen.uri}.")
         if chosen.snapshot is None:
             stamp = stamp or (source.probe(chosen, engine.s3_client) if in_time else None)
-            return SourceFile(chosen, seen=stamp)
+            return SourceFile(chosen, seen=without_place(stamp))
         if not in_time or (stamp and stamp == chosen.stamp):
             return SourceFile(
                 chosen,
                 touched=stamp not in (None, chosen.stamp),
-                seen=stamp or chosen.validator or chosen.stamp,
+                seen=stamp or without_place(chosen.validator) or chosen.stamp,
             )
         if web and deadline < math.inf:
-            seen = source.probe(chosen, engine.s3_client)
+            probed = source.probe(chosen, engine.s3_client)
+            seen, unproven = without_place(probed), chosen.stamp is None or probed != chosen.validator
             return SourceFile(
-                chosen, touched=seen != chosen.validator, unproven=chosen.stamp is None, seen=seen
+                chosen, touched=seen != without_place(chosen.validator), unproven=unproven, seen=seen
             )
         trusted, hashed = source.read(chosen, partial(_Hashed, deadline), engine.s3_client)
         read = replace(chosen, stamp=trusted, snapshot=hashed.artifact if hashed else chosen.snapshot)

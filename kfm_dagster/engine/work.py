@@ -31,6 +31,7 @@ from kfm_dagster.model.records import (
 from kfm_dagster.model.retries import Retry
 from kfm_dagster.model.state import SlotState
 from kfm_dagster.sources.base import SourceKind
+from kfm_dagster.sources.source import Source
 from kfm_dagster.versioning import code_parts, home_of
 from kfm_dagster.versioning.project import OwnCode
 from kfm_dagster.versioning.reads.reach import Reach, Unwrap, reach
@@ -173,6 +174,8 @@ class Definition:
     ) -> Recipe:
         """`config` has a digest for each field. Settings among them, from an earlier recipe, give way."""
         given = {name: each for name, each in config.items() if name not in _SETTINGS}
+        if source and isinstance(self.source, Source):
+            source = self.source.keyed(source, self.dataset_version)
         return Recipe(
             slot=slot,
             dataset_version=self.dataset_version,

@@ -20,7 +20,8 @@ _ADD = sa.text(
 # In text that could not be parsed, there is no telling where a credential ends. So all that follows goes.
 _BEFORE_A_CREDENTIAL = re.compile(
     r"passw(or)?d|pwd|secret|token|signature|credential|authorization|bearer|cookie|x-amz-|x-goog-"
-    r"|(api|access|private|account)[ _-]?key|(\?|&|u0026)sig=|:\\{0,8}/\\{0,8}/(?=[^/\s\"]{0,2048}@)",
+    r"|(api|app|access|auth|private|account|subscription|license|consumer|user|client|service)[ _-]?key"
+    r"|(\?|&|u0026)(sig|key|auth|app_?id|jwt|pass)=|:\\{0,8}/\\{0,8}/(?=[^/\s\"]{0,2048}@)",
     re.IGNORECASE,
 )
 

@@ -46,7 +46,7 @@ def admit(definition: Definition, envelope: Envelope) -> Admitted:
             f"dataset_id is refused: {definition.dataset} takes no envelopes. "
             "Give it source=kfm.EventSource(allow=[...])."
         )
-    definition.source.admit(envelope)
+    envelope = definition.source.admit(envelope)
     return Admitted(Slot(definition.dataset, envelope.partition), definition, envelope)
 
 

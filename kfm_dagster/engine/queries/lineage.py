@@ -8,10 +8,11 @@ from kfm_dagster.engine.core import Engine
 from kfm_dagster.ledger import history
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.errors import LedgerError
-from kfm_dagster.model.keys import digest, normal_uri
+from kfm_dagster.model.keys import digest
 from kfm_dagster.model.labels import Protection, combined
 from kfm_dagster.model.records import Input, Publication, Revision, Slot
 from kfm_dagster.provenance.derivation import Derivation, Node
+from kfm_dagster.sources.web import shown
 
 
 def trace(engine: Engine, wanted: Iterable[Slot]) -> Derivation:
@@ -86,7 +87,7 @@ def _node(read: Input, protection: Protection) -> Node:
 
 
 def _file(source: Revision, reader: Node) -> Node:
-    uri, checksum = normal_uri(source.uri), source.snapshot.checksum if source.snapshot else None
+    uri, checksum = shown(source.uri), source.snapshot.checksum if source.snapshot else None
     return Node(
         id=digest([uri, checksum]),
         kind="source",
