@@ -12,7 +12,7 @@ from geopandas.testing import assert_geodataframe_equal, assert_geoseries_equal
 from hypothesis import given
 from hypothesis import strategies as st
 from polars.testing import assert_frame_equal as assert_polars_equal
-from shapely import LineString, Point
+from shapely import GeometryCollection, LinearRing, LineString, Point
 
 from kfm_dagster.model.errors import NotStorable
 from kfm_dagster.model.records import Profile
@@ -294,3 +294,15 @@ def test_every_table_type_can_be_seen_as_pandas():
     for table in (frame, frame.a, pa.table(frame), pl.from_pandas(frame), pl.Series("a", [1, 2])):
         pd.testing.assert_frame_equal(as_pandas(table), frame)
     assert as_pandas({"a": [1, 2]}) is None
+
+
+def test_a_linear_ring_comes_back_as_a_ring(local):
+    points = [(0, 0, 1), (1, 1, 1), (1, 0, 1), (0, 0, 1)]
+    ring, line = LinearRing(points), LineString(points)
+    nested = GeometryCollection([line, GeometryCollection([Point(1, 2, 3), ring])])
+    shapes = gpd.GeoSeries([ring, line, None, nested, LinearRing()], crs=4326)
+    for value in (gpd.GeoDataFrame({"at": shapes}, geometry="at"), pd.DataFrame({"at": shapes})):
+        assert [each and each.wkt for each in through(local, value)["at"]] == [
+            each and each.wkt for each in shapes
+        ]
+    assert checksum(local, shapes[:1]) != checksum(local, gpd.GeoSeries([line], crs=4326))

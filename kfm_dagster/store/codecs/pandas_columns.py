@@ -90,7 +90,9 @@ class Columns:
             case "geometry":
                 from geopandas.array import from_wkb
 
-                return from_wkb(column.to_numpy(), crs=note["crs"])
+                from kfm_dagster.store.codecs import rings
+
+                return rings.restore(from_wkb(column.to_numpy(), crs=note["crs"]), note.get("rings", ()))
             case "objects" | "tagged":
                 return _decode_objects(column, note)
         dtype = pd.api.types.pandas_dtype(note["dtype"])
@@ -178,5 +180,8 @@ def _decode_objects(column: Any, note: Note) -> Any:
 def _encode_geometry(values: Any) -> tuple[Any, Note]:
     from geopandas.array import to_wkb
 
+    from kfm_dagster.store.codecs import rings
+
     array = parquet.whole(pa.array(to_wkb(values, flavor="iso", byte_order=1), pa.binary()))
-    return array, {"kind": "geometry", "crs": values.crs.to_json() if values.crs else None}
+    note = {"kind": "geometry", "crs": values.crs.to_json() if values.crs else None}
+    return array, note | ({"rings": found} if (found := rings.find(values)) else {})
