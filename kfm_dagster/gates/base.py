@@ -2,11 +2,14 @@
 
 import json
 import logging
+import math
 import re
 import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from decimal import Decimal
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +23,10 @@ class GateError(KfmError):
     """A gate could not judge. This says nothing about the data, and still blocks it."""
 
 
+class NotFinite(ValueError):
+    """A document holds NaN or an infinity, which JSON does not have."""
+
+
 def gate_name(name: str) -> str:
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9_]+", name):
         raise UsageError(f"{name!r} cannot name a gate. Use letters, digits and underscores.")
@@ -27,12 +34,27 @@ def gate_name(name: str) -> str:
 
 
 def table(value: Any, gate: str) -> Any:
-    """The value as a pandas DataFrame."""
+    """The value as a pandas DataFrame, in which whole numbers stay whole beside nulls."""
+    from kfm_dagster.store.codecs import table_library
     from kfm_dagster.store.tables import as_pandas
 
-    frame = as_pandas(value)
+    frame = _converted(value) if table_library(value) in ("polars", "pyarrow") else as_pandas(value)
     if frame is None:
         raise GateError(f"The gate {gate} checks tables, and was given a {type(value).__name__}.")
+    return frame
+
+
+def _converted(value: Any) -> Any:
+    """By default a null would turn its column into floats, which cannot tell large integers apart."""
+    import pandas as pd
+    import pyarrow as pa
+
+    names = [f"{sign}Int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)]
+    nullable = {pa.type_for_alias(name.lower()): pd.api.types.pandas_dtype(name) for name in names}
+    frame = (value.to_frame() if hasattr(value, "to_frame") else value).to_pandas(types_mapper=nullable.get)
+    for at, (_, column) in enumerate(list(frame.items())):
+        if column.dtype.name in names and not column.hasnans:
+            frame.isetitem(at, column.astype(column.dtype.numpy_dtype))
     return frame
 
 
@@ -67,13 +89,24 @@ def read_json(path: Path) -> Any:
 
 
 def document(value: Any, gate: str) -> Any:
-    """The value as JSON data. Raises ValueError if it is a file or bytes that do not parse."""
+    """The value as JSON data. Raises ValueError if it does not parse, or a number is not finite."""
     if isinstance(value, Path) and value.is_file():
         value = value.read_bytes()
     if isinstance(value, bytes):
-        return json.loads(value)
-    if not isinstance(value, dict | list):
+        value = json.loads(value)
+    elif not isinstance(value, dict | list | tuple):
         raise GateError(f"The gate {gate} checks JSON documents, and was given a {type(value).__name__}.")
+    return _as_json(value)
+
+
+def _as_json(value: Any) -> Any:
+    """Tuples are arrays. NaN would pass every limit, since it is neither above nor below one."""
+    if isinstance(value, dict):
+        return {key: _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(item) for item in value]
+    if isinstance(value, Real | Decimal) and (value != value or value in (math.inf, -math.inf)):
+        raise NotFinite
     return value
 
 

@@ -15,7 +15,8 @@ class Within:
     """Checks that rows lie in a box (west, south, east, north) or in GeoJSON polygons.
 
     Without `latitude` and `longitude` it reads a GeoDataFrame's geometry, or else the columns of those names.
-    Rows with no coordinates pass.
+    A row with no coordinates passes, and one with half a position is judged by that half. A table that has
+    rows, but no whole position, fails.
     """
 
     def __init__(
@@ -29,33 +30,48 @@ class Within:
         self._columns = (latitude, longitude) if latitude and longitude else None
 
     def fingerprint(self) -> str:
-        return digest(["within", self._box or outlines(self._area), self._columns])
+        return digest(["within", 2, self._box or outlines(self._area), self._columns])
 
     def check(self, candidate: Candidate) -> Verdict:
         frame = table(candidate.value, self.name)
         if self._columns is None and getattr(frame, "active_geometry_name", None):
             what = "geometry"
             placed, inside = self._shapes(frame.geometry)
+            outside = placed & ~inside
         else:
             columns = self._columns or ("latitude", "longitude")
             if lacking := absent(frame, *columns):
                 return Verdict(False, lacking)
             what = ", ".join(columns)
-            placed, inside = self._points(frame[list(columns)])
+            placed, outside = self._points(frame[list(columns)])
         rule = f"{what} within the {'box' if self._box else 'area'}"
-        if failed := int((placed & ~inside).sum()):
+        if failed := int(outside.sum()):
             return Verdict(False, f"{failed} of {len(frame)} rows fail {rule}", failed_rows=failed)
+        if len(frame) and not placed.any():
+            return Verdict(False, f"{rule} fails: none of the {len(frame)} rows has a whole position")
         return Verdict(True, f"{placed.sum()} rows have {rule}, and {(~placed).sum()} have no coordinates")
 
     def _points(self, pairs: Any) -> tuple[Any, Any]:
+        """Which rows have a whole position, and which cannot lie in the area."""
+        import numpy as np
         import pandas as pd
 
         pairs = pairs.astype(object)
-        placed = (pairs.notna() & (pairs.fillna("") != "")).all(axis=1).to_numpy()
-        lat, lon = (pd.to_numeric(pairs[name], errors="coerce").to_numpy(dtype=float) for name in pairs)
+        has_lat, has_lon = (pairs.where(pairs.notna(), "") != "").to_numpy(dtype=bool).T
+        lat, lon = (
+            pd.to_numeric(pairs[name], errors="coerce").to_numpy(dtype=float, na_value=np.nan)
+            for name in pairs
+        )
+        placed, half = has_lat & has_lon, has_lat ^ has_lon
         if self._box:
-            return placed, in_box(self._box, lat, lon)
-        return placed, require("shapely", "geo").intersects_xy(shape(self._area), lon, lat)
+            boxes, inside = [self._box], in_box(self._box, lat, lon)
+        else:
+            shapely, area = require("shapely", "geo"), shape(self._area)
+            boxes, inside = shapely.bounds(shapely.get_parts(area)), shapely.intersects_xy(area, lon, lat)
+        for sides in boxes if half.any() else ():
+            # The missing coordinate is taken to be one that fits.
+            inside |= half & in_box(sides, np.where(has_lat, lat, sides[1]), np.where(has_lon, lon, sides[0]))
+        return placed, (placed | half) & ~inside
 
     def _shapes(self, shapes: Any) -> tuple[Any, Any]:
         if shapes.crs is None:

@@ -41,16 +41,19 @@ class Drift:
         return digest(["drift", self._rows, self._nulls, self._distribution, self._columns])
 
     def check(self, candidate: Candidate) -> Verdict:
+        from kfm_dagster.store.codecs import table_library
         from kfm_dagster.store.tables import as_pandas
 
         new = table(candidate.value, self.name)
         if candidate.baseline is None:
             return Verdict(True, "there is no earlier version to compare with")
-        old = as_pandas(candidate.baseline)
-        if old is None:
+        if not table_library(candidate.baseline) and as_pandas(candidate.baseline) is None:
             return Verdict(False, "the published version is not a table", "hold")
+        old = table(candidate.baseline, self.name)
         if (lacking := absent(new, *self._columns or ())) and absent(old, *self._columns or ()):
             raise GateError(f"The gate {self.name} cannot compare: {lacking}. Check its columns.")
+        if table_library(candidate.value) in ("polars", "pyarrow"):
+            old, new = _alike(old, new), _alike(new, old)
         if changes := list(self._changes(old, new)):
             return Verdict(False, "; ".join(changes), "hold")
         return Verdict(True, f"{len(new)} rows are close to the {len(old)} published")
@@ -71,6 +74,16 @@ class Drift:
                 distance, chance = _distance(before.dropna(), after.dropna())
                 if distance > self._distribution and chance < SIGNIFICANCE:
                     yield f"the distribution of {name} moved by {distance:.2f} (limit {self._distribution})"
+
+
+def _alike(frame: Any, other: Any) -> Any:
+    """In Polars and Arrow, a column of whole numbers keeps its type when it gains or loses its nulls."""
+    wanted = {
+        name: kind
+        for name, kind in other.dtypes.items()
+        if name in frame and kind.kind in "iu" and getattr(kind, "numpy_dtype", "") == frame[name].dtype.name
+    }
+    return frame.astype(wanted)
 
 
 def _distance(before: Any, after: Any) -> tuple[float, float]:

@@ -31,7 +31,7 @@ class Expectations:
             _declared(expectations)
 
     def fingerprint(self) -> str:
-        return sha256(json.dumps(self._rules(), sort_keys=True, default=repr))
+        return sha256(json.dumps(["expectations", self._rules()], sort_keys=True, default=repr))
 
     def check(self, candidate: Candidate) -> Verdict:
         frame = table(candidate.value, self.name)
@@ -85,8 +85,13 @@ def _rule(entry: Any, parameters: Any, where: str) -> dict[str, Any]:
     match entry:
         case {"type": str(kind), "kwargs": dict(given)}:
             kwargs = {key: value for key, value in given.items() if key not in _COSMETIC}
+        case {"expectation_type": _}:
+            raise UsageError(
+                f"{where} is in the format of Great Expectations 0.x. Save it with 1.x, "
+                "in which expectation_type is named type."
+            )
         case _:
-            raise UsageError(f"{where} has an expectation with no type or kwargs. Save it with GX 1.x.")
+            raise UsageError(f"{where} has an expectation that lacks its type or its kwargs. Add them.")
     for key in _UNORDERED:
         if isinstance(kwargs.get(key), list | set | tuple):
             kwargs[key] = sorted(kwargs[key], key=repr)

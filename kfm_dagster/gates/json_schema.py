@@ -1,13 +1,14 @@
 """A gate that checks a document against a JSON Schema."""
 
 import os
+import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urldefrag, urljoin, urlsplit
+from urllib.parse import quote, unquote, urldefrag, urljoin, urlsplit
 
-from kfm_dagster.gates.base import GateError, document, gate_name, quotable, read_json
+from kfm_dagster.gates.base import GateError, NotFinite, document, gate_name, quotable, read_json
 from kfm_dagster.model.gate import Candidate
 from kfm_dagster.model.keys import digest
 from kfm_dagster.model.records import Verdict
@@ -33,12 +34,14 @@ class JsonSchema:
         self._references = [Path(each) for each in references]
 
     def fingerprint(self) -> str:
-        return digest(["json_schema", list(self._schemas().values())])
+        return digest(["json_schema", 2, list(self._schemas().values())])
 
     def check(self, candidate: Candidate) -> Verdict:
         value = candidate.value
         try:
             instance = document(value, self.name)
+        except NotFinite:
+            return Verdict(False, "the document is not JSON: it holds NaN or an infinite number")
         except ValueError:
             return Verdict(False, "the document is not JSON")
         errors = self._errors(instance)
@@ -68,7 +71,7 @@ class JsonSchema:
             registry: Any = Registry().with_resources(
                 (address, Resource.from_contents(schema, dialect)) for address, schema in schemas.items()
             )
-            validator = kind({"$ref": uri}, registry=registry, format_checker=kind.FORMAT_CHECKER)
+            validator = kind({"$ref": uri}, registry=registry, format_checker=_formats(kind))
             return list(validator.iter_errors(instance))
         except jsonschema.SchemaError as error:
             raise GateError(f"The schema of {self.name} is invalid: {error.message}. Correct it.") from None
@@ -86,6 +89,27 @@ class JsonSchema:
             schema = read_json(source) if isinstance(source, Path) else source
             _collect(schema, path, path.as_uri(), found)
         return found
+
+
+def _formats(kind: Any) -> Any:
+    """The formats of the latest draft, and any that the schema's own draft defines differently."""
+    import jsonschema
+
+    formats = jsonschema.FormatChecker(())
+    formats.checkers = jsonschema.Draft202012Validator.FORMAT_CHECKER.checkers | kind.FORMAT_CHECKER.checkers
+
+    def as_uri(name: str) -> Callable[[object], bool]:
+        # RFC 3987 maps an IRI to a URI by percent-encoding what is not ASCII.
+        return lambda text: (
+            not isinstance(text, str)
+            or formats.conforms(
+                re.sub("[\xa0-\ud7ff\ue000-\U0010ffff]", lambda found: quote(found[0]), text), name
+            )
+        )
+
+    formats.checks("iri")(as_uri("uri"))
+    formats.checks("iri-reference")(as_uri("uri-reference"))
+    return formats
 
 
 def _collect(schema: Any, path: Path, uri: str, found: dict[str, Any]) -> None:

@@ -111,3 +111,35 @@ def test_a_remote_context_needs_a_local_copy_which_the_fingerprint_covers(shapes
     before = gate.fingerprint()
     write(tmp_path / "context.json", {"@context": {}})
     assert gate.fingerprint() != before
+
+
+@pytest.mark.parametrize("draft", [{}, {"$schema": "http://json-schema.org/draft-07/schema#"}])
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [
+        ("date-time", "2024-01-01T00:00:00Z", "yesterday"),
+        ("duration", "P1D", "a day"),
+        ("hostname", "example.org", "no host"),
+        ("uri", "https://example.org/a", "no uri"),
+        ("uri-reference", "../a", "a b"),
+        ("uri-template", "/a/{b}", "/a/{b"),
+        ("iri", "https://example.org/é", "é"),
+        ("iri-reference", "../é", "é é"),
+        ("json-pointer", "/a", "a"),
+        ("uuid", "00000000-0000-0000-0000-000000000000", "0"),
+    ],
+)
+def test_standard_formats_are_checked(draft, name, good, bad):
+    gate = JsonSchema(draft | {"items": {"format": name}})
+    assert (judge(gate, [good, 1]).passed, judge(gate, [bad]).passed) == (True, False)
+
+
+@pytest.mark.parametrize("value", [[float("nan")], [{"a": (float("inf"),)}], b"[NaN]", b"[-1e999]"])
+def test_a_number_that_is_not_finite_is_not_json(value):
+    verdict = judge(JsonSchema({"items": {"maximum": 1}}), value)
+    assert (verdict.passed, "NaN" in verdict.message) == (False, True)
+
+
+def test_tuples_are_arrays():
+    gate = JsonSchema({"type": "array", "items": {"type": "array", "items": {"maximum": 1}}})
+    assert (judge(gate, ((0, 1), [1])).passed, judge(gate, [(0, 2)]).passed) == (True, False)

@@ -150,3 +150,25 @@ def test_a_subclass_with_its_own_defaults_and_a_later_addition_both_count():
     before = gate.fingerprint()
     rules.append(between("width"))
     assert gate.fingerprint() != before
+
+
+@pytest.mark.parametrize("kind", [pl.DataFrame, pa.table, lambda data: pl.Series("id", data["id"])])
+def test_large_integers_stay_distinct_beside_a_null(kind):
+    ids = [2**53, 2**53 + 1, None]
+    unique = gxe.ExpectColumnValuesToBeUnique(column="id")
+    typed = gxe.ExpectColumnValuesToBeOfType(column="id", type_="int64")
+    assert judge(Expectations([unique, typed]), kind({"id": ids})).passed
+    assert judge(Expectations([unique]), kind({"id": [*ids, 2**53]})).failed_rows == 2
+    for rule in (
+        gxe.ExpectColumnValuesToBeInSet(column="id", value_set=[2**53]),
+        gxe.ExpectColumnValuesToNotBeNull(column="id"),
+    ):
+        assert judge(Expectations([rule]), kind({"id": ids})).failed_rows == 1
+    assert judge(Expectations([between("id")]), kind({"id": [1, 11, None]})).failed_rows == 1
+
+
+def test_a_suite_from_version_0_is_named_as_such(tmp_path):
+    entry = {"expectation_type": "expect_column_values_to_be_unique", "kwargs": {"column": "id"}}
+    (tmp_path / "suite.json").write_text(json.dumps({"expectations": [entry]}))
+    with pytest.raises(UsageError, match=r"format of Great Expectations 0\.x"):
+        Expectations(tmp_path / "suite.json").fingerprint()

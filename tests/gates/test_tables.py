@@ -3,6 +3,8 @@ from datetime import timedelta
 import geopandas as gpd
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 import shapely
 
@@ -132,3 +134,30 @@ def test_a_functions_fingerprint_follows_its_code():
 
 def len_above(least):
     return lambda value: len(value) > least
+
+
+@pytest.mark.parametrize("area", [KANSAS, shapely.box(*KANSAS)])
+@pytest.mark.parametrize("kind", [pd.DataFrame, pl.DataFrame])
+def test_half_a_position_is_judged_and_a_table_needs_a_whole_one(area, kind):
+    def within(*rows):
+        return judge(
+            Within(area), kind({"latitude": [y for y, _ in rows], "longitude": [x for _, x in rows]})
+        )
+
+    assert within((38, -98), (38, None), (None, -98), (None, None)).passed
+    assert within((38, -98), (80, None), (None, 10)).failed_rows == 2
+    assert within((80, None)).failed_rows == 1
+    for rows in ([(38, None), (None, -98)], [(None, None)]):
+        assert "has a whole position" in within(*rows).message
+        assert not within(*rows).passed
+    assert within().passed
+
+
+@pytest.mark.parametrize("kind", [pl.DataFrame, pa.table])
+def test_a_null_does_not_make_floats_of_integers(kind):
+    ids = list(range(2**53, 2**53 + 20))
+    verdict = judge(Continuity("id", every=1), kind({"id": [*ids, None]}))
+    assert verdict.message.endswith(": 1 are null or unreadable")
+    for old, new in [(ids, [*ids, None]), ([*ids, None], ids)]:
+        assert judge(Drift(), kind({"id": new}), baseline=kind({"id": old})).passed
+    assert "type of id" in judge(Drift(), kind({"id": [1.5, None]}), baseline=kind({"id": [1, None]})).message
