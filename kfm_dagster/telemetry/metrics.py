@@ -6,6 +6,12 @@ from kfm_dagster.model.errors import LockBusy, LockLost
 from kfm_dagster.model.records import Attempt, Outcome
 from kfm_dagster.telemetry.budget import Standing
 
+# In milliseconds: OpenTelemetry's own, which end at 10 s, and then on to a day.
+_BUCKETS = (
+    *(0, 5, 10, 25, 50, 75, 100, 250, 500, 750, 1000, 2500, 5000, 7500, 10_000, 20_000, 30_000),
+    *(60_000 * minutes for minutes in (1, 2, 5, 10, 20, 30, 60, 120, 240, 480, 1440)),
+)
+
 
 class Metrics:
     def __init__(self, meter: Any) -> None:
@@ -57,5 +63,6 @@ class Metrics:
     def _instrument(self, kind: str, name: str) -> Any:
         if name not in self._made:
             create = getattr(self._meter, f"create_{kind}")
-            self._made[name] = create(name, unit="ms" if name.endswith("_ms") else "")
+            advice = {"explicit_bucket_boundaries_advisory": _BUCKETS} if kind == "histogram" else {}
+            self._made[name] = create(name, unit="ms" if name.endswith("_ms") else "", **advice)
         return self._made[name]

@@ -18,7 +18,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
 from kfm_dagster.model.errors import UsageError
-from kfm_dagster.telemetry.settings import SCOPE, Signal, exporter_names
+from kfm_dagster.telemetry.settings import PROTOCOLS, SCOPE, Signal, exporter_names
 
 
 def provider(signal: Signal) -> TracerProvider | MeterProvider:
@@ -58,8 +58,11 @@ def _exporters(signal: Signal) -> list[Any]:
     for name in exporter_names(signal):
         points = entry_points(group=f"opentelemetry_{signal}_exporter", name=name)
         if not points:
+            package = (
+                f"opentelemetry-exporter-{name.replace('_', '-')}" if name in PROTOCOLS.values() else "it"
+            )
             raise UsageError(
-                f"The OpenTelemetry exporter {name} for {signal} is not installed. Install it, "
+                f"The OpenTelemetry exporter {name} for {signal} is not installed. Install {package}, "
                 "or use otlp with OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf."
             )
         found.append(points[name].load()())

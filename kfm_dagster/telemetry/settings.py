@@ -8,6 +8,8 @@ Signal = Literal["traces", "metrics"]
 
 SIGNALS: tuple[Signal, ...] = ("traces", "metrics")
 SCOPE = "kfm_dagster"
+# The entry point for each protocol. Its package is `opentelemetry-exporter-` and that name.
+PROTOCOLS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc", "http/json": "otlp_json_http"}
 
 _GETTERS = {
     "traces": ("opentelemetry.trace", "get_tracer_provider"),
@@ -28,7 +30,8 @@ def exporter_names(signal: Signal) -> list[str]:
     if _setting("OTEL_SDK_DISABLED") == "true":
         return []
     asked = _setting(f"OTEL_{signal.upper()}_EXPORTER") or ("otlp" if _otlp(signal, "ENDPOINT") else "")
-    otlp = "otlp_proto_grpc" if _otlp(signal, "PROTOCOL") == "grpc" else "otlp_proto_http"
+    protocol = _otlp(signal, "PROTOCOL") or "http/protobuf"
+    otlp = PROTOCOLS.get(protocol, f"otlp over {protocol}")
     names = (name.strip() for name in asked.split(","))
     return [otlp if name == "otlp" else name for name in names if name not in ("", "none")]
 

@@ -10,7 +10,8 @@ import pytest
 
 import kfm_dagster as kfm
 from kfm_dagster.engine.admin import decisions
-from kfm_dagster.model.records import Slot
+from kfm_dagster.model import clock
+from kfm_dagster.model.records import Attempt, Outcome, Slot
 from kfm_dagster.telemetry import tracing
 from tests.engine.pipelines import ASKED, Pipeline
 from tests.lab import write_definitions
@@ -196,3 +197,32 @@ def test_the_probe_believes_only_the_exporters_result(collector, monkeypatch):
     assert "did not accept" in tracing.export_problem()
     monkeypatch.setenv("OTEL_SDK_DISABLED", "true")
     assert "No exporter" in tracing.export_problem()
+
+
+def test_histograms_tell_long_steps_apart(collector):
+    for minutes in (1, 15, 200):
+        tracing._writer("metrics").lock_wait(minutes * 60)
+        attempt = Attempt(
+            id="a", slot=Slot("d"), pipeline="p", at=clock.now(), outcome=Outcome.PUBLISHED, reason=""
+        )
+        tracing.report(replace(attempt, seconds=minutes * 60))
+    tracing.flush()
+    wait_for(lambda: collector.total("kfm.latency_ms") == collector.total("kfm.lock.wait_ms") == 3, "metrics")
+    for point in (each for each in collector.points.values() if hasattr(each, "bucket_counts")):
+        assert (max(point.bucket_counts), point.bucket_counts[-1]) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("protocol", "advice"),
+    [("http/json", "Install opentelemetry-exporter-otlp-json-http"), ("json", "otlp over json")],
+)
+def test_protobuf_is_never_sent_in_place_of_another_protocol(
+    collector, monkeypatch, caplog, protocol, advice
+):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", protocol)
+    with tracing.span("kfm.lock"):
+        pass
+    tracing.flush()
+    assert advice in caplog.text
+    assert advice in tracing.export_problem()
+    assert collector.raw == b""
