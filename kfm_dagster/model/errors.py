@@ -65,6 +65,10 @@ class LockBusy(TransientError):
     """A lock was not free within the time allowed."""
 
 
+class SinkNotReady(TransientError):
+    """A sink can take nothing until something there is mended. Its entries wait, and spend no attempts."""
+
+
 class LockLost(TransientError):
     """Another holder has taken the slot since this one locked it."""
 

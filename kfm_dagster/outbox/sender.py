@@ -10,7 +10,7 @@ from kfm_dagster.ledger import outbox
 from kfm_dagster.ledger.outbox import Breaker, Row
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import clock, failpoints
-from kfm_dagster.model.errors import describe
+from kfm_dagster.model.errors import SinkNotReady, describe
 from kfm_dagster.model.journal import Sealed
 from kfm_dagster.model.records import Slot
 from kfm_dagster.model.retries import Retry, http_status, unreachable
@@ -113,7 +113,12 @@ class Sender:
         spent, cause, transient = rows[0].attempt, _cause(error), self._transient(error)
         if transient:
             failures = self.breaker.failures + (spent == 0)
-            if failures >= TRIPS_AT or seconds >= _HANGS or unreachable(error):
+            if (
+                failures >= TRIPS_AT
+                or seconds >= _HANGS
+                or unreachable(error)
+                or isinstance(error, SinkNotReady)
+            ):
                 outbox.mark(session, rows, "pending", spent, cause)
                 self._trip(session, error, cause)
                 return
