@@ -19,12 +19,15 @@ from kfm_dagster.store.tables import as_pandas
 
 # What the catalogues held after their last whole update. It only saves work, and may be deleted.
 _INDEX_KEY = "provenance/catalogued.json"
+# Raised when the documents or their extents are made differently, so that all are made again.
+_EDITION = 2
 _LOCK_WAIT = 600
 
 
 @dataclass(frozen=True, slots=True)
 class _Index:
     listings: tuple[Listing, ...]
+    edition: int = 1
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,7 @@ class Catalogues:
                 store.private.delete(_INDEX_KEY)
             elif listed != before:
                 store.private.put(
-                    _INDEX_KEY, to_text(_Index(tuple(listed.values()))).encode(), overwrite=True
+                    _INDEX_KEY, to_text(_Index(tuple(listed.values()), _EDITION)).encode(), overwrite=True
                 )
 
     def _write(
@@ -100,7 +103,8 @@ class Catalogues:
 
 def _read_index(store: Store) -> dict[Slot, Listing]:
     with suppress(FileNotFoundError, ValueError):
-        return {each.slot: each for each in from_text(_Index, store.private.read(_INDEX_KEY)).listings}
+        index = from_text(_Index, store.private.read(_INDEX_KEY))
+        return {each.slot: each for each in index.listings if index.edition == _EDITION}
     return {}
 
 
