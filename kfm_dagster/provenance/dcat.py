@@ -16,6 +16,7 @@ from kfm_dagster.provenance.listing import (
     Extent,
     Listing,
     corners,
+    halves,
     latest_about,
     spdx_id,
     union,
@@ -118,10 +119,10 @@ def _license(license: str | None) -> str | None:
 def _coverage(extent: Extent) -> list[str]:
     found = []
     if extent.box:
-        ring = ", ".join(f"{x} {y}" for x, y in corners(extent.box))
-        found.append(
-            f'dcterms:spatial [ a dcterms:Location ; dcat:bbox "POLYGON(({ring}))"^^gsp:wktLiteral ]'
-        )
+        rings = [", ".join(f"{x} {y}" for x, y in corners(each)) for each in halves(extent.box)]
+        polygons = ", ".join(f"(({ring}))" for ring in rings)
+        shape = f"MULTIPOLYGON({polygons})" if len(rings) > 1 else f"POLYGON{polygons}"
+        found.append(f'dcterms:spatial [ a dcterms:Location ; dcat:bbox "{shape}"^^gsp:wktLiteral ]')
     if extent.period:
         start, end = (f'"{each.isoformat()}"^^xsd:dateTime' for each in extent.period)
         found.append(

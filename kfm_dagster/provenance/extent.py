@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from kfm_dagster.model.records import MaskSettings
-from kfm_dagster.provenance.listing import Extent, union
+from kfm_dagster.provenance.listing import WIDE_GAP, Extent, union
 
 _AXES = {"lat": "y", "latitude": "y", "lon": "x", "long": "x", "lng": "x", "longitude": "x"}
 _TIME_WORDS = {"date", "datetime", "time", "timestamp"}
@@ -55,20 +55,48 @@ def _of_points(longitude: Any, latitude: Any) -> Extent:
 
 
 def _of_shapes(shapes: Any) -> Extent:
+    import shapely
+
     # The projection library raises a RuntimeError for a reference system that is not on Earth.
     with suppress(RuntimeError):
         if shapes.crs and len(shapes):
-            return _of_boxes(shapes.to_crs(4326).bounds)
+            # A shape that is cut at the 180th meridian has a part on each side. Collections hold such shapes.
+            parts = shapely.get_parts(shapely.get_parts(np.asarray(shapes.to_crs(4326))))
+            boxes = shapely.bounds(parts)
+            # In a projection, a shape can run across that meridian uncut.
+            for at in np.flatnonzero(boxes[:, 2] - boxes[:, 0] > 180) if shapes.crs.is_projected else ():
+                x = shapely.get_coordinates(parts[at])[:, 0] % 360
+                if np.ptp(x) < 180 and _spans_the_meridian(shapes.crs, parts[at]):
+                    boxes[at, [0, 2]] = x.min(), x.max()
+            return _of_boxes(boxes)
     return Extent()
 
 
+def _spans_the_meridian(crs: Any, part: Any) -> bool:
+    """Whether the projection joins the two sides. On a world map, such a shape goes the long way round."""
+    from pyproj import Transformer
+
+    x, y = Transformer.from_crs(4326, crs, always_xy=True).transform(
+        [179.9, -179.9, 179.0], [part.bounds[1]] * 3
+    )
+    return bool(np.hypot(x[0] - x[1], y[0] - y[1]) < np.hypot(x[0] - x[2], y[0] - y[2]))
+
+
 def _of_boxes(boxes: Any) -> Extent:
+    on_earth = ((boxes >= [-180, -90] * 2) & (boxes <= [360, 90] * 2)).all(axis=1)
     # (0, 0) is how many files spell a missing position.
-    real = boxes[(np.abs(boxes) <= [180, 90, 180, 90]).all(axis=1) & boxes.any(axis=1)]
-    if not len(real):
+    west, south, east, north = boxes[on_earth & boxes.any(axis=1)].T
+    if not len(west):
         return Extent()
-    (west, south), (east, north) = real[:, :2].min(axis=0).tolist(), real[:, 2:].max(axis=0).tolist()
-    return Extent(box=(west, south, east, north))
+    # Some count longitudes from 0 to 360.
+    beyond, across = (east > 180) & (west >= 180), (east > 180) & (west < 180)
+    starts = np.concatenate([west - 360 * beyond, np.full(across.sum(), -180.0)])
+    ends = np.concatenate([np.where(across, 180, east - 360 * beyond), east[across] - 360])
+    order = np.argsort(starts)
+    starts, reach = starts[order], np.maximum.accumulate(ends[order])
+    gaps = np.flatnonzero(starts[1:] - reach[:-1] >= WIDE_GAP)
+    groups = zip(starts[[0, *(gaps + 1)]].tolist(), reach[[*gaps, -1]].tolist(), strict=True)
+    return union(Extent((start, float(south.min()), end, float(north.max()))) for start, end in groups)
 
 
 def _of_times(name: str, column: Any) -> Extent:

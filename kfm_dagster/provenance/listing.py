@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache
+from itertools import accumulate
 
 from kfm_dagster.model.names import path_segment
 from kfm_dagster.model.records import About, Slot
@@ -13,13 +14,20 @@ TITLE = "Public datasets"
 DESCRIPTION = "The datasets of this project that are declared public and have passed their gates."
 CATALOG_KEY = "stac/catalog.json"
 DCAT_KEY = "dcat.ttl"
+# A box crosses the 180th meridian only to leave out this many degrees, so that the world's does not.
+WIDE_GAP = 90
+
+Box = tuple[float, float, float, float]
 
 
 @dataclass(frozen=True, slots=True)
 class Extent:
-    """`box` is west, south, east and north, in degrees of WGS 84. `period` is in UTC."""
+    """`box` is west, south, east and north, in degrees of WGS 84. `period` is in UTC.
 
-    box: tuple[float, float, float, float] | None = None
+    A box whose west lies east of its east crosses the 180th meridian.
+    """
+
+    box: Box | None = None
     period: tuple[datetime, datetime] | None = None
 
 
@@ -69,27 +77,50 @@ def union(extents: Iterable[Extent]) -> Extent:
     found = list(extents)
     boxes = [each.box for each in found if each.box]
     periods = [each.period for each in found if each.period]
-    box = None
-    if boxes:
-        west, south, east, north = zip(*boxes, strict=True)
-        box = (min(west), min(south), max(east), max(north))
     period = (min(start for start, _ in periods), max(end for _, end in periods)) if periods else None
-    return Extent(box, period)
+    return Extent(_around(boxes) if boxes else None, period)
 
 
-def corners(box: tuple[float, float, float, float]) -> list[list[float]]:
+def _around(boxes: Sequence[Box]) -> Box:
+    parts = sorted(part for box in boxes for part in halves(box))
+    reach = list(accumulate((part[2] for part in parts), max))
+    west, east = parts[0][0], reach[-1]
+    gaps = ((part[0] - before, part[0], before) for part, before in zip(parts[1:], reach, strict=False))
+    width, after, before = max(gaps, default=(0, 0, 0))
+    if width >= WIDE_GAP and width > 360 - (east - west):
+        west, east = -180.0 if after == 180 else after, 180.0 if before == -180 else before
+    return west, min(part[1] for part in parts), east, max(part[3] for part in parts)
+
+
+def halves(box: Box) -> list[Box]:
+    """The box, cut in two if it crosses the 180th meridian."""
+    west, south, east, north = box
+    return [box] if west <= east else [(west, south, 180.0, north), (-180.0, south, east, north)]
+
+
+def corners(box: Box) -> list[list[float]]:
     """The box as a closed ring, anticlockwise."""
     west, south, east, north = box
     return [[west, south], [east, south], [east, north], [west, north], [west, south]]
 
 
-@cache
 def spdx_id(license: str | None) -> str | None:
     """The licence's id on the SPDX list. An expression or a licence of one's own has none."""
+    found = _expression(license)
+    return found if spdx_ids(license) == [found] else None
+
+
+def spdx_ids(license: str | None) -> list[str]:
+    """The licences and exceptions of the SPDX list that an expression names."""
+    words = dict.fromkeys(re.findall(r"[\w.-]+", _expression(license)))
+    return [each for each in words if not re.fullmatch(r"AND|OR|WITH|LicenseRef-.*", each)]
+
+
+@cache
+def _expression(license: str | None) -> str:
     from packaging.licenses import InvalidLicenseExpression, canonicalize_license_expression
 
     try:
-        found = canonicalize_license_expression(license or "")
+        return canonicalize_license_expression(license or "")
     except InvalidLicenseExpression:
-        return None
-    return found if re.fullmatch(r"(?!LicenseRef-)[\w.-]+", found) else None
+        return ""

@@ -1,12 +1,16 @@
 """Journal entries as OpenLineage run events. A run is one attempt at one slot."""
 
+import os
 import uuid
+from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from kfm_dagster.model.journal import Began, Entry, Run, Settled
 from kfm_dagster.model.keys import normal_uri, recipe_event_key
 from kfm_dagster.model.labels import Protection
 from kfm_dagster.model.records import Input, Operation, Outcome, Recipe, Revision, Slot
+from kfm_dagster.model.urls import redacted
 
 Json = dict[str, Any]
 
@@ -115,11 +119,13 @@ def _inputs(recipe: Recipe | None, protection: Protection, namespace: str) -> li
 
 
 def _source(source: Revision, protection: Protection) -> Json:
-    uri = normal_uri(source.uri)
+    uri = redacted(normal_uri(source.uri))
     scheme, separator, rest = uri.partition("://")
     host, _, path = rest.partition("/")
-    if not separator or scheme == "file":
-        namespace, name = "file", f"/{path}" if separator else uri
+    if not separator:
+        namespace, name = "file", os.path.normpath(Path(source.folder or "", source.uri).absolute())
+    elif scheme == "file":
+        namespace, name = "file", os.path.normpath(f"/{unquote(path)}")
     else:
         namespace, name = f"{scheme}://{host}", path
     # A file has no label of its own. What is public may come from a file that is not.

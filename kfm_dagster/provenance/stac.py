@@ -10,13 +10,16 @@ from kfm_dagster.model.records import Operation, Slot
 from kfm_dagster.provenance.listing import (
     DESCRIPTION,
     TITLE,
+    Box,
     Listing,
     collection_key,
     corners,
+    halves,
     item_in_collection,
     item_key,
     latest_about,
     spdx_id,
+    spdx_ids,
     union,
 )
 
@@ -46,6 +49,7 @@ def collection(listings: Sequence[Listing], publisher: str | None) -> Json:
         title=dataset,
         description=about.description or dataset,
         license=spdx_id(about.license) or "other",
+        extra_fields={"kfm:license": about.license},
         keywords=list(about.keywords),
         providers=[pystac.Provider(name, description=role) for role, name in parties.items() if name],
         extent=pystac.Extent(
@@ -56,6 +60,7 @@ def collection(listings: Sequence[Listing], publisher: str | None) -> Json:
     return _document(
         made,
         *(_link(relation, "../catalog.json") for relation in ("root", "parent")),
+        *_licenses(about.license),
         *(_link("item", f"./{item_in_collection(each.slot)}", _ITEM) for each in listings),
     )
 
@@ -100,6 +105,7 @@ def item(listing: Listing, operation: Operation, derived_from: Iterable[Slot]) -
         made,
         _link("root", "../../catalog.json"),
         *(_link(relation, "../collection.json") for relation in ("parent", "collection")),
+        *_licenses(listing.about.license),
         *(
             _link("derived_from", "../../" + item_key(each).removeprefix("stac/"), _ITEM)
             for each in derived_from
@@ -107,8 +113,19 @@ def item(listing: Listing, operation: Operation, derived_from: Iterable[Slot]) -
     )
 
 
-def _geometry(box: tuple[float, float, float, float]) -> Json:
+def _licenses(license: str | None) -> list[Json]:
+    """STAC's schema has no room for an expression, and `other` with no link grants no right."""
+    return [
+        _link("license", f"https://spdx.org/licenses/{each}.html", "text/html") | {"title": license}
+        for each in ([] if spdx_id(license) else spdx_ids(license))
+    ]
+
+
+def _geometry(box: Box) -> Json:
     west, south, east, north = box
+    if west > east:
+        parts = [_geometry(each) for each in halves(box)]
+        return {"type": f"Multi{parts[0]['type']}", "coordinates": [each["coordinates"] for each in parts]}
     if (west, south) == (east, north):
         return {"type": "Point", "coordinates": [west, south]}
     if west == east or south == north:

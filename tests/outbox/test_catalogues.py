@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import dagster as dg
 import pandas as pd
 import rdflib
+import shapely
 
 import kfm_dagster as kfm
 from kfm_dagster.ledger import journal
@@ -78,3 +79,37 @@ def test_nothing_names_an_input_that_was_withdrawn(lab):
     lab.run(places("restricted"), partition="a")
     assert "stac/count/items/_.json" in documents(lab)
     assert b"places" not in b"".join(documents(lab).values())
+
+
+def test_a_licence_expression_is_linked_and_the_aleutians_get_a_narrow_box(lab):
+    licence = "CC-BY-4.0 OR MIT"
+
+    @kfm.asset(
+        partitions_def=dg.StaticPartitionsDefinition(["a", "b"]),
+        governance=kfm.Governance(care_label="public", license=licence, steward="Office"),
+        description="Synthetic.",
+    )
+    def isles(step: kfm.Step):
+        return pd.DataFrame(
+            {"lat": [51.0, 53.0], "lon": [173.0, -177.0] if step.partition == "a" else -165.0}
+        )
+
+    lab.run(isles, partition="a")
+    # What an earlier release listed is made again at the next publication.
+    private, key = lab.engine.store.private, "provenance/catalogued.json"
+    listings = json.loads(private.read(key))["listings"]
+    listings[0]["extent"]["box"] = [-177, 51, 173, 53]
+    private.put(key, json.dumps({"listings": listings}).encode(), overwrite=True)
+    lab.run(isles, partition="b")
+    found = documents(lab)
+    item, collection = (json.loads(found[f"stac/isles/{name}.json"]) for name in ("items/a", "collection"))
+    for document in (item, collection):
+        assert [(each["href"], each["title"]) for each in document["links"] if each["rel"] == "license"] == [
+            (f"https://spdx.org/licenses/{name}.html", licence) for name in ("CC-BY-4.0", "MIT")
+        ]
+    assert (item["bbox"], collection["extent"]["spatial"]["bbox"]) == (
+        [173, 51, -177, 53],
+        [[173, 51, -165, 53]],
+    )
+    (box,) = rdflib.Graph().parse(data=found["dcat.ttl"], format="turtle").objects(None, rdflib.DCAT.bbox)
+    assert (shapely.geometry.shape(item["geometry"]).area, shapely.from_wkt(str(box)).area) == (20, 44)
