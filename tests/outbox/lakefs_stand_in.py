@@ -147,6 +147,12 @@ class StandIn:
         self.staged.pop(branch, None)
         return (204, b"") if self.branches.pop(branch, None) else (404, {"message": "no such branch"})
 
+    def diff_branch(self, branch, amount):
+        changed = dict(self.files(branch).items() ^ self.files(self.branches[branch]).items())
+        found = [{"type": "changed", "path": path, "path_type": "object"} for path in changed][: int(amount)]
+        page = {"has_more": False, "next_offset": "", "results": len(found), "max_per_page": int(amount)}
+        return 200, {"pagination": page, "results": found}
+
     def commit(self, branch, body):
         parent = self.branches[branch]
         if self.files(branch) == self.files(parent):
@@ -157,6 +163,8 @@ class StandIn:
 
     def merge_into_branch(self, body, **refs):
         source, target = self.commits[self.branches[refs["sourceRef"]]], refs["destinationBranch"]
+        if target in self.staged:
+            return 400, {"message": "uncommitted changes (dirty branch)"}
         base, now = self.commits[source.parent].files, self.files(target)
         merged = {path: data for path, data in now.items() if path in source.files or path not in base}
         merged |= {path: data for path, data in source.files.items() if base.get(path) != data}

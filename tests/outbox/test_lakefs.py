@@ -1,4 +1,5 @@
 import json
+from datetime import timedelta
 
 import pytest
 import yaml
@@ -6,6 +7,7 @@ import yaml
 import kfm_dagster as kfm
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.ledger import outbox
+from kfm_dagster.model import clock
 from kfm_dagster.model.errors import UsageError
 from tests.outbox import sending
 from tests.outbox.lakefs_stand_in import StandIn
@@ -121,3 +123,22 @@ def test_wrong_settings_fail_at_once(project, wrong, status):
 def test_an_unknown_kind_of_data_is_refused():
     with pytest.raises(UsageError, match="'private'"):
         kfm.LakeFSSink("http://127.0.0.1", "atlas", allow=["private"], **KEYS)
+
+
+def test_entries_wait_while_the_branch_has_uncommitted_changes(project, lake, monkeypatch):
+    engine, lake.staged["main"] = project(), {"notes.txt": b"a draft"}
+    publish(engine, {"n": 1})
+
+    def deliver_later():
+        later = clock.now() + timedelta(minutes=6)
+        monkeypatch.setattr(clock, "now", lambda: later)
+        engine.deliver(seconds=None)
+
+    for _ in range(6):
+        deliver_later()
+    (row,) = rows(engine, "lakefs")
+    assert (row.status, row.attempt) == ("pending", 0)
+    assert "main of atlas has uncommitted changes" in row.last_error
+    del lake.staged["main"]
+    deliver_later()
+    assert (json.loads(lake.files()[DATA]), len(lake.log())) == ({"n": 1}, 1)

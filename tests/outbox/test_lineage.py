@@ -12,6 +12,7 @@ from kfm_dagster.ledger import journal, maintenance
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.outbox.lineage import Lineage
 from tests.cli.shell import PIPELINE, define, deliver, run
+from tests.outbox.sending import holding_back, publish, rows, serving
 
 
 @kfm.asset
@@ -97,7 +98,11 @@ def test_the_namespace_names_jobs_and_datasets(lab, monkeypatch):
 
 @pytest.mark.parametrize(
     ("settings", "cause"),
-    [({"transport": {"type": "kafka"}}, "kafka transport does not report"), ({}, "names no transport")],
+    [
+        ({"transport": {"type": "kafka"}}, "kafka transport does not report"),
+        ({"transport": {"type": "openlineage.client.transport.MSKIAMTransport"}}, "does not report"),
+        ({}, "names no transport"),
+    ],
 )
 def test_a_refused_transport_fails_no_run_and_its_events_wait(lab, settings, cause):
     lab.write("openlineage.yml", json.dumps(settings))
@@ -117,3 +122,55 @@ def test_the_command_writes_to_a_file_what_it_would_print(lab):
     assert run("lineage raw --format turtle --output raw.ttl --json") == run("lineage raw --json")
     assert "in/1_1.csv" in (lab.folder / "raw.ttl").read_text()
     assert "raw.ttl" in run("lineage raw --output raw.ttl/inside", code=1)
+
+
+ASYNC = "openlineage.client.transport.async_http.AsyncHttpTransport"
+
+
+@pytest.mark.parametrize("kind", ["url", "http", ASYNC, "composite", "transform"])
+@pytest.mark.parametrize("status", [301, 302, 307, 503])
+def test_an_event_counts_as_sent_only_if_it_arrived(lab, kind, status):
+    arrived = []
+
+    def answer(request, body):
+        if request.path != "/moved":
+            return status, {"Location": "/moved"}, b""
+        arrived.extend([json.loads(body)["eventType"]] if body else [])
+        return 200, {}, b""
+
+    with serving(answer) as url, mock.patch.dict(os.environ):
+        inner = {"type": ASYNC, "url": url}
+        transport = {
+            "composite": {"type": "openlineage.client.transport.CompositeTransport", "transports": [inner]},
+            "transform": {
+                "type": "transform",
+                "transport": inner,
+                "transformer_class": "openlineage.client.transport.transform.JobNamespaceReplaceTransformer",
+                "transformer_properties": {"new_job_namespace": "prairie"},
+            },
+        }.get(kind, inner | {"type": kind})
+        if kind == "url":
+            os.environ["OPENLINEAGE_URL"] = url
+        else:
+            lab.write("openlineage.yml", json.dumps({"transport": transport}))
+        publish(holding_back(lab.engine), 1)
+        lab.engine.deliver(seconds=None)
+    waiting = rows(lab.engine, Lineage.name, ["pending"])
+    assert (arrived, len(waiting)) == ((["START", "COMPLETE"], 0) if status == 307 else ([], 2))
+    assert all(f"HTTP {status}" in row.last_error for row in waiting)
+
+
+@pytest.mark.parametrize("path", ["in/a b.csv", "./in/../in/a b.csv"])
+def test_a_file_is_named_by_its_whole_path_wherever_the_event_is_sent_from(lab, monkeypatch, path):
+    @kfm.asset(source=kfm.Source(path))
+    def raw(step: kfm.Step):
+        return step.source.read_text()
+
+    file = lab.write("in/a b.csv", "1")
+    lab.run(raw)
+    (lab.engine.home / "openlineage.jsonl").unlink()
+    monkeypatch.chdir(lab.engine.home)
+    follow_again(lab)
+    assert {(each["namespace"], each["name"]) for event in written(lab) for each in event["inputs"]} == {
+        ("file", str(file))
+    }

@@ -62,7 +62,9 @@ def test_a_webhook_request_is_signed_and_can_be_verified(monkeypatch):
     parts = dict(each.split("=") for each in headers["KFM-Signature"].split(","))
     assert parts["v1"] == hmac.new(b"hush", f"{parts['t']}.".encode() + body, hashlib.sha256).hexdigest()
     assert headers["Idempotency-Key"] == "id-1"
-    assert kfm.WebhookSink.verify(body, headers, secret="hush") == ENTRY
+    assert kfm.WebhookSink.verify(body, headers, secret="hush") == replace(
+        ENTRY, attempt=1, status="dispatched"
+    )
     for bad in [(body + b" ", headers, "hush"), (body, {}, "hush"), (body, headers, "other")]:
         with pytest.raises(Refused, match="missing or wrong"):
             kfm.WebhookSink.verify(*bad[:2], secret=bad[2])
@@ -136,3 +138,21 @@ def test_queues_and_topics_get_each_slot_as_a_group(moto, monkeypatch, service, 
         one, same, other = (each["Attributes"]["MessageGroupId"] for each in got)
         assert one == same != other
         assert len(other) <= 128
+
+
+def test_a_webhooks_retry_has_the_body_of_the_first_try(tmp_path, monkeypatch):
+    seen = []
+
+    def answer(request, body):
+        seen.append((request.headers["Idempotency-Key"], body, request.headers["KFM-Attempt"]))
+        return 503 if len(seen) == 1 else 204 if seen[0][:2] == seen[-1][:2] else 422, {}, b""
+
+    with serving(answer) as url:
+        engine = Engine(home=tmp_path, sinks=[kfm.WebhookSink(url, secret="hush")])
+        publish(holding_back(engine), 1)
+        engine.deliver(seconds=None)
+        later = clock.now() + timedelta(minutes=1)
+        monkeypatch.setattr(clock, "now", lambda: later)
+        engine.deliver(seconds=None)
+    assert [row.status for row in rows(engine, "webhook")] == ["dispatched"]
+    assert [attempt for _, _, attempt in seen] == ["1", "2"]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kfm_dagster.model import failpoints
-from kfm_dagster.model.errors import UsageError
+from kfm_dagster.model.errors import SinkNotReady, UsageError
 from kfm_dagster.model.extras import require
 from kfm_dagster.model.keys import sha256
 from kfm_dagster.model.names import slot_path
@@ -90,10 +90,22 @@ class _Promotion:
                 failpoints.reached("lakefs.uploaded")
                 self._call(self.commits.commit, self.branch, self.sdk.CommitCreation(**about))
                 failpoints.reached("lakefs.committed")
-            merge = self.sdk.Merge(**about, strategy="source-wins", squash_merge=True)
-            self._call(self.refs.merge_into_branch, self.branch, self.main, merge)
+            self._merge(about)
             failpoints.reached("lakefs.merged")
         self._drop_branch()
+
+    def _merge(self, about: dict[str, Any]) -> None:
+        merge = self.sdk.Merge(**about, strategy="source-wins", squash_merge=True)
+        try:
+            self._call(self.refs.merge_into_branch, self.branch, self.main, merge)
+        except self.sdk.exceptions.BadRequestException:
+            # lakeFS answers 400 for many causes, and tells them apart only in words.
+            if self._call(self.branches.diff_branch, self.main, amount=1).results:
+                raise SinkNotReady(
+                    f"The branch {self.main} of {self.repository} has uncommitted changes, so lakeFS merges "
+                    "nothing into it. Commit or reset them, and delivery goes on."
+                ) from None
+            raise
 
     def _call(self, function: Any, *arguments: Any, **options: Any) -> Any:
         return function(self.repository, *arguments, **options, **_TIMEOUT)

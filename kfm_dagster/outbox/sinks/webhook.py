@@ -3,6 +3,7 @@
 import hmac
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 
 from kfm_dagster.model import clock
 from kfm_dagster.model.delivery import OutboxEntry
@@ -28,10 +29,13 @@ class WebhookSink:
     def send(self, entry: OutboxEntry) -> None:
         import requests
 
-        body, at = to_text(entry).encode(), str(int(clock.now().timestamp()))
+        # A strict receiver refuses another body under a key that it has seen, so each is the first try's.
+        first = replace(entry, attempt=1, status="dispatched", last_error=None)
+        body, at = to_text(first).encode(), str(int(clock.now().timestamp()))
         headers = {
             "Content-Type": "application/json",
             "Idempotency-Key": entry.outbox_id,
+            "KFM-Attempt": str(entry.attempt),
             "KFM-Signature": f"t={at},v1={_sign(self._secret, at, body)}",
         }
         with requests.post(
