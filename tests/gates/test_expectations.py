@@ -102,7 +102,7 @@ def test_the_users_context_and_expectations_are_left_alone():
     context, rule = gx.get_context(mode="ephemeral"), between()
     before = Expectations([rule]).fingerprint()
     assert judge(Expectations([rule]), pd.DataFrame({"depth": [1]})).passed
-    assert project_manager.get_current_project() is context
+    assert project_manager._project is context
     assert (rule, context.data_sources.all()) == (between(), {})
     assert Expectations(context.suites.add(gx.ExpectationSuite("s", [rule]))).fingerprint() == before
 

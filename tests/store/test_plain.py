@@ -51,7 +51,12 @@ def test_plain_data_returns_with_its_types_and_order(local, value):
         [Counter("aab"), OrderedDict(b=1, a=2)],
         [np.float32(1.5), np.float64("nan"), np.int8(1), np.True_, np.str_("a"), np.datetime64("2020-01")],
         [np.eye(2).T, np.array(3), np.empty((0, 2)), np.array(["a", "bc"]), np.array([1, [2]], object)],
-        [pd.Timestamp("2020-11-01 06:30Z").tz_convert("America/Chicago"), pd.Timedelta(1), pd.NA, pd.NaT],
+        [
+            pd.Timestamp("2020-11-01 06:30Z").tz_convert(ZoneInfo("America/Chicago")),
+            pd.Timedelta(1),
+            pd.NA,
+            pd.NaT,
+        ],
         datetime(2020, 11, 1, 1, 30, fold=1, tzinfo=ZoneInfo("America/Chicago")),
     ],
     ids=lambda _: "value",
