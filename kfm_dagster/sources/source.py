@@ -112,9 +112,12 @@ class Source:
 
     def keyed(self, revision: Revision, version: str) -> Revision:
         """The revision with the event key of its whole URL, which its redacted URL cannot give."""
-        if not (revision.withheld and (url := self._url(revision.slot.partition))):
+        # One from an earlier recipe may have had another URL, and keeps the key that it has.
+        if not revision.withheld or revision_id(revision) not in map(
+            revision_id, self._at_url(revision.slot)
+        ):
             return revision
-        key = event_key(revision.slot.dataset, version, url)
+        key = event_key(revision.slot.dataset, version, self._url(revision.slot.partition) or "")
         return replace(revision, withheld=replace(revision.withheld, version=version, event_key=key))
 
     def _list(

@@ -84,6 +84,7 @@ def test_an_api_key_is_sent_but_not_stored_and_still_counts_in_the_keys(lab, sit
     other = reader(kfm.Source(url + "2"))
     assert "A credential in the source's URL changed" in lab.run(other).attempts[0].reason
     assert lab.io.load("raw")[1] == "two"
+    assert kfm.Source(url + "2").keyed(operation.recipe.source, "v1.0.0") == operation.recipe.source
     site.pages["/a"] = 403, {}, b""
     assert "hunter2" not in lab.run(other, ok=False).error + repr(kfm.Source(url))
     assert b"hunter2" not in stored(lab)
