@@ -1,5 +1,6 @@
 import os
 import uuid
+from contextlib import nullcontext
 
 import pytest
 from hypothesis import settings
@@ -91,6 +92,15 @@ def each_lab(tmp_path, monkeypatch, ledger_url):
 
     monkeypatch.chdir(tmp_path)
     return Lab(tmp_path, ledger_url=ledger_url)
+
+
+@pytest.fixture
+def text_as_in_pandas_3():
+    """The stored homes were made with pandas 3, and pandas 2 gives text another type unless it is asked."""
+    import pandas as pd
+
+    with pd.option_context("future.infer_string", True) if pd.__version__.startswith("2.") else nullcontext():
+        yield
 
 
 def pytest_addoption(parser):

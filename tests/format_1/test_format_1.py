@@ -10,7 +10,7 @@ from tests.lab import Lab
 
 
 @pytest.fixture
-def old(tmp_path, monkeypatch):
+def old(tmp_path, monkeypatch, text_as_in_pandas_3):
     shutil.copytree(Path(__file__).parent, tmp_path, dirs_exist_ok=True)
     (tmp_path / "project.py").rename(tmp_path / "definitions.py")
     monkeypatch.chdir(tmp_path)

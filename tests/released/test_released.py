@@ -17,7 +17,7 @@ LEFT = {"waiting": "held", "overruled": "rejected", "rain": "revoked"}
 
 
 @pytest.fixture(params=["from its ledger", "from its WAL"])
-def old(tmp_path, monkeypatch, request):
+def old(tmp_path, monkeypatch, request, text_as_in_pandas_3):
     shutil.copytree(HERE, tmp_path, dirs_exist_ok=True)
     (tmp_path / "project.py").rename(tmp_path / "definitions.py")
     monkeypatch.chdir(tmp_path)
