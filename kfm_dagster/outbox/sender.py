@@ -11,7 +11,7 @@ from kfm_dagster.ledger import outbox
 from kfm_dagster.ledger.outbox import LONGEST_WAIT, Breaker, Row
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import clock, failpoints
-from kfm_dagster.model.errors import describe
+from kfm_dagster.model.errors import SinkNotReady, describe
 from kfm_dagster.model.journal import Sealed
 from kfm_dagster.model.records import Slot
 from kfm_dagster.model.retries import Retry, aws_code, http_status, machine_fault, unreachable
@@ -120,7 +120,7 @@ class Sender:
         self.due.discard(rows[0].slot)
         spent, cause, transient = rows[0].attempt, _cause(error), self._transient(error)
         # Such a fault says nothing of the entry, and lasts until someone mends it.
-        machine = machine_fault(error) is not None
+        machine = machine_fault(error) is not None or isinstance(error, SinkNotReady)
         if transient or machine:
             failures = self.breaker.failures + (spent == 0)
             if failures >= TRIPS_AT or seconds >= _HANGS or machine or unreachable(error):

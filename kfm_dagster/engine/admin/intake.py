@@ -45,7 +45,7 @@ def admit(definition: Definition, envelope: Envelope) -> Admitted:
             f"dataset_id is refused: {definition.dataset} takes no envelopes. "
             "Give it source=kfm.EventSource(allow=[...])."
         )
-    definition.source.admit(envelope)
+    envelope = definition.source.admit(envelope)
     slot = Slot(definition.dataset, envelope.partition)
     try:
         check_limits(slot, definition.pipeline)
