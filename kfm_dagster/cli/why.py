@@ -12,8 +12,10 @@ from kfm_dagster.cli.workspace import Workspace
 from kfm_dagster.engine import errors
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.plan import Block, Plan
+from kfm_dagster.engine.queries import versions
 from kfm_dagster.engine.queries.plans import PlannedSlot
 from kfm_dagster.engine.queries.versions import LastEvent, last_event
+from kfm_dagster.model.journal import CONTROLS
 from kfm_dagster.model.records import Outcome, Slot
 from kfm_dagster.plugin.planning import quick_plans
 
@@ -36,6 +38,8 @@ class _Why:
     next: str | None
     # The text of the last error, where it was kept out of the log.
     error: str | None
+    # The takedowns that keep the head out of public view.
+    takedowns: list[str]
 
 
 @click.command("why")
@@ -65,6 +69,8 @@ def _why(engine: Engine, plan: Plan) -> _Why:
         _Gate(c.gate, "passed" if c.verdict.passed else c.verdict.action, c.verdict.message, c.checksum)
         for c in (state.waiting.checks if state.waiting else state.checks)
     ]
+    ids = state.head.protection.takedowns if state.head else ()
+    taken = versions.state(engine, CONTROLS).decisions("takedown", *ids) if ids else []
     return _Why(
         plan.slot,
         state.sequence if state.head else None,
@@ -73,6 +79,7 @@ def _why(engine: Engine, plan: Plan) -> _Why:
         PlannedSlot.of(plan),
         _next(plan, last),
         errors.last(engine, plan.slot) if last and last.error_withheld else None,
+        [f"{each.target} was taken down by {each.who}: {each.reason}" for each in taken],
     )
 
 
@@ -98,6 +105,7 @@ def _lines(why: _Why) -> Iterator[str]:
         yield from (f"  Changed: {change}" for change in last.changes)
     else:
         yield "  Last:    it has never run."
+    yield from (f"  Private: It is not public, because {each}" for each in why.takedowns)
     if why.error:
         yield "  Error:   " + why.error.replace("\n", "\n           ")
     for gate in why.gates:

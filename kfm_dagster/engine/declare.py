@@ -153,6 +153,8 @@ def _news(terms: Terms, owner: Owner | None) -> Declared | None:
         upstream=terms.definition.declared_upstream,
         owners=record.owners if known or owner is None else (*record.owners, owner)[-_MOST_OWNERS:],
         retired=False,
+        made_from=terms.definition.made_from or record.made_from,
+        formerly=terms.formerly,
     )
     return None if new == terms.record else new
 

@@ -157,7 +157,9 @@ def evaluate(
     grounds = [*ruling.grounds, *(check.gate for check in checks if check.fails("hold"))]
     if definition.governance or ruling.grounds:
         verdict = Verdict(
-            not ruling.grounds, " and ".join(ruling.grounds.values()) or "None is needed.", "hold"
+            not ruling.grounds,
+            " and ".join(dict.fromkeys(ruling.grounds.values())) or "None is needed.",
+            "hold",
         )
         checks.append(Check(gate=APPROVAL, checksum=artifact.checksum, verdict=verdict))
     if state.bars(artifact):

@@ -56,7 +56,11 @@ def with_effect(read: Input, head: Operation | None, state: SlotState) -> Input:
 
 
 def as_input(upstream: Upstream, latest: Publication | None) -> Input:
-    protection = combined([upstream.protection, latest.protection if latest else Protection()])
+    own = latest.protection if latest else Protection()
+    # A slot with no head passes on no data that a takedown could be about.
+    protection = combined(
+        [upstream.protection, own if latest and latest.artifact else replace(own, takedowns=())]
+    )
     if upstream.read:
         return replace(upstream.read, protection=combined([protection, upstream.read.protection]))
     return Input(
@@ -68,6 +72,7 @@ def as_input(upstream: Upstream, latest: Publication | None) -> Input:
         key=latest.key if latest else None,
         rejected=bool(latest and latest.rejected),
         behind=upstream.behind,
+        unfinished=upstream.outdated,
         protection=protection,
     )
 
@@ -116,6 +121,8 @@ def why_waiting(inputs: Sequence[Input]) -> str | None:
     for each in inputs:
         if each.rejected:
             return f"It depends on {each.slot}, which fails today's gates. See: {each.slot.command('why')}"
+        if each.unfinished and each.behind:
+            return f"It depends on {each.slot}, which may still hold rows that were erased. Run that first."
         if each.unfinished:
             return f"It depends on {each.slot}, whose work is unfinished. Run that first."
     return None

@@ -62,6 +62,9 @@ class Spread:
         self._flows, self._fresh = Flows(), set[Slot]()
         self._states: dict[Slot, SlotState] = {}
         self._labelled = {name for name, each in slots.declared(session).items() if each.rules.label}
+        self._in_force = {
+            each.subject for each in slots.controls(session).standing if each.action == "takedown"
+        }
         self.reached: dict[Slot, dict[int, Reached]] = defaultdict(dict)
 
     def state(self, slot: Slot) -> SlotState:
@@ -82,10 +85,15 @@ class Spread:
         for slot in {each.version.slot for each in found}:
             # Bytes that have come again from other inputs are what their latest publication says.
             for checksum, last in versions_by_bytes(self.versions(slot)).items():
-                if (now := self.reached[slot].get(last.sequence)) and self._flows.add(
-                    slot, checksum, now.protection
-                ):
+                now = self.reached[slot].get(last.sequence)
+                if now and self._flows.add(slot, checksum, self._flowing(now)):
                     self._fresh.add(slot)
+
+    def _flowing(self, found: Reached) -> Protection:
+        """Without the lifted takedowns that the version was published under."""
+        had = found.version.protection.takedowns
+        new = tuple(each for each in found.protection.takedowns if each not in had or each in self._in_force)
+        return replace(found.protection, takedowns=new)
 
     def follow(self) -> None:
         """Find all that was built from what has been reached, at any remove."""

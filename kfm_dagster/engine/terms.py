@@ -3,20 +3,20 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, reduce
 from typing import Any
 
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.work import Definition
 from kfm_dagster.gates.area import shape
-from kfm_dagster.governance.flow import Ruling, rule
+from kfm_dagster.governance.flow import Ruling, after_lift, rule
 from kfm_dagster.governance.rules import differences, stricter_of
 from kfm_dagster.ledger import history, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.errors import ArtifactDamaged
 from kfm_dagster.model.journal import CONTROLS, Decided, Declared, declarations
 from kfm_dagster.model.keys import sha256
-from kfm_dagster.model.labels import Label, Protection, combined
+from kfm_dagster.model.labels import Label, Protection, combined, union
 from kfm_dagster.model.records import Slot
 from kfm_dagster.model.rules import Quorum, Rules
 from kfm_dagster.model.state import SlotState
@@ -46,7 +46,32 @@ class Terms:
 
     @cached_property
     def stood(self) -> Rules | None:
-        return self.record.rules if self.record else self._as_last_published()
+        if self.record:
+            return self.record.rules
+        if not self._replaced:
+            return self._as_last_published()
+        rules = [each.rules for each in self._replaced.values()]
+        return reduce(lambda one, other: stricter_of(one, other, self._contains, sovereign=False), rules)
+
+    @cached_property
+    def formerly(self) -> tuple[str, ...]:
+        """The names that it may have had. A rename ends no takedown, and loosens no rule."""
+        if self.record:
+            return self.record.formerly
+        return union((name, *each.formerly) for name, each in self._replaced.items())
+
+    @cached_property
+    def _replaced(self) -> dict[str, Declared]:
+        """The datasets that were made from the same as this new one, and that its project does not have."""
+        if not (made_from := self.definition.made_from):
+            return {}
+        same = {
+            name: each for name, each in slots.declared(self.session).items() if each.made_from == made_from
+        }
+        if not same or slots.states(self.session, self.definition.dataset):
+            return {}
+        project = self.definition.find_project()
+        return {name: each for name, each in sorted(same.items()) if name not in project}
 
     @cached_property
     def declared(self) -> Rules:
@@ -76,7 +101,8 @@ class Terms:
             self.declared.protection(dataset), approvers=self.in_force.protection(dataset).approvers
         )
         flows = self.live(combined([inherited, self.taken_down(slot)]))
-        ruling = rule(declared, flows, envelope, masked=masked)
+        lifted = tuple(each for each in inherited.takedowns if each not in flows.takedowns)
+        ruling = after_lift(rule(declared, flows, envelope, masked=masked), lifted)
         if not (stood := [each for each in self._stood_for(slot) if each != self.declared]):
             return ruling
         what = " and ".join(dict.fromkeys(each for one in stood for each in differences(one, self.declared)))
@@ -103,8 +129,9 @@ class Terms:
         return Quorum(dataset, rules.approvers, rules.approvals)
 
     def takedowns(self, slot: Slot) -> list[Decided]:
-        """Those in force that were asked for this slot, or for all of its dataset."""
-        named = (slot, Slot(slot.dataset))
+        """Those in force that were asked for this slot, or for all of its dataset, under any of its names."""
+        names = (slot.dataset, *self.formerly)
+        named = [Slot(name, partition) for name in names for partition in (slot.partition, "")]
         return [each for each in self.controls.standing if each.action == "takedown" and each.target in named]
 
     def taken_down(self, slot: Slot) -> Protection:

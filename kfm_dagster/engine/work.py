@@ -1,6 +1,6 @@
 """What an orchestrator hands the engine, and what it gets back."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,7 +15,7 @@ from kfm_dagster.governance.verifier import areas_digest
 from kfm_dagster.model.errors import KfmError
 from kfm_dagster.model.gate import Gate
 from kfm_dagster.model.journal import Run
-from kfm_dagster.model.keys import config_digests, digest
+from kfm_dagster.model.keys import config_digests, digest, sha256
 from kfm_dagster.model.labels import Protection
 from kfm_dagster.model.records import (
     About,
@@ -94,6 +94,9 @@ class Definition:
     find_ancestors: Callable[[], Sequence["Definition"]] = tuple
     # The datasets that are built from it by way of an asset that is stored elsewhere.
     find_beyond: Callable[[], Sequence[str]] = tuple
+    # The datasets that it reads, and all that its project declares.
+    find_parents: Callable[[], Collection[str]] = tuple
+    find_project: Callable[[], Collection[str]] = tuple
     # What else in the declaration changes the body's work, under the names in `_SETTINGS`.
     settings: Mapping[str, Any] = field(default_factory=dict)
     source: SourceKind | None = None
@@ -108,6 +111,12 @@ class Definition:
     @cached_property
     def code_version(self) -> str:
         return self.find_code_version()
+
+    @cached_property
+    def made_from(self) -> str:
+        """A digest of its source and its inputs' names, which a rename leaves alone. Empty if it has none."""
+        named = [*([self.source.describe()] if self.source else []), *sorted(self.find_parents())]
+        return sha256("\n".join(named)) if named else ""
 
     @cached_property
     def code_parts(self) -> Mapping[str, str]:
@@ -256,8 +265,8 @@ class Upstream:
     """A slot that a body depends on, as the orchestrator sees it.
 
     One that is not `in_ledger` counts by `version`, which is None if it has none. `protection` is what is
-    declared for it or passed on through it, from the datasets `behind` it. `read` is set if the body has
-    read it already.
+    declared for it or passed on through it, from the datasets `behind` it. It is `outdated` if it was built
+    before an erasure there. `read` is set if the body has read it already.
     """
 
     argument: str
@@ -266,6 +275,7 @@ class Upstream:
     version: str | None = None
     protection: Protection = field(default_factory=Protection)
     behind: tuple[Slot, ...] = ()
+    outdated: bool = False
     read: Input | None = None
 
 

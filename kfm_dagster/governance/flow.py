@@ -47,6 +47,22 @@ def rule(declared: Protection, inherited: Protection, envelope: Label | None, *,
     return Ruling(replace(strictest_of_all, label=label), public, grounds, fallback)
 
 
+def after_lift(ruling: Ruling, lifted: tuple[str, ...]) -> Ruling:
+    """A lift frees the heads. An earlier version, and all that is built from one, needs an approval."""
+    if not lifted:
+        return ruling
+    carried = Protection(takedowns=lifted)
+    fallback = combined([ruling.fallback, carried])
+    if not ruling.public:
+        return replace(ruling, protection=combined([ruling.protection, carried]), fallback=fallback)
+    why = (
+        "it is, or is built from, a version that was taken down (if its inputs have not run since the "
+        "takedown was lifted, run them first)"
+    )
+    grounds = {f"taken_down:{each}": why for each in lifted}
+    return replace(ruling, grounds={**ruling.grounds, **grounds}, fallback=fallback)
+
+
 def stored_grounds(stored: Iterable[str]) -> set[str]:
     """The codes of grounds that the ledger has, in any format."""
     found = set()

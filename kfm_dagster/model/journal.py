@@ -173,7 +173,8 @@ class Declared:
     `rules` lag behind a looser declaration until that is approved. `epoch` counts tightenings and changes of
     approvers, so that no earlier approval covers a later loosening.
     `upstream` is what is declared for its inputs. `left` are
-    places that may still have its copies. It is `retired` while no project declares it.
+    places that may still have its copies. It is `retired` while no project declares it. `formerly` are the
+    datasets that it may have replaced, since they were `made_from` the same source and inputs.
     """
 
     kind: Literal["declared"] = "declared"
@@ -187,6 +188,8 @@ class Declared:
     places: tuple[Place, ...] = ()
     left: tuple[Place, ...] = ()
     retired: bool = False
+    made_from: str = ""
+    formerly: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -133,7 +133,8 @@ class Input:
     In this ledger, `version` is the checksum of `artifact`, which publication `sequence` took from operation
     `key`. Elsewhere it is the orchestrator's version. It is None if the slot has none. Where the
     upstream's work is somewhere else, `effect` tells one doing of it from another, and `unfinished` that
-    the last one has not ended well. `rejected` is true if today's gates reject the version. `behind` names
+    the last one has not ended well, or came before an erasure.
+    `rejected` is true if today's gates reject the version. `behind` names
     the datasets in this ledger that an upstream elsewhere was built from.
     """
 

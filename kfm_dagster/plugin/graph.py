@@ -140,6 +140,8 @@ class Graph:
             find_declared_upstream=lambda: self.declared(self.readable(key) - {key}),
             find_ancestors=lambda: [self.definition(each) for each in self._governed_ancestors(key)],
             find_beyond=partial(self._beyond, key),
+            find_parents=lambda: [self.dataset(each) for each in self.parents(key) - {key}],
+            find_project=lambda: {self.dataset(each) for each in self.materializable()},
         )
         if (declared := declaration_of(assets)) is None:
             return found

@@ -2,13 +2,15 @@
 
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from math import inf
 
 import dagster as dg
 
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.queries import versions
+from kfm_dagster.engine.queries.elsewhere import PassedOn, passed_on
 from kfm_dagster.engine.work import Upstream
 from kfm_dagster.model.labels import Protection, combined
 from kfm_dagster.model.records import Publication, Slot
@@ -36,8 +38,8 @@ class Upstreams:
     loaded: Callable[[str], Sequence[str]] | None = None
     _logs: dict[str, dict[str, event_log.Logged]] = field(default_factory=dict)
     _arguments: dict[tuple[str, tuple[str, ...]], list[Upstream]] = field(default_factory=dict)
-    _behind: dict[dg.AssetKey, dict[str, Protection]] = field(default_factory=dict)
-    _protections: dict[tuple[dg.AssetKey, bool], Protection] = field(default_factory=dict)
+    _behind: dict[dg.AssetKey, dict[str, tuple[PassedOn, float]]] = field(default_factory=dict)
+    _declarations: dict[dg.AssetKey, Protection] = field(default_factory=dict)
 
     @cached_property
     def edges(self) -> list[Edge]:
@@ -102,9 +104,7 @@ class Upstreams:
         return {partition: log[partition] for partition in partitions if partition in log}
 
     def _ours(self, edge: Edge, slot: Slot) -> Upstream:
-        return Upstream(
-            argument=edge.argument, slot=slot, protection=self._protection(edge.key, foreign=False)
-        )
+        return Upstream(argument=edge.argument, slot=slot, protection=self._declared(edge.key))
 
     def _foreign(
         self, edge: Edge, slot: Slot, logged: event_log.Logged | None, head: Publication | None
@@ -127,15 +127,19 @@ class Upstreams:
         ):
             # The value that Dagster loaded may be older than this version, so no later key may match.
             version = f"uncertain:{uuid.uuid4()}"
-        labelled = protection_in(logged.metadata if logged else None)
-        protection = combined([self._protection(edge.key, foreign=True), labelled])
+        labelled, behind = protection_in(logged.metadata if logged else None), self._stored_behind(edge.key)
+        flows = [(each, min(at, logged.at if logged else inf)) for each, at in behind.values()]
+        protection = combined(
+            [self._declared(edge.key), labelled, *(each.to_one_built(at) for each, at in flows)]
+        )
         return Upstream(
             argument=edge.argument,
             slot=slot,
             in_ledger=False,
             version=version,
             protection=protection,
-            behind=tuple(sorted(map(Slot, self._stored_behind(edge.key)))),
+            behind=tuple(sorted(map(Slot, behind))),
+            outdated=any(at < each.erased for each, at in flows),
         )
 
     @cached_property
@@ -143,27 +147,33 @@ class Upstreams:
         record = self.instance.get_run_record_by_id(self.run_id or "")
         return (record.start_time or record.create_timestamp.timestamp()) if record else 0.0
 
-    def _protection(self, key: dg.AssetKey, *, foreign: bool) -> Protection:
-        if (key, foreign) not in self._protections:
-            stored = self._stored_behind(key).values() if foreign else ()
-            self._protections[key, foreign] = combined([self.graph.declared([key]), *stored])
-        return self._protections[key, foreign]
+    def _declared(self, key: dg.AssetKey) -> Protection:
+        if key not in self._declarations:
+            self._declarations[key] = self.graph.declared([key])
+        return self._declarations[key]
 
-    def _stored_behind(self, start: dg.AssetKey) -> dict[str, Protection]:
-        """We cannot tell which of our versions an asset that is stored elsewhere has read, so all count."""
-        seen = set(waiting := [] if start in self._behind else [start])
-        found = self._behind.setdefault(start, {})
+    def _stored_behind(self, start: dg.AssetKey) -> dict[str, tuple[PassedOn, float]]:
+        """We cannot tell which of our versions an asset that is stored elsewhere has read, so all count.
+
+        Each dataset comes with the time at which the oldest asset on the way from it was built.
+        """
+        if start in self._behind:
+            return self._behind[start]
+        oldest, waiting = {start: inf}, [start]
+        found = self._behind[start] = {}
         while waiting:
             key = waiting.pop()
             logged = event_log.materializations(self.instance, key, [""]).get("")
             metadata = logged.metadata if logged else {}
             dataset = text(metadata, DATASET_ID) or self.graph.dataset(key)
-            found[dataset] = combined(
-                [versions.protection_ever(self.engine, dataset), protection_in(metadata)]
-            )
+            passed = passed_on(self.engine, dataset)
+            always = combined([passed.always, protection_in(metadata)])
+            found[dataset] = replace(passed, always=always), oldest[key]
             if not (self.graph.is_decorated(key) or (logged and logged.checksum)):
-                waiting += (new := (self.graph.readable(key) | (logged.inputs if logged else set())) - seen)
-                seen |= new
+                built = min(oldest[key], logged.at if logged else 0.0)
+                read = self.graph.readable(key) | (logged.inputs if logged else set())
+                waiting += (new := [each for each in read if each not in oldest or built < oldest[each]])
+                oldest |= dict.fromkeys(new, built)
         return found
 
 

@@ -21,6 +21,8 @@ class Dataset:
     tainted: set = field(default_factory=set)
     seen: set = field(default_factory=set)
     approved: set = field(default_factory=set)
+    # The versions that someone has approved for any cause.
+    answered: set = field(default_factory=set)
     copies: set = field(default_factory=set)
 
     def move(self, head, *, guarded, public):
@@ -44,6 +46,9 @@ class Chain:
     name: str = "layer"
     down: bool = False
     earlier: set = field(default_factory=set)
+    # The versions of `sites` that there were at a lift, and those of them that were not its head.
+    came_down: set = field(default_factory=set)
+    left_down: set = field(default_factory=set)
     datasets: dict = field(
         default_factory=lambda: {each: Dataset() for each in ("sites", "tidy", "layer", "map")}
     )
@@ -70,7 +75,7 @@ class Chain:
             each.guarded |= each.head in versions
             each.hide(versions - each.approved)
 
-    def ran(self, name, head):
+    def ran(self, name, head, *, held=False):
         """A step or an approval ended well, and left this head."""
         own, tidy = self.datasets[name], self.datasets["tidy"]
         if name == "sites":
@@ -81,22 +86,30 @@ class Chain:
         else:
             guarded = tidy.guarded or (head != tidy.head and head in own.tainted)
         allowed = not guarded or head in own.approved
-        taken = self.down or head in self.earlier
+        unasked = head in self.left_down and head not in own.answered | self.datasets["sites"].answered
+        taken = self.down or head in self.earlier or unasked or held
         own.move(head, guarded=guarded, public=name != "tidy" and allowed and not taken)
 
-    def rolled_back(self, head):
+    def rolled_back(self, head, *, held):
+        """A version that was once taken down may be `held`, and one that a lift left down must be."""
         own = self.datasets[self.name]
         own.copies.discard(own.head)
         if head is None:
             own.head, own.copies = None, set()
         else:
-            self.ran(self.name, head)
+            self.ran(self.name, head, held=held and bool(self.came_down))
 
     def revoke(self):
         own = self.datasets[self.name]
-        own.tainted |= own.approved
-        own.hide(own.approved)
-        own.approved = set()
+        own.tainted |= own.answered
+        own.hide(own.answered)
+        own.approved, own.answered = set(), set()
+
+    def lift(self):
+        sites = self.datasets["sites"]
+        self.down = False
+        self.came_down |= sites.seen
+        self.left_down |= sites.seen - {sites.head}
 
     def take_down(self, earlier):
         sites = self.datasets["sites"]

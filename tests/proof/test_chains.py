@@ -157,6 +157,7 @@ class Chains(RuleBasedStateMachine):
                 self.stood = self.model.mask
             elif self.model.datasets["tidy"].guarded or self.head(name) != self.head("tidy"):
                 self.model.datasets[name].approved.add(self.head(name))
+            self.model.datasets[name].answered.add(self.head(name))
             self.model.ran(name, self.head(name))
 
     @precondition(lambda self: self.model.datasets[self.model.name].approved)
@@ -171,7 +172,8 @@ class Chains(RuleBasedStateMachine):
     def roll_back(self):
         with suppress(Refused):
             rollback(self.engine, self.definitions().get, ASKED, slot=Slot(self.model.name))
-            self.model.rolled_back(self.head(self.model.name))
+            head = versions.state(self.engine, Slot(self.model.name)).head
+            self.model.rolled_back(self.head(self.model.name), held=not (head and head.public))
 
     @rule(earlier=st.booleans())
     def take_down(self, earlier):
@@ -182,7 +184,7 @@ class Chains(RuleBasedStateMachine):
     @rule()
     def lift(self):
         Takedown(self.engine, self.definitions(), SITES).lift(ASKED, Signing())
-        self.model.down = False
+        self.model.lift()
 
     @rule()
     def collect_garbage(self):

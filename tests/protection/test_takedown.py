@@ -1,6 +1,7 @@
 """Taking consent back, and purging along a chain."""
 
 import io
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -207,3 +208,88 @@ def test_erasing_leaves_no_byte_of_real_sites_wherever_it_is_killed(
     assert project.with_sites(sites) == 0
     assert (project.step("sites"), project.with_sites(sites)) == ("blocked", 0)
     assert verify(project.engine, deep=True, definitions=list(project.definitions().values())) == []
+
+
+@pytest.mark.parametrize("tidy", ["@kfm.asset", FOREIGN])
+def test_a_lift_frees_the_heads_and_what_is_built_from_them_only(tidy):
+    chain(tidy=tidy)
+    deliver(1, A)
+    run("materialize")
+    run(f"takedown sites {YES}")
+    deliver(2, B)
+    run("materialize sites")
+    run("takedown sites --lift --reason test")
+    run("materialize sites")
+    assert (outcomes("materialize layer", code=1), public()) == ({"layer": "held"}, {"sites": [[B]]})
+    run("materialize")
+    assert public() == {"sites": [[B]], "layer": [[B]]}
+    run("verify --deep")
+    for name in ("layer", "sites"):
+        run(f"rollback {name} --to 1 --reason test")
+        assert outcomes(f"materialize {name}", code=1) == {name: "held"}
+    assert public() == {}
+    run(f"approve sites {YES}")
+    assert public() == {"sites": [[A]]}
+    run("verify --deep")
+
+
+def test_bytes_that_were_taken_down_are_held_when_they_come_again_after_a_lift():
+    two_versions()
+    run(f"takedown sites {YES}")
+    run("takedown sites --lift --reason test")
+    run("materialize")
+    deliver(3, A)
+    assert outcomes("materialize", code=1)["sites"] == "held"
+    assert public() == {"sites": BOTH[1:], "layer": BOTH[1:]}
+
+
+def test_erased_rows_do_not_come_back_from_an_asset_that_is_stored_elsewhere():
+    chain(tidy=FOREIGN)
+    deliver(1, A)
+    run("materialize")
+    deliver(2, B)
+    run("materialize sites")
+    run(f"takedown sites --earlier --erase {YES}")
+    assert "tidy, which may still hold rows that were erased" in run("materialize layer", code=1)
+    assert (outcomes("materialize")["layer"], public()) == ("published", {"sites": [[B]]})
+    assert "It is not public, because sites was taken down" in run("why layer")
+    run("takedown sites --earlier --lift --reason test")
+    run("materialize")
+    assert public() == {"sites": [[B]], "layer": [[B]]}
+
+
+def rename(old, new):
+    path = Path("definitions.py")
+    path.write_text(re.sub(rf"\b{old}\b", new, path.read_text()))
+
+
+@pytest.mark.parametrize("old", ["sites", "tidy"])
+def test_a_rename_ends_no_takedown(old):
+    two_versions()
+    run(f"takedown {old} {YES}")
+    for before, after in ((old, "second"), ("second", "third")):
+        rename(before, after)
+        run("materialize")
+        assert set(public()) == {"sites"} - {old}
+    assert "second and third too, which took its place" in run("status third")
+    assert f"the versions of {old}," in run("takedown third --erase --dry-run --reason test")
+    run(f"takedown {old} --lift --reason test")
+    run("materialize")
+    assert public()["layer"] == BOTH[1:]
+
+
+def test_a_renamed_dataset_does_not_store_an_erased_source_again():
+    two_versions()
+    run(f"takedown sites --erase {YES}")
+    rename("sites", "places")
+    deliver(3, 37.5)
+    assert (outcomes("materialize", code=1)["places"], stored()) == ("blocked", [])
+
+
+def test_a_rename_loosens_no_rule():
+    chain("'restricted', sovereignty='A nation'", None)
+    deliver(1, A)
+    run("materialize")
+    chain()
+    rename("sites", "places")
+    assert (outcomes("materialize", code=1)["places"], public()) == ("held", {})

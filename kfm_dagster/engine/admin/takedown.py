@@ -14,14 +14,15 @@ from kfm_dagster.engine.maintenance.gc import erase_leftovers, erase_outputs
 from kfm_dagster.engine.spread import Reached, Spread, withdraw
 from kfm_dagster.engine.terms import Terms
 from kfm_dagster.engine.work import Definition
-from kfm_dagster.ledger import slots
+from kfm_dagster.ledger import history, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import failpoints
 from kfm_dagster.model.errors import NotPublished, Refused
-from kfm_dagster.model.journal import CONTROLS, Decided
-from kfm_dagster.model.labels import Protection, combined
+from kfm_dagster.model.journal import CONTROLS, Decided, Protected, declarations
+from kfm_dagster.model.labels import Protection, combined, union
 from kfm_dagster.model.names import counted, listed
 from kfm_dagster.model.records import Slot
+from kfm_dagster.model.rules import Mark, versions_by_bytes
 from kfm_dagster.outbox.public import error_key
 from kfm_dagster.outbox.sinks.export import ExportSink
 from kfm_dagster.outbox.sinks.heads import HeadSink
@@ -105,7 +106,8 @@ class Takedown:
             places.catch_up(
                 engine, session, {each.dataset for each in (self.target, *told.reached)}, asked.run
             )
-        return replace(told, dry_run=False, out_of_reach=self._out_of_reach(spread))
+            former = self._formerly(session)
+        return replace(told, dry_run=False, out_of_reach=self._out_of_reach(spread, former))
 
     def _erase_unrecorded(self, session: Session, erasure: purge.Purge, reached: list[Slot]) -> None:
         """No journal entry owes these, so they go before the commit."""
@@ -129,8 +131,26 @@ class Takedown:
                 lifts = [replace(signed.decision, subject=each.subject) for each in self._in_force(session)]
                 for event in [signed.decision] if signed.missing else lifts:
                     controls = engine.append(session, CONTROLS, controls, event)
-            engine.dispatch(session, [CONTROLS])
+                ids = union([[each.subject or "" for each in lifts]])
+                marked = (
+                    [] if signed.missing or self.earlier else self._keep_earlier_down(session, ids, asked)
+                )
+            engine.dispatch(session, [*marked, CONTROLS])
         return signed.missing
+
+    def _keep_earlier_down(self, session: Session, ids: tuple[str, ...], asked: Asked) -> list[Slot]:
+        """Mark the bytes of all versions but the heads, so that no reuse makes them public again."""
+        marked = []
+        for slot in self._slots(session):
+            state, versions = slots.state(session, slot), versions_by_bytes(history.of_slot(session, slot))
+            if earlier := tuple(
+                each for each in versions if not (state.artifact and state.artifact.checksum == each)
+            ):
+                mark = Mark(protection=Protection(takedowns=ids), spans=(), checksums=earlier)
+                event = Protected(run=asked.run, reason="Its earlier versions stay down.", mark=mark)
+                self.engine.append(session, slot, slots.raise_fence(session, slot)[1], event)
+                marked.append(slot)
+        return marked
 
     def _lift_request(self, session: Session) -> Request:
         if not (found := self._in_force(session)):
@@ -203,7 +223,7 @@ class Takedown:
             copies=copies,
             erased=[each.checksum for each in erasure.erasures] if erasure else [],
             kept=erasure.kept if erasure else {},
-            out_of_reach=self._out_of_reach(spread),
+            out_of_reach=self._out_of_reach(spread, self._formerly(session)),
             running=[each for each in slots.running(session) if erasure and each in readers],
         )
         return told, spread, erasure
@@ -223,7 +243,12 @@ class Takedown:
         erasures = holdings.erasures([each for each in checksums_in(reached) if each not in kept], derived)
         return purge.Purge(erasures, sorted(derived), kept, purge.runs_behind(holdings, reached))
 
-    def _out_of_reach(self, spread: Spread) -> list[str]:
+    def _formerly(self, session: Session) -> tuple[str, ...]:
+        """These may be other datasets after all, so their versions are erased only when that is asked."""
+        record = slots.state(session, declarations(self.target.dataset)).declared
+        return record.formerly if record else ()
+
+    def _out_of_reach(self, spread: Spread, formerly: Sequence[str]) -> list[str]:
         versions = [each.version for found in spread.reached.values() for each in found.values()]
         effects = sorted(
             {each.slot.dataset for each in versions if each.artifact and each.artifact.is_effect}
@@ -231,6 +256,10 @@ class Takedown:
         datasets = {self.target.dataset, *(each.slot.dataset for each in versions)}
         sinks = [each for each in self.engine.receivers if isinstance(each, HeadSink)]
         return [
+            *(
+                f"the versions of {each}, which may be its former name. Take that down too"
+                for each in formerly
+            ),
             *(f"what {each} wrote elsewhere" for each in effects),
             *(f"{each}, which another IO manager stores" for each in self.stored_elsewhere(datasets)),
             *(f"the history of the sink {each.name}" for each in sinks if not isinstance(each, ExportSink)),

@@ -8,6 +8,7 @@ from typing import Literal
 from kfm_dagster.engine import places
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.ledger import slots
+from kfm_dagster.model.names import listed
 from kfm_dagster.model.records import Slot
 
 
@@ -46,7 +47,11 @@ def notices(engine: Engine, declared: Collection[str]) -> list[Notice]:
                 done = "erased" if "erase" in each.grounds else "taken down"
                 message = f"{what} {done} by {each.who}: {each.reason}"
                 lift = f"{each.target.command('takedown')}{' --earlier' * earlier} --lift --reason REASON"
-                found.append(Notice("takedown", [each.target.dataset], message, lift))
+                renamed = [name for name, one in records.items() if each.target.dataset in one.formerly]
+                message += (
+                    f" (This holds for {listed(renamed)} too, which took its place.)" if renamed else ""
+                )
+                found.append(Notice("takedown", [each.target.dataset, *renamed], message, lift))
     left = places.left(engine).items()
     return [
         *found,

@@ -9,7 +9,7 @@ from kfm_dagster.engine.inputs import as_input, read_inputs
 from kfm_dagster.engine.work import Upstream
 from kfm_dagster.ledger import attempts, history, journal, slots
 from kfm_dagster.ledger.session import Session
-from kfm_dagster.model.labels import Label, Protection
+from kfm_dagster.model.labels import Label
 from kfm_dagster.model.records import Attempt, Input, Operation, Outcome, Publication, Slot
 from kfm_dagster.model.state import SlotState
 
@@ -73,11 +73,6 @@ def operation(engine: Engine, head: Publication | None) -> Operation | None:
 def publications(engine: Engine, slot: Slot) -> list[Publication]:
     with engine.session() as session:
         return history.of_slot(session, slot)
-
-
-def protection_ever(engine: Engine, dataset: str) -> Protection:
-    with engine.session() as session:
-        return history.protection_ever(session, dataset)
 
 
 def as_inputs(engine: Engine, wanted: Iterable[Slot]) -> tuple[Input, ...]:
