@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -172,7 +173,7 @@ class Engine:
     @contextmanager
     def session(self, *, guarded: bool = True) -> Iterator[Session]:
         """Unless it is not `guarded`, its transactions are refused where the ledger is not the store's."""
-        if not (self.ledger_url or self.home.exists()):
+        if not (self.ledger_url or os.path.lexists(self.home)):
             make_home(self.home)
         database = open_database(self.ledger)
         with database.session() as session:

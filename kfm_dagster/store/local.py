@@ -64,10 +64,10 @@ def close_to_others(path: Path) -> None:
 def make_home(home: Path) -> None:
     """It holds the ledger and private data, so `git add` must pass over it."""
     ignore = home / ".gitignore"
-    # A home that is also the project's folder must not hide the project.
-    if not (ignore.exists() or any(home.glob("*.py")) or (home / ".git").exists()):
-        # With the ledger and the store on servers, a worker may have no home to write to.
-        with suppress(OSError):
+    # With the ledger and the store on servers, a worker may have no home to write to.
+    with suppress(OSError):
+        # A home that is also the project's folder must not hide the project.
+        if not (ignore.exists() or any(home.glob("*.py")) or (home / ".git").exists()):
             make_folder(home, grant=PASS)
             ignore.write_text("*\n")
 

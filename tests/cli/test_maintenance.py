@@ -124,7 +124,9 @@ def test_purge_asks_first_and_audit_lists_every_governance_event(kfm, tmp_path, 
         "purge", "words", "--reason", "x", stdin="n", code=1
     )
     kfm("purge", "words", "--reason", "x", "--json", code=2)
-    (purged,) = kfm("purge", "words", "--reason", "the [b]council asked", "--yes", "--json")["purged"]
+    (purged,) = kfm("purge", "words", "--no-source", "--reason", "the [b]council asked", "--yes", "--json")[
+        "purged"
+    ]
     assert kfm("purge", "words", "--lift", "--reason", "in error", "--json") == {
         "lifted": [purged["checksum"]]
     }
@@ -143,7 +145,7 @@ def test_with_the_ledger_deleted_restore_gives_the_same_answers(kfm, tmp_path):
     for path in tmp_path.glob("home/ledger.db*"):
         shutil.rmtree(path) if path.is_dir() else path.unlink()
     assert "kfm restore" in kfm("verify", code=1)
-    assert "Restored 8 journal entries" in kfm("restore")
+    assert "Restored 9 journal entries" in kfm("restore")
     assert [kfm("status", "--json"), kfm("history", "words", "--json")] == before
     assert kfm("verify", "--deep", "--json") == {"ok": True, "deep": True, "faults": []}
     kfm("materialize", "words")

@@ -211,7 +211,7 @@ def test_in_red_lost_bytes_are_rebuilt_unless_they_are_sovereign(lab, monkeypatc
     sovereign = {"dataset": "theirs", "description": "Theirs.", "governance": governance, "gives": "theirs"}
     assert (pipeline.run(1), pipeline.run(1, **sovereign)) == ("published", "published")
     fail(pipeline, "a", "b")
-    shutil.rmtree(lab.engine.home / "store")
+    shutil.rmtree(lab.engine.home / "store/private/artifacts")
     assert (pipeline.run(1, **sovereign), pipeline.run(1)) == ("frozen", "rebuilt")
 
 

@@ -11,7 +11,7 @@ from kfm_dagster.engine.admin.rollback import rollback
 from kfm_dagster.engine.maintenance.gc import collect
 from kfm_dagster.engine.maintenance.restore import restore
 from kfm_dagster.gates.function import as_gate
-from kfm_dagster.model.errors import NotPublished, Refused
+from kfm_dagster.model.errors import NotPublished, WrongPair
 from kfm_dagster.model.records import Verdict
 from tests.maintenance import ASKED, RAW, at, pipeline
 
@@ -131,7 +131,7 @@ def test_a_ledger_that_is_not_the_stores_own_collects_nothing(tmp_path):
     ours.run("ours")
     other.run("other")
     other.new_ledger(ours.engine.ledger)
-    with pytest.raises(Refused, match="kfm verify"):
+    with pytest.raises(WrongPair, match="belongs to another store"):
         gc(other)
     assert b"OTHER" in stored(other)
 

@@ -15,7 +15,7 @@ from kfm_dagster.engine.maintenance.restore import Gap, restore
 from kfm_dagster.engine.maintenance.verify import repair, verify
 from kfm_dagster.engine.snapshots import put_on_record
 from kfm_dagster.ledger import journal, slots
-from kfm_dagster.model.errors import LedgerError, Refused
+from kfm_dagster.model.errors import LedgerError, Refused, WrongPair
 from kfm_dagster.model.keys import revision_id
 from kfm_dagster.outbox.mirror import write_wal
 from tests.maintenance import ASKED, RAW, TOTAL, Killed, at, kill, pipeline
@@ -78,7 +78,7 @@ def test_other_history_and_a_store_without_a_wal_are_refused(three, tmp_path):
         restore(other.engine)
     other.run("else")
     before = other.states()
-    with pytest.raises(Refused, match="holds history of raw"):
+    with pytest.raises(WrongPair, match="belongs to another store"):
         restore(replace(three.engine, ledger_url=other.engine.ledger))
     assert other.states() == before
 

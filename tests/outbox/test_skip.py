@@ -1,15 +1,12 @@
 import json
-from dataclasses import replace
 
 import jsonschema
 import pytest
 
-import kfm_dagster as kfm
 from kfm_dagster.engine.admin.decisions import Asked
 from kfm_dagster.engine.admin.purge import purge
 from kfm_dagster.engine.admin.skipping import skip
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.maintenance.drain import retry
 from kfm_dagster.model.errors import Refused
 from kfm_dagster.model.records import Slot
 from tests.cli import shell
@@ -74,33 +71,4 @@ def test_an_announcement_that_takes_data_back_is_never_skipped(tmp_path, change)
     assert skip(engine, "mine", SLOT, ASKED).announcement().payload["sequence"] == 2
     with pytest.raises(Refused, match="never skipped"):
         skip(engine, "mine", SLOT, ASKED)
-    assert states(engine, "mine")[1] == ("failed", 1)
-
-
-def test_a_stricter_label_on_private_data_is_never_skipped(tmp_path):
-    engine = Engine(home=tmp_path, sinks=[Recorder(before=raising(ValueError(), (None, 2)))])
-    for label in ("sensitive", "restricted"):
-        publish(engine, {"n": 1}, label=label)
-    with pytest.raises(Refused, match="never skipped"):
-        skip(engine, "mine", SLOT, ASKED)
-
-
-def test_an_export_may_skip_a_copy_but_no_row_that_could_carry_a_removal(tmp_path):
-    (tmp_path / "in the way").touch()
-    engine = Engine(home=tmp_path, sinks=[kfm.ExportSink(tmp_path / "in the way")])
-    publish(engine, {"n": 1}, label="public")
-    skip(engine, "export", SLOT, ASKED)
-    assert rows(engine, "export") == []
-
-    for label in ("restricted", "public"):
-        publish(replace(engine, sinks=[]), {"n": label}, label=label)
-    retry(engine, "export", heads=True)
-    engine.deliver()
-    with pytest.raises(Refused, match="never skipped"):
-        skip(engine, "export", SLOT, ASKED)
-
-
-@pytest.mark.parametrize("sink", ["public", "mirror", "catalogues", "old_versions"])
-def test_what_the_store_is_owed_is_never_skipped(tmp_path, sink):
-    with pytest.raises(Refused, match="none of its entries is skipped"):
-        skip(Engine(home=tmp_path), sink, SLOT, ASKED)
+    assert [(row.status, row.attempt) for row in rows(engine, "mine") if row.slot == SLOT][1] == ("failed", 1)

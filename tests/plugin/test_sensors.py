@@ -221,7 +221,7 @@ def test_what_went_back_with_its_input_returns_when_that_rollback_is_undone(lab,
 
 
 def test_a_lifted_purge_is_built_again_though_an_earlier_version_stands_in(lab, revised, later):
-    purge.purge(lab.engine, Slot("raw"), [lab.state("raw").artifact.checksum], {}, ASKED)
+    purge.purge(lab.engine, Slot("raw"), [lab.state("raw").artifact.checksum], {}, ASKED, downstream=False)
     roll_back(revised, to=1)
     assert revised.settle() == ["upper"]
     purge.lift(lab.engine, Slot("raw"), None, ASKED)
@@ -240,7 +240,7 @@ def test_a_frozen_dataset_waits_but_its_label_is_tightened(lab):
     lab.write("in/a.txt", "new")
     assert (labelled("public").settle(), len(lab.public())) == ([], 1)
     watch = labelled("restricted")
-    assert (watch.settle(), lab.public(), lab.io.load("raw")) == (["raw"], [], "a")
+    assert (watch.settle(), lab.public(), lab.io.load("raw")) == ([], [], "a")
     assert watch.settle() == []
     decisions.unfreeze(lab.engine, None, ASKED)
     assert (watch.settle(), lab.io.load("raw")) == (["raw"], "new")

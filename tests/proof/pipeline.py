@@ -147,7 +147,7 @@ class Pipeline:
                 moves = [
                     each.sequence for each in history.of_slot(session, slot) if each.outcome != "unchanged"
                 ]
-                payloads = [each["payload"] for each in sent]
+                payloads = [each["payload"] for each in sent if each["event_name"] != "governance_changed"]
                 ours = [p["sequence"] for p in payloads if Slot(p["dataset_id"], p["partition"]) == slot]
                 assert ours == moves
         lineage = {

@@ -22,7 +22,7 @@ AFTER_COMMIT = [
     *("committed", "unlocked", "public.before_copy", "mirror.wal_written"),
     *("outbox.before_send", "outbox.after_send", "delivered"),
 ]
-ELSEWHERE = ("tightened", "rollback.", "restore.", "purge.", "gc.", "lakefs.")
+ELSEWHERE = ("tightened", "rollback.", "restore.", "purge.", "takedown.", "gc.", "lakefs.")
 
 
 @pytest.fixture
