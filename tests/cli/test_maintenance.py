@@ -64,8 +64,9 @@ def validator(name):
 def valid(name, records):
     assert records
     for record in records:
+        optional = {"before", "after"} if name == "audit" and record["action"] != "rules" else set()
         validator(name).validate(record)
-        assert set(record) == set(validator(name).schema["properties"])
+        assert set(record) | optional == set(validator(name).schema["properties"])
     return records
 
 
@@ -131,8 +132,8 @@ def test_purge_asks_first_and_audit_lists_every_governance_event(kfm, tmp_path, 
         "lifted": [purged["checksum"]]
     }
     events = valid("audit", kfm("audit", "words", "--json"))
-    assert [each["action"] for each in events] == ["relabelled", "rejected", "purge", "unpurge"]
-    assert (events[2]["who"], events[2]["subject"]) == ("steward", purged["checksum"])
+    assert [each["action"] for each in events] == ["rules", "relabelled", "rejected", "purge", "unpurge"]
+    assert (events[3]["who"], events[3]["subject"]) == ("steward", purged["checksum"])
     assert kfm("export", "audit", "--json") == events
     assert "the [b]council asked" in kfm("audit")
 

@@ -30,8 +30,11 @@ def test_it_opens_whole_and_each_body_runs_once_more(old, restored):
     assert "Kept still" in run("status")
     run("verify --deep")
 
+    # A restore sends again what may not have arrived.
+    sent = old.events(None)
+    assert bool(sent) == restored
     run("unfreeze note --reason upgrade")
     for outcome in ("unchanged", "duplicate"):
         ended = outcomes("materialize")
         assert (ended.pop("raw[1951]"), set(ended.values()), len(ended)) == ("revoked", {outcome}, 7)
-    assert (old.events(None), len(old.public())) == ([], 3)
+    assert (old.events(None), len(old.public())) == (sent, 3)

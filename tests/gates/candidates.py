@@ -13,5 +13,6 @@ def judge(gate, value, *, baseline=None, public=False, sovereignty=(), areas=())
             sovereignty=sovereignty,
             public=public,
             _load_areas=lambda: areas,
+            _quotable=public and not sovereignty,
         )
     )

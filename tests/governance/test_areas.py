@@ -169,8 +169,12 @@ def test_an_area_is_not_held_for_being_empty_of_data_or_one_of_many():
 def test_a_run_is_held_until_the_area_is_corrected(lab):
     wrong = test_labels.sites("sensitive", protected_areas=UNSIGNED.__geo_interface__)
     assert lab.run(wrong, ok=False).outcomes == {"sites": "held"}
-    lab.run(test_labels.sites("sensitive", protected_areas=AREA))
-    assert lab.state("sites", "").head is not None
+    # The correction takes an area away, which is a loosening like any other.
+    corrected = test_labels.sites("sensitive", protected_areas=AREA)
+    assert lab.run(corrected, ok=False).outcomes == {"sites": "held"}
+    assert [each.gate for each in lab.state("sites", "").waiting.checks if not each.verdict.passed] == [
+        "approval"
+    ]
 
 
 def test_the_areas_of_inputs_are_protected_and_never_hold():
