@@ -227,7 +227,7 @@ def test_a_purged_head_leaves_the_catalogues(lab):
     [checksum] = publish(lab, "private after all")
     assert "dcat.ttl" in mentions(lab, checksum)
 
-    shell.run("purge shown --reason asked --yes")
+    shell.run("purge shown --downstream --reason asked --yes")
 
     assert mentions(lab, checksum) == set()
 

@@ -83,12 +83,12 @@ class Recorder:
     def send(self, entry):
         self.calls += 1
         self.before(entry)
-        self.taken.append((entry.partition, entry.payload["sequence"]))
+        self.taken.append((entry.partition, entry.payload.get("sequence")))
 
 
 def raising(error, only=None):
     def before(entry):
-        if only is None or only == (entry.partition, entry.payload["sequence"]):
+        if only is None or only == (entry.partition, entry.payload.get("sequence")):
             raise error
 
     return before

@@ -15,7 +15,7 @@ from tests.lab import Lab
 def places(label="public", description="Places."):
     @kfm.asset(
         partitions_def=dg.StaticPartitionsDefinition(["a", "b"]),
-        governance=kfm.Governance(care_label=label, license="CC0-1.0", steward="Office"),
+        governance=label and kfm.Governance(care_label=label, license="CC0-1.0", steward="Office"),
         description=description,
     )
     def places():

@@ -239,7 +239,8 @@ class OneSlot(RuleBasedStateMachine):
         assert [
             each["payload"]["checksum"]
             for each in events
-            if each["event_name"] != "artifact_relabelled" and each["dataset_id"] == "d"
+            if each["event_name"] in ("artifact_published", "artifact_withdrawn")
+            and each["dataset_id"] == "d"
         ] == [value and f"blake3:{blake3(str(value).encode()).hexdigest()}" for value in model.announced]
 
 

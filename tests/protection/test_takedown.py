@@ -1,6 +1,7 @@
 """Taking consent back, and purging along a chain."""
 
 import io
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -195,7 +196,8 @@ def test_erasing_leaves_no_byte_of_real_sites_wherever_it_is_killed(
     tmp_path, ledger_url, request, sites, point
 ):
     on_s3 = ledger_url.startswith("postgres")
-    project = Heritage(tmp_path, ledger_url, f"s3://{request.getfixturevalue('bucket')}" if on_s3 else "")
+    store = f"s3://{request.getfixturevalue('bucket')}" if on_s3 else ""
+    project = Heritage(tmp_path, ledger_url, store, endpoint=os.environ["AWS_ENDPOINT_URL"] if on_s3 else "")
     project.fill(sites)
     # This leaves bytes that no record names.
     killed_at("artifact_stored", project.step, "tidy", None)

@@ -67,12 +67,12 @@ FORMS = {
     ),
     "a global table in SQL": edited(
         "rates",
-        'return duckdb.sql("select n from rates").fetchone()[0]',
+        'return duckdb.sql("select n from rates").fetchall()[0][0]',
         f'{DUCKDB}\nrates = pd.DataFrame({{"n": [1 + 0]}})',
     ),
     "a global table in the SQL of a file": edited(
         "rates",
-        'return duckdb.sql(Path("q.sql").read_text()).fetchone()[0]',
+        'return duckdb.sql(Path("q.sql").read_text()).fetchall()[0][0]',
         f'{DUCKDB}\nrates = pd.DataFrame({{"n": [1 + 0]}})',
         files={"q.sql": "select n from rates"},
     ),

@@ -33,11 +33,11 @@ def test_what_a_body_reaches_of_ours_has_the_version_that_it_had():
 
 
 def test_every_key_approval_and_public_copy_stands(old):
-    public = old.public()
+    public, sent = old.public(), old.events(None)
     assert outcomes("replay cells") == {"cells": "replayed"}
     for outcome in ("unchanged", "duplicate"):
         assert outcomes("materialize", code=1) == {**dict.fromkeys(PUBLISHED, outcome), **LEFT}
-    assert (old.public(), len(public), old.events(None)) == (public, 3, [])
+    assert (old.public(), len(public), old.events(None)) == (public, 3, sent)
     run("verify --deep")
 
 
@@ -50,6 +50,7 @@ def test_results_that_waited_are_approved_at_the_first_try(old):
 
 def test_after_accept_nothing_that_was_published_runs(old):
     assert run("plan sites --json")["slots"][0]["action"] == "run"
+    sent = old.events(None)
     run("accept --reason upgrade")
     ended = run("materialize --json", code=1)
     assert {each["dataset"]: each["outcome"] for each in ended} == {
@@ -57,7 +58,7 @@ def test_after_accept_nothing_that_was_published_runs(old):
         **LEFT,
     }
     assert {each["dataset"] for each in ended if each["body_ran"]} <= {"waiting", "overruled"}
-    assert (len(old.public()), old.events(None)) == (3, [])
+    assert (len(old.public()), old.events(None)) == (3, sent)
     run("verify --deep")
 
 

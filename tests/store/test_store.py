@@ -187,7 +187,7 @@ def test_a_directory_returns_whole_whatever_its_times(store, tree, tmp_path):
 
 def test_links_and_missing_paths_are_refused(local, tree):
     (tree / "link").symlink_to(tree / "empty")
-    with pytest.raises(NotStorable, match="link is a symbolic link"):
+    with pytest.raises(NotStorable, match="holds a symbolic link"):
         local.stage(tree)
     with pytest.raises(NotStorable, match="missing"):
         local.stage(tree / "absent")

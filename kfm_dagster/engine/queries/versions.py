@@ -111,7 +111,9 @@ def last_event(engine: Engine, slot: Slot) -> LastEvent | None:
         tried = next(iter(attempts.recent(session, slot, 1)), None)
         endings = list(journal.endings(session, slot))
     for at, event in endings[-1:]:
-        if tried is None or (event.attempt != tried.id and at > tried.at):
+        # A step that fails may take its head down afterwards, and the failure is what explains that.
+        own = tried and (event.attempt == tried.id or (event.run.id and event.run.id == tried.run_id))
+        if tried is None or (not own and at > tried.at):
             return LastEvent(at, event.outcome, event.reason, event.key, event.run.id)
     if tried is None:
         return None
