@@ -1,23 +1,19 @@
 """A ledger belongs to one store. A wrong pair, or a ledger that is behind, may only be read and restored."""
 
 import uuid
-from contextlib import suppress
 
+from kfm_dagster.engine import claims
 from kfm_dagster.engine.maintenance.wal import Wal
 from kfm_dagster.ledger import maintenance, pair, slots
 from kfm_dagster.ledger.session import Session
-from kfm_dagster.model.errors import WrongPair
-from kfm_dagster.model.keys import sha256
+from kfm_dagster.model.errors import StoreBehind, WrongPair
 from kfm_dagster.model.pairing import Pair
 from kfm_dagster.model.text import from_text, to_text
 from kfm_dagster.outbox import tips
 from kfm_dagster.outbox.mirror import MIRROR
-from kfm_dagster.store.blobs import Blobs
 from kfm_dagster.store.store import Store
 
 PAIR_KEY = "pair.json"
-# In a `public_url`. It holds a digest of the store's id.
-CLAIM_KEY = ".kfm-store"
 _SETTINGS = "correct KFM_LEDGER_URL or KFM_STORE_URL"
 
 
@@ -35,7 +31,13 @@ def check(session: Session, store: Store, *, bind: bool) -> None:
                 _tell_store(session, store, ours)
     tips.check(session, store, ours)
     if store.has_own_public_place:
-        claim(store.public, ours, take=bind)
+        claims.check(store, ours, take=bind)
+    if (file := pair.mirrored(session).key) and not store.private.exists(file):
+        raise StoreBehind(
+            f"The store at {store.private.url('')} is behind its ledger, as after it was put back from a "
+            "backup. It lacks a decision, so it may hold or show what was taken back.",
+            "kfm verify --deep --repair",
+        )
 
 
 def _tell_store(session: Session, store: Store, ours: Pair) -> None:
@@ -100,27 +102,7 @@ def refuse_other_store(session: Session, store: Store, wal: Wal) -> None:
 def another_store(store: Store) -> WrongPair:
     return WrongPair(
         f"The ledger belongs to another store than the one at {store.private.url('')}.",
-        f"{_SETTINGS}. If the ledger's store is lost for good, run: kfm restore --new-store",
+        f"{_SETTINGS}. If the ledger's store is lost for good, point at an empty one and run: "
+        "kfm restore --new-store. If this store is the right one, point at an empty ledger and run: "
+        "kfm restore",
     )
-
-
-def claim(public: Blobs, ours: Pair, *, take: bool) -> None:
-    """Two stores that shared a public place would each remove the other's files."""
-    if take and not public.exists(CLAIM_KEY):
-        public.put(CLAIM_KEY, claim_of(ours))
-    if is_anothers(public, ours):
-        raise WrongPair(
-            f"The public place {public.url('')} belongs to another store.",
-            f"give this one a public_url of its own. "
-            f"If the other is gone for good, delete {public.url(CLAIM_KEY)}",
-        )
-
-
-def claim_of(ours: Pair) -> bytes:
-    return f"{sha256(ours.store)}\n".encode()
-
-
-def is_anothers(public: Blobs, ours: Pair) -> bool:
-    with suppress(FileNotFoundError):
-        return public.read(CLAIM_KEY) != claim_of(ours)
-    return False

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from kfm_dagster.engine import pairing
+from kfm_dagster.engine import claims
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.spread import withdraw
 from kfm_dagster.ledger import outbox, pair, slots
@@ -149,7 +149,7 @@ def _clear(engine: Engine, session: Session, place: Place, dataset: str) -> None
         return
     blobs = place_at(place.url, engine.s3_client)
     if ours := pair.read(session):
-        pairing.claim(blobs, ours, take=False)
+        claims.refuse_anothers(blobs, ours)
     copies = [each.key for each in blobs.list(f"data/{path_segment(dataset)}/")]
     folders = tuple(map(public_folder, own))
     documents = [CATALOG_KEY, DCAT_KEY] if blobs.exists(collection_key(dataset)) else []
@@ -159,7 +159,7 @@ def _clear(engine: Engine, session: Session, place: Place, dataset: str) -> None
         blobs.delete(key)
     others = (each for name, each in slots.declared(session).items() if name != dataset)
     if not any(place.url == one.url for each in others for one in (*each.places, *each.left)):
-        blobs.delete(pairing.CLAIM_KEY)
+        blobs.delete(claims.CLAIM_KEY)
     if isinstance(blobs, S3Blobs):
         for prefix in (
             f"data/{path_segment(dataset)}/",

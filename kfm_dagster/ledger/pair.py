@@ -1,4 +1,4 @@
-"""The ledger's side of its pairing with a store. It lies in a row of the slots that has no journal."""
+"""The ledger's side of its pairing with a store. It lies in rows of the slots that have no journal."""
 
 import sqlalchemy as sa
 
@@ -6,12 +6,12 @@ from kfm_dagster.ledger import slots
 from kfm_dagster.ledger.schema import at_slot, journal
 from kfm_dagster.ledger.schema import slots as table
 from kfm_dagster.ledger.session import Session
-from kfm_dagster.model.pairing import Pair, Tip
+from kfm_dagster.model.pairing import Mirrored, Pair, Tip
 from kfm_dagster.model.records import Slot
 from kfm_dagster.model.text import from_text, to_text
 
 # No dataset's name holds a bar.
-_ROW = Slot("", "|pair")
+_ROW, _MIRRORED = Slot("", "|pair"), Slot("", "|mirrored")
 _READ = sa.select(table.c.record).where(at_slot(table))
 _HASH = sa.select(journal.c.hash).where(at_slot(journal), journal.c.position == sa.bindparam("position"))
 
@@ -23,8 +23,20 @@ def read(session: Session) -> Pair | None:
 
 def write(session: Session, pair: Pair) -> None:
     """Call it in an exclusive transaction."""
-    slots.raise_fence(session, _ROW)
-    session.execute(table.update().where(at_slot(table)), {**slots.named(_ROW), "record": to_text(pair)})
+    _put(session, _ROW, pair)
+
+
+def mirrored(session: Session) -> Mirrored:
+    return from_text(Mirrored, session.execute(_READ, slots.named(_MIRRORED)).scalar() or "{}")
+
+
+def note_mirrored(session: Session, file: Mirrored) -> None:
+    _put(session, _MIRRORED, file)
+
+
+def _put(session: Session, row: Slot, record: Pair | Mirrored) -> None:
+    slots.raise_fence(session, row)
+    session.execute(table.update().where(at_slot(table)), {**slots.named(row), "record": to_text(record)})
 
 
 def has(session: Session, tip: Tip) -> bool:

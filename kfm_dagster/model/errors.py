@@ -73,6 +73,10 @@ class Behind(WrongPair):
     """The store has heard of entries that the ledger lacks."""
 
 
+class StoreBehind(WrongPair):
+    """The store lacks a decision that the ledger has told it of. A repair tells it again."""
+
+
 class LockBusy(TransientError):
     """A lock was not free within the time allowed."""
 

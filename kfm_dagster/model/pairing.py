@@ -43,3 +43,10 @@ class Tip:
     position: int
     hash: str
     at: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class Mirrored:
+    """The WAL file with the latest decision. A store that lacks it is behind."""
+
+    key: str = ""

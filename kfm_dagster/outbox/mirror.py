@@ -5,12 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import UTC
 
-from kfm_dagster.ledger import outbox
+from kfm_dagster.ledger import outbox, pair
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import failpoints
-from kfm_dagster.model.journal import Entry, Protected, Sealed
+from kfm_dagster.model.journal import Decided, Entry, Protected, Sealed, Settled
 from kfm_dagster.model.keys import sha256
 from kfm_dagster.model.names import path_segment
+from kfm_dagster.model.pairing import Mirrored
 from kfm_dagster.outbox import tips
 from kfm_dagster.provenance.records import key_record
 from kfm_dagster.store.store import Store
@@ -37,10 +38,13 @@ class Mirror:
         if any(_is_part_of_more(each.entry) for each in new):
             # What was committed as one goes into one file with all that is owed: a restore gets all or none.
             owed = [Sealed.parse(row.text) for row in outbox.rows(session, ["pending"], MIRROR)]
-            _write_file(owed or new, store)
+            files = {_write_file(owed or new, store): owed or new}
             self._ahead = {each.hash for each in owed}
         else:
-            write_wal(new, store)
+            files = write_wal(new, store)
+        for key, batch in files.items():
+            if any(_is_decision(each.entry) for each in batch):
+                pair.note_mirrored(session, Mirrored(key))
         failpoints.reached("mirror.wal_written")
         for sealed in entries:
             write_key(sealed.entry, store)
@@ -51,22 +55,28 @@ def _is_part_of_more(entry: Entry) -> bool:
     return bool(entry.group or isinstance(entry.event, Protected) or not entry.slot.dataset)
 
 
-def write_wal(entries: Iterable[Sealed], store: Store) -> None:
+def _is_decision(entry: Entry) -> bool:
+    """Whether a store without this entry may hold, or show, what it must not."""
+    event = entry.event
+    return isinstance(event, Decided | Protected) or (isinstance(event, Settled) and event.withdraws)
+
+
+def write_wal(entries: Iterable[Sealed], store: Store) -> dict[str, list[Sealed]]:
     """One file for each pipeline. Its name follows from its content, so a repeat writes nothing."""
     batches = defaultdict(list)
     for sealed in entries:
         batches[sealed.entry.pipeline].append(sealed)
-    for batch in batches.values():
-        _write_file(batch, store)
+    return {_write_file(batch, store): batch for batch in batches.values()}
 
 
-def _write_file(batch: Sequence[Sealed], store: Store) -> None:
+def _write_file(batch: Sequence[Sealed], store: Store) -> str:
     # An entry is a JSON string, so that no tool which rewrites the file changes what was hashed.
     lines = ",\n".join(json.dumps({"hash": each.hash, "text": each.text}) for each in batch)
     content = f'{{"format": 1, "entries": [\n{lines}\n]}}\n'
     first = batch[0].entry
     name = f"{first.at.astimezone(UTC):%Y%m%dT%H%M%S.%f}Z-{sha256(content)[-16:]}.json"
-    store.private.put(f"{WAL_PREFIX}{path_segment(first.pipeline)}/{name}", content.encode())
+    store.private.put(key := f"{WAL_PREFIX}{path_segment(first.pipeline)}/{name}", content.encode())
+    return key
 
 
 def read_wal(key: str, store: Store) -> tuple[list[Sealed], bool]:

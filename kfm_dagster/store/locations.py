@@ -50,5 +50,5 @@ def _place(blobs: Backend) -> str:
 
 
 def place_at(url: str, s3_client: Callable[[], Any]) -> Backend:
-    """A public half that the settings no longer name."""
+    """A half that the settings no longer name."""
     return _backend("public_url", url, "", s3_client)

@@ -23,7 +23,7 @@ from kfm_dagster.store.blobs import Backend, Blob, Blobs, Temporary, media_type
 from kfm_dagster.store.codecs import FORMATS, Out, PathCodec, choose, codec_named, file
 from kfm_dagster.store.copies import erase_copies, safe_name, sweep
 from kfm_dagster.store.local import READ, LocalBlobs, make_folder, open_to_all, sync, temporary_in
-from kfm_dagster.store.locations import halves
+from kfm_dagster.store.locations import halves, place_at
 from kfm_dagster.store.spool import Spool, chunks_of, damaged, verified
 from kfm_dagster.store.staged import Staged, decode, sha256_of
 
@@ -46,6 +46,7 @@ class Store:
     ) -> None:
         self.private, self.public = halves(store_url, public_url, s3_client)
         self.has_own_public_place = bool(public_url)
+        self._s3_client = s3_client
         self._scratch = scratch.absolute()
         self._allow_pickle = allow_pickle
         self._digest_key = b""
@@ -54,6 +55,15 @@ class Store:
             self.private
             if isinstance(self.private, LocalBlobs)
             else LocalBlobs(self._scratch / "staging", private=True)
+        )
+
+    def has_copy_at(self, url: str, key: str) -> bool:
+        """Whether the private half at `url` has this key too, and is not this one by another path."""
+        other, own = place_at(url, self._s3_client), self.private
+        if not other.exists(key):
+            return False
+        return not (
+            isinstance(other, LocalBlobs) and isinstance(own, LocalBlobs) and other.root.samefile(own.root)
         )
 
     def stage(self, value: Any) -> Staged:

@@ -4,6 +4,7 @@ import json
 import shutil
 from dataclasses import replace
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 
@@ -16,6 +17,8 @@ from kfm_dagster.model.errors import Refused, TransientError, WrongPair
 from tests.backups import back_up, put_back
 from tests.cli.shell import outcomes, run
 from tests.maintenance import ASKED, RAW, pipeline
+from tests.protection.chain import chain, deliver, public
+from tests.protection.test_copies import A, B, two_versions
 from tests.released.test_released import HERE
 
 
@@ -171,3 +174,61 @@ def test_a_restore_sends_again_what_may_not_have_arrived(tmp_path, store_url):
     lab.new_ledger()
     restore(lab.engine)
     assert set(sink.taken) == {*before, *again}
+
+
+@pytest.mark.parametrize("since", ["purge sites --downstream --yes", "rollback sites --downstream"])
+def test_a_store_from_a_backup_is_refused_until_it_is_repaired(tmp_path, monkeypatch, since):
+    monkeypatch.chdir(tmp_path)
+    two_versions(settings='sinks=[kfm.ExportSink("export")]')
+    shutil.copytree("home/store", "backup")
+    run(f"{since} --reason test")
+
+    def kept():
+        return {each: each.read_bytes() for each in Path("home/store/public").rglob("*") if each.is_file()}
+
+    shown, artifacts = kept(), sorted(Path("home/store/private/artifacts").rglob("*/*"))
+    shutil.rmtree("home/store")
+    shutil.copytree("backup", "home/store")
+    for line in ("materialize", "outbox drain", "doctor", "verify", "restore"):
+        assert "kfm verify --deep --repair" in run(line, code=1)
+    run("verify --deep --repair")
+    assert (kept(), sorted(Path("home/store/private/artifacts").rglob("*/*"))) == (shown, artifacts)
+    run("outbox drain")
+
+
+def test_a_repair_takes_from_an_export_what_a_home_from_a_backup_never_had(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    chain(settings='sinks=[kfm.ExportSink("export")]')
+    deliver(1, A)
+    run("materialize")
+    shutil.copytree("home", "backup")
+    deliver(2, B)
+    run("materialize")
+    put_back("sqlite:///home/ledger.db", "backup/ledger.db")
+    shutil.rmtree("home/store")
+    shutil.copytree("backup/store", "home/store")
+    run("verify --deep --repair")
+    assert public("export") == {"sites": [[A]], "layer": [[A]]}
+    shutil.rmtree("home/store")
+    run("restore --new-store")
+    assert public("export") == {"sites": [[A]], "layer": [[A]]}
+
+
+def test_a_copied_home_leaves_the_public_place_alone_and_a_moved_one_keeps_it(tmp_path, monkeypatch):
+    (tmp_path / "first").mkdir()
+    monkeypatch.chdir(tmp_path / "first")
+    two_versions(settings=f"public_url={str(tmp_path / 'www')!r}")
+    shutil.copytree(tmp_path / "first", tmp_path / "copy")
+    run("takedown sites --reason test --yes")
+    monkeypatch.chdir(tmp_path / "copy")
+    for line in ("materialize", "verify --repair", "restore", "purge sites --only --reason test --yes"):
+        assert "another copy of this store" in run(line, code=1)
+    assert public(tmp_path / "www") == {}
+    shutil.copytree(tmp_path / "first", tmp_path / "moved")
+    shutil.rmtree(tmp_path / "first")
+    monkeypatch.chdir(tmp_path / "moved")
+    run("takedown sites --lift --reason test")
+    run("materialize")
+    assert set(public(tmp_path / "www")) == {"sites", "layer"}
+    monkeypatch.chdir(tmp_path / "copy")
+    assert "another copy of this store" in run("materialize", code=1)

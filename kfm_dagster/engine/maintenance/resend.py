@@ -1,17 +1,20 @@
-"""After a restore, owe again all that may not have arrived. Announcements keep their ids."""
+"""After a restore or a repair, owe again all that may not have arrived. Announcements keep their ids."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
-from kfm_dagster.engine.core import Engine
-from kfm_dagster.ledger import journal
+from kfm_dagster.engine.core import QUICKLY, Engine
+from kfm_dagster.ledger import journal, outbox, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.delivery import Delivery
 from kfm_dagster.model.journal import Decided, Sealed
 from kfm_dagster.model.records import Slot
 from kfm_dagster.outbox import receipts
 from kfm_dagster.outbox.announcements import announcements
+from kfm_dagster.outbox.dispatcher import dispatch
 from kfm_dagster.outbox.lineage import Lineage
 from kfm_dagster.outbox.receivers import Follower, Sink
+from kfm_dagster.outbox.sender import IN_THE_STORE
+from kfm_dagster.outbox.sinks.heads import HeadSink
 
 
 def owe_again(engine: Engine, session: Session, slot: Slot, after: int) -> int:
@@ -31,6 +34,21 @@ def owe_again(engine: Engine, session: Session, slot: Slot, after: int) -> int:
                 journal.owe(session, slot, position, [delivery])
                 count += 1
     return count
+
+
+def show_heads_again(engine: Engine, session: Session, datasets: Collection[str]) -> None:
+    """Make the catalogues, and the sinks that hold heads, match the ledger."""
+    for receiver in engine.receivers:
+        if isinstance(receiver, HeadSink):
+            for dataset in datasets:
+                outbox.owe_every_slot(session, receiver.name, dataset)
+        elif isinstance(receiver, Follower) and receiver.name == "catalogues":
+            # It reads each slot from the ledger, so any one entry will do to name the slot.
+            own = (slot for slot in slots.states(session) if slot.dataset in datasets)
+            named = (next(journal.entries(session, slot), None) for slot in own)
+            receiver.follow([sealed for sealed in named if sealed], session, engine.store)
+    outside = [each for each in engine.receivers if each.name not in IN_THE_STORE]
+    dispatch(session, engine.store, outside, seconds=QUICKLY)
 
 
 def _ever_owed(

@@ -4,37 +4,33 @@ import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from kfm_dagster.engine import pairing
+from kfm_dagster.engine import claims, pairing
 from kfm_dagster.engine.commit import commit
-from kfm_dagster.engine.core import QUICKLY, Engine
+from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.maintenance.faults import REBUILD, REPAIR
 from kfm_dagster.engine.maintenance.faults.artifacts import erase_purged
 from kfm_dagster.engine.maintenance.faults.ledger import readings
 from kfm_dagster.engine.maintenance.faults.public import Copies
-from kfm_dagster.engine.maintenance.resend import owe_again
+from kfm_dagster.engine.maintenance.resend import owe_again, show_heads_again
 from kfm_dagster.engine.maintenance.verify import repair
 from kfm_dagster.engine.maintenance.wal import Wal
 from kfm_dagster.engine.spread import relabel
 from kfm_dagster.engine.terms import Terms
 from kfm_dagster.engine.tighten import tightening
 from kfm_dagster.engine.work import Definition
-from kfm_dagster.ledger import journal, maintenance, outbox, pair, revisions, slots
+from kfm_dagster.ledger import journal, maintenance, pair, revisions, slots
 from kfm_dagster.ledger.database import open_database, safe_url
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import clock, failpoints
 from kfm_dagster.model.errors import LedgerError, Refused
 from kfm_dagster.model.journal import CONTROLS, Began, Decided, Entry, Event, Run, Sealed, Settled
-from kfm_dagster.model.pairing import Gap, Pair, Restore
+from kfm_dagster.model.pairing import Gap, Mirrored, Pair, Restore
 from kfm_dagster.model.records import Outcome, Recipe, Slot
 from kfm_dagster.model.state import SlotState
 from kfm_dagster.model.text import to_text
-from kfm_dagster.outbox.dispatcher import dispatch
 from kfm_dagster.outbox.mirror import MIRROR, WAL_PREFIX, read_wal, write_key
 from kfm_dagster.outbox.old_versions import erase_old_versions
 from kfm_dagster.outbox.public import public_key
-from kfm_dagster.outbox.receivers import Follower
-from kfm_dagster.outbox.sender import IN_THE_STORE
-from kfm_dagster.outbox.sinks.heads import HeadSink
 from kfm_dagster.store.store import Store
 
 
@@ -67,7 +63,7 @@ def restore(engine: Engine, definitions: Iterable[Definition] = ()) -> Restored:
             _refuse_other_history(engine, session, wal, theirs)
         known = theirs or pair.read(session) or Pair(uuid.uuid4().hex)
         if store.has_own_public_place:
-            pairing.claim(store.public, known, take=False)
+            claims.check(store, known, take=False)
         with session.transaction(exclusive=True):
             # From here on no other ledger adds to the WAL.
             this = Restore(uuid.uuid4().hex, clock.now())
@@ -94,6 +90,7 @@ def restore(engine: Engine, definitions: Iterable[Definition] = ()) -> Restored:
             pair.write(
                 session, paired := Pair(known.store, (*known.restores, replace(this, gaps=tuple(gaps))))
             )
+            pair.note_mirrored(session, Mirrored())
             _tell_store(store, paired)
             terms = {each.dataset: Terms.read(engine, session, each) for each in definitions}
             for slot in sorted({*(gap.slot for gap in gaps), *_looser_than_declared(terms, states)}):
@@ -121,11 +118,13 @@ def adopt_new_store(engine: Engine) -> None:
             if pairing.of_store(store) or any(store.private.list(WAL_PREFIX)):
                 raise Refused(
                     f"The store at {store.private.url('')} is not new. "
-                    f"If it is this ledger's, mend it with: {REPAIR}"
+                    f"If it is this ledger's, mend it with: {REPAIR}. To go back to it from another store, "
+                    "point at an empty ledger and run: kfm restore"
                 )
-            if old and store.has_own_public_place and not pairing.is_anothers(store.public, old):
-                store.public.delete(pairing.CLAIM_KEY)
+            if old and store.has_own_public_place and not claims.is_anothers(store.public, old):
+                store.public.delete(claims.CLAIM_KEY)
             pair.write(session, new := Pair(uuid.uuid4().hex))
+            pair.note_mirrored(session, Mirrored())
         _tell_store(store, new)
     repair(engine, foreign=False)
 
@@ -149,7 +148,8 @@ def _refuse_other_history(engine: Engine, session: Session, wal: Wal, theirs: Pa
         if position and reading.state.hash not in links and not owed:
             raise Refused(
                 f"The ledger at {ledger} holds history of {name} that the "
-                f"store's WAL does not. Nothing was changed. {REBUILD}"
+                f"store's WAL does not. Nothing was changed. If the store was put back from a backup, run: "
+                f"{REPAIR}. If not: {REBUILD}"
             )
         for fault in reading.faults:
             if fault.repair == REBUILD:
@@ -235,18 +235,8 @@ def _match_store(engine: Engine, session: Session, with_gaps: set[Slot]) -> None
         # What was left out may have withdrawn a copy, so none is made anew.
         copies.repair(slot, add=slot not in with_gaps)
     copies.remove_strays()
-    for receiver in engine.receivers:
-        if isinstance(receiver, Follower) and receiver.name == "catalogues":
-            # It reads each slot from the ledger, so any one entry will do to name the slot.
-            named = (next(journal.entries(session, slot), None) for slot in slots.states(session))
-            receiver.follow([sealed for sealed in named if sealed], session, store)
-    # A removal that these were owed went with the old ledger.
-    holders = [each for each in engine.receivers if isinstance(each, HeadSink)]
-    for holder in holders:
-        outbox.owe_every_slot(session, holder.name)
-    dispatch(
-        session, store, [each for each in engine.receivers if each.name not in IN_THE_STORE], seconds=QUICKLY
-    )
+    # A removal that the sinks were owed went with the old ledger.
+    show_heads_again(engine, session, set(slots.datasets(session)))
     purges = [each for each in slots.controls(session).standing if each.action == "purge"]
     erase_old_versions(
         store, {each.target for each in purges if each.target}, [each.subject or "" for each in purges]

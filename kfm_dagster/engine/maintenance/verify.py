@@ -1,6 +1,7 @@
 """Checking the ledger and the store against each other. It is safe beside running writers."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from kfm_dagster.engine import places
 from kfm_dagster.engine.core import Engine
@@ -11,10 +12,13 @@ from kfm_dagster.engine.maintenance.faults.lineage import Links
 from kfm_dagster.engine.maintenance.faults.mirrors import Mirrors
 from kfm_dagster.engine.maintenance.faults.protection import Signatures, exposed, undeclared
 from kfm_dagster.engine.maintenance.faults.public import Copies
+from kfm_dagster.engine.maintenance.resend import show_heads_again
 from kfm_dagster.engine.maintenance.wal import Wal
 from kfm_dagster.engine.work import Definition
-from kfm_dagster.model.errors import Behind
+from kfm_dagster.ledger import pair, slots
+from kfm_dagster.model.errors import Behind, StoreBehind
 from kfm_dagster.model.journal import CONTROLS
+from kfm_dagster.model.pairing import Mirrored
 from kfm_dagster.model.rules import Owner
 
 __all__ = ["Fault", "repair", "verify"]
@@ -33,7 +37,7 @@ def verify(
     `definitions` are all those of the project `owner`.
     """
     store, faults = engine.store, []
-    if (wrong := engine.wrong_pair()) and not isinstance(wrong, Behind):
+    if (wrong := engine.wrong_pair()) and not isinstance(wrong, Behind | StoreBehind):
         # To this ledger, all that is in the store would look wrong.
         return [Fault("pair", None, wrong.problem, wrong.repair)]
     with engine.session(guarded=False) as session:
@@ -62,7 +66,9 @@ def verify(
             faults += [each for each in found if each.slot and dataset in (None, each.slot.dataset)]
             faults += _former_places(engine, dataset)
     if wrong and sound:
-        faults.append(Fault("chain", None, wrong.problem, wrong.repair))
+        faults.append(
+            Fault("chain" if isinstance(wrong, Behind) else "mirror", None, wrong.problem, wrong.repair)
+        )
     return faults
 
 
@@ -73,13 +79,14 @@ def _former_places(engine: Engine, dataset: str | None) -> Iterator[Fault]:
 
 
 def repair(engine: Engine, *, dataset: str | None = None, deep: bool = False, foreign: bool = True) -> None:
-    """Write the mirrors and public copies again from the slots that are sound, and finish purges.
+    """Write mirrors, public copies, catalogues and exports again from sound slots, and finish purges.
 
     With `foreign`, files of others go from `public/data/` too.
     """
     store, sound = engine.store, True
-    with engine.session() as session:
-        engine.check_pair(session)
+    with engine.session(guarded=False) as session:
+        with suppress(StoreBehind):
+            engine.check_pair(session)
         wal = Wal(store)
         mirrors, copies = Mirrors(session, store, wal, deep=deep), Copies(session, store, deep=deep)
         for reading in readings(session, wal, dataset):
@@ -95,3 +102,14 @@ def repair(engine: Engine, *, dataset: str | None = None, deep: bool = False, fo
         # To a ledger that has lost slots, their copies would look like strays.
         if sound and dataset is None:
             copies.remove_strays(foreign=foreign)
+        if sound:
+            states = slots.states(session, dataset)
+            # Where a head's bytes are lost, its export may be the last copy.
+            lost = {
+                slot.dataset
+                for slot, each in states.items()
+                if each.artifact and not store.intact(each.artifact)
+            }
+            show_heads_again(engine, session, {slot.dataset for slot in states} - lost)
+        if sound and dataset is None:
+            pair.note_mirrored(session, Mirrored())
