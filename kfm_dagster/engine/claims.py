@@ -8,7 +8,7 @@ from kfm_dagster.model.pairing import Pair
 from kfm_dagster.store.blobs import Blobs
 from kfm_dagster.store.store import Store
 
-# In the public place: a digest of the store's id, and one of its URL, which tells a store from its copy.
+# In the public place: digests of the store's id, of the place's URL and of the store's, a line each.
 CLAIM_KEY = ".kfm-store"
 # In the private store: its URL when it last claimed a place.
 _CLAIMED_FROM = "claimed-from.txt"
@@ -17,15 +17,18 @@ _CLAIMED_FROM = "claimed-from.txt"
 def check(store: Store, ours: Pair, *, take: bool) -> None:
     """With `take`, claim a place that is free, or that this store had before it was moved."""
     public, here = store.public, store.private.url("")
-    mine, found = _claim(ours, here), _read(public, CLAIM_KEY)
+    # A claim that names another place was copied or moved here, with the files.
+    place = f"{sha256(ours.store)}\n{_digest(ours, public.url(''))}"
+    mine, found = place + _digest(ours, here), _read(public, CLAIM_KEY)
     if found == mine:
         return
     refuse_anothers(public, ours)
-    if found:
+    if found.startswith(place):
         there = _read(store.private, _CLAIMED_FROM)
-        if found != _claim(ours, there) or store.has_copy_at(there, _CLAIMED_FROM):
-            where = f", at {there}" if found == _claim(ours, there) else ""
-            raise _taken(public, f"another copy of this store{where}")
+        if found != place + _digest(ours, there):
+            raise _taken(public, "another copy of this store")
+        if store.has_copy_at(there, _CLAIMED_FROM):
+            raise _taken(public, f"another copy of this store, at {there}")
     if take:
         store.private.put(_CLAIMED_FROM, here.encode(), overwrite=True)
         public.put(CLAIM_KEY, mine.encode(), overwrite=bool(found))
@@ -41,8 +44,9 @@ def is_anothers(public: Blobs, ours: Pair) -> bool:
     return _read(public, CLAIM_KEY).partition("\n")[0] not in ("", sha256(ours.store))
 
 
-def _claim(ours: Pair, url: str) -> str:
-    return f"{sha256(ours.store)}\n{sha256(f'{ours.store} {url}')}\n"
+def _digest(ours: Pair, url: str) -> str:
+    """With the id in it, a reader of the public place cannot guess the URL."""
+    return sha256(f"{ours.store} {url}") + "\n"
 
 
 def _read(blobs: Blobs, key: str) -> str:
