@@ -115,7 +115,7 @@ def evaluate(
     """
     engine, definition = terms.engine, terms.definition
     artifact, slot = operation.artifact, operation.recipe.slot
-    masked, own = operation.recipe.mask is not None, state.marked(0, artifact)
+    masked, own = operation.recipe.mask is not None, terms.kept_down(state, operation)
     ruling = terms.rule(slot, combined([origin.inherited, own]), origin.envelope, masked=masked)
     protection = ruling.protection
     inherited_areas = [each for each in protection.areas if each not in terms.declared.areas]

@@ -127,9 +127,8 @@ class Spread:
         cause: str,
         *,
         fences: Mapping[Slot, int | None] | None = None,
-        by_checksum: Collection[Slot] = (),
     ) -> list[Slot]:
-        """Gives the slots that it changed. Those `by_checksum` keep their marks if the bytes come again."""
+        """Gives the slots that it changed."""
         self.follow()
         changed, changes = [], []
         for slot, found in sorted(self.reached.items()):
@@ -137,7 +136,7 @@ class Spread:
             hidden = [each for _, each in sorted(found.items()) if each.hides(state)]
             events = [
                 *_revocations(state, hidden, run, cause),
-                *_marks(hidden, run, cause, slot in by_checksum),
+                *_marks(hidden, run, cause),
             ]
             head = found.get(state.sequence)
             if head and head.moves(state):
@@ -164,7 +163,7 @@ class Spread:
         return changed
 
 
-def _marks(hidden: list[Reached], run: Run, cause: str, by_checksum: bool) -> Iterator[Event]:
+def _marks(hidden: list[Reached], run: Run, cause: str) -> Iterator[Event]:
     groups = defaultdict(list)
     for each in hidden:
         groups[each.protection].append(each.version)
@@ -174,10 +173,6 @@ def _marks(hidden: list[Reached], run: Run, cause: str, by_checksum: bool) -> It
             first = spans.pop()[0] if spans and spans[-1][1] == sequence - 1 else sequence
             spans.append((first, sequence))
         yield Protected(run=run, reason=cause, mark=Mark(protection=protection, spans=tuple(spans)))
-    if by_checksum and hidden:
-        checksums = tuple(versions_by_bytes([each.version for each in hidden]))
-        ids = combined(Protection(takedowns=each.protection.takedowns) for each in hidden)
-        yield Protected(run=run, reason=cause, mark=Mark(protection=ids, spans=(), checksums=checksums))
 
 
 def _revocations(state: SlotState, hidden: list[Reached], run: Run, cause: str) -> Iterator[Event]:

@@ -17,7 +17,7 @@ from kfm_dagster.model.errors import ArtifactDamaged
 from kfm_dagster.model.journal import CONTROLS, Decided, Declared, declarations
 from kfm_dagster.model.keys import sha256
 from kfm_dagster.model.labels import Label, Protection, combined, union
-from kfm_dagster.model.records import Slot
+from kfm_dagster.model.records import Operation, Slot
 from kfm_dagster.model.rules import Quorum, Rules
 from kfm_dagster.model.state import SlotState
 from kfm_dagster.model.text import to_text
@@ -36,13 +36,15 @@ class Terms:
     definition: Definition
     record: Declared | None
     controls: SlotState
+    # Its `marks` name the bytes that stay down in all the dataset's partitions.
+    declarations: SlotState
 
     @classmethod
     def read(cls, engine: Engine, session: Session, definition: Definition) -> "Terms":
         own = declarations(definition.dataset)
         found = slots.states_of(session, [CONTROLS, own])
-        record = found[own].declared if own in found else None
-        return cls(engine, session, definition, record, found.get(CONTROLS, SlotState()))
+        state = found.get(own, SlotState())
+        return cls(engine, session, definition, state.declared, found.get(CONTROLS, SlotState()), state)
 
     @cached_property
     def stood(self) -> Rules | None:
@@ -137,6 +139,18 @@ class Terms:
     def taken_down(self, slot: Slot) -> Protection:
         ids = (each.subject or "" for each in self.takedowns(slot) if "earlier" not in each.grounds)
         return Protection(takedowns=tuple(sorted(ids)))
+
+    def kept_down(self, state: SlotState, operation: Operation) -> Protection:
+        """The takedowns of these very bytes, and of the snapshot that they were made from."""
+        source = operation.recipe.source
+        result = [each.marked(0, operation.artifact) for each in (state, *self._marked)]
+        snapshot = [self.live(each.marked(0, source.snapshot)) for each in self._marked if source]
+        return combined([*result, *snapshot])
+
+    @cached_property
+    def _marked(self) -> list[SlotState]:
+        former = slots.states_of(self.session, map(declarations, self.formerly)) if self.formerly else {}
+        return [each for each in (self.declarations, *former.values()) if each.marks]
 
     def why_erased(self, slot: Slot) -> str | None:
         """Why the slot may not run at all, if its data may not even be stored."""

@@ -15,7 +15,7 @@ from kfm_dagster.governance.verifier import areas_digest
 from kfm_dagster.model.errors import KfmError
 from kfm_dagster.model.gate import Gate
 from kfm_dagster.model.journal import Run
-from kfm_dagster.model.keys import config_digests, digest, sha256
+from kfm_dagster.model.keys import config_digests, digest
 from kfm_dagster.model.labels import Protection
 from kfm_dagster.model.records import (
     About,
@@ -94,8 +94,9 @@ class Definition:
     find_ancestors: Callable[[], Sequence["Definition"]] = tuple
     # The datasets that are built from it by way of an asset that is stored elsewhere.
     find_beyond: Callable[[], Sequence[str]] = tuple
-    # The datasets that it reads, and all that its project declares.
-    find_parents: Callable[[], Collection[str]] = tuple
+    # A digest of its source and of what its inputs are made from, which renames leave alone.
+    find_made_from: Callable[[], str] = str
+    # All the datasets that its project declares.
     find_project: Callable[[], Collection[str]] = tuple
     # What else in the declaration changes the body's work, under the names in `_SETTINGS`.
     settings: Mapping[str, Any] = field(default_factory=dict)
@@ -114,9 +115,7 @@ class Definition:
 
     @cached_property
     def made_from(self) -> str:
-        """A digest of its source and its inputs' names, which a rename leaves alone. Empty if it has none."""
-        named = [*([self.source.describe()] if self.source else []), *sorted(self.find_parents())]
-        return sha256("\n".join(named)) if named else ""
+        return self.find_made_from()
 
     @cached_property
     def code_parts(self) -> Mapping[str, str]:

@@ -9,6 +9,7 @@ import dagster as dg
 
 from kfm_dagster.engine.work import Definition
 from kfm_dagster.model.errors import UsageError
+from kfm_dagster.model.keys import sha256
 from kfm_dagster.model.labels import Protection, combined
 from kfm_dagster.plugin import internals
 from kfm_dagster.plugin.declaration import (
@@ -42,6 +43,7 @@ class Graph:
         """The first of Dagster's graphs that has an asset answers for it."""
         self._graphs = graphs
         self._specs: dict[dg.AssetKey, dg.AssetSpec] = {}
+        self._origins: dict[dg.AssetKey, str] = {}
 
     @classmethod
     def of_job(cls, job: dg.JobDefinition) -> "Graph":
@@ -140,7 +142,7 @@ class Graph:
             find_declared_upstream=lambda: self.declared(self.readable(key) - {key}),
             find_ancestors=lambda: [self.definition(each) for each in self._governed_ancestors(key)],
             find_beyond=partial(self._beyond, key),
-            find_parents=lambda: [self.dataset(each) for each in self.parents(key) - {key}],
+            find_made_from=partial(self._made_from, key),
             find_project=lambda: {self.dataset(each) for each in self.materializable()},
         )
         if (declared := declaration_of(assets)) is None:
@@ -149,6 +151,21 @@ class Graph:
             resources_of, assets, declared.resource_keys, declared.function, resources or {}, instance
         )
         return replace(found, find_resources=find)
+
+    def _made_from(self, key: dg.AssetKey) -> str:
+        """An asset with no source and no inputs has only its name."""
+        known, waiting = self._origins, [key]
+        while waiting:
+            parents = self.parents(last := waiting[-1]) - {last}
+            if unknown := [each for each in parents if each not in known]:
+                waiting += unknown
+                continue
+            node = self._node(waiting.pop())
+            declared = declaration_of(node.assets_def) if node and node.is_materializable else None
+            source = declared.definition.source if declared else None
+            parts = [*([source.describe()] if source else []), *sorted(known[each] for each in parents)]
+            known[last] = sha256("\n".join(parts or [self.dataset(last)]))
+        return known[key]
 
     def _governed_ancestors(self, key: dg.AssetKey) -> list[dg.AssetKey]:
         """Those on the same IO manager whose own declarations are at hand, upstream first."""

@@ -11,6 +11,7 @@ import time
 import uuid
 from collections import Counter, defaultdict
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from kfm_dagster.engine.maintenance.drain import drain
@@ -142,7 +143,7 @@ class Soak:
             self.start(each)
         self.wait_for_a_round(number, self.workers[number][1].value)
         self.check_purged(self.shared.purged[-20:])
-        assert restore(self.pipeline.engine).gaps == []
+        assert restore(replace(self.pipeline, ledger_url=self.direct).engine).gaps == []
         self.shared.backups.value += 1
         back_up(self.direct, self.backup)
 

@@ -20,7 +20,7 @@ from kfm_dagster.model.records import Slot
 from tests.cli.shell import outcomes, run
 from tests.maintenance import ASKED
 from tests.proof.pipeline import Pipeline, killed_at
-from tests.protection.chain import chain, deliver, public
+from tests.protection.chain import chain, deliver, public, write
 from tests.protection.test_copies import BOTH, FOREIGN, A, B, two_versions
 
 YES = "--reason test --yes"
@@ -274,7 +274,7 @@ def test_a_rename_ends_no_takedown(old):
         run("materialize")
         assert set(public()) == {"sites"} - {old}
     assert "second and third too, which took its place" in run("status third")
-    assert f"the versions of {old}," in run("takedown third --erase --dry-run --reason test")
+    assert f"the bytes of {old}," in run("takedown third --erase --dry-run --reason test")
     run(f"takedown {old} --lift --reason test")
     run("materialize")
     assert public()["layer"] == BOTH[1:]
@@ -295,3 +295,52 @@ def test_a_rename_loosens_no_rule():
     chain()
     rename("sites", "places")
     assert (outcomes("materialize", code=1)["places"], public()) == ("held", {})
+
+
+def test_earlier_bytes_stay_down_under_a_new_name_and_new_code():
+    two_versions()
+    run(f"takedown sites --earlier {YES}")
+    rename("sites", "places")
+    rename(r"read_csv\(step.source", "read_csv(step.source).assign(new=1")
+    deliver(3, A)
+    assert (outcomes("materialize")["places"], public()) == ("published", {})
+
+
+def test_renaming_an_asset_with_its_input_ends_no_takedown():
+    two_versions()
+    run(f"takedown tidy {YES}")
+    rename("sites", "places")
+    rename("tidy", "clean")
+    run("materialize")
+    assert set(public()) == {"places"}
+
+
+@pytest.mark.parametrize("name", ["sites", "places"])
+@pytest.mark.parametrize(("option", "left"), [("", {}), ("--earlier", {"places": [[B]], "layer": [[B]]})])
+def test_a_takedown_reaches_the_versions_under_each_of_its_names(name, option, left):
+    two_versions()
+    rename("sites", "places")
+    deliver(3, B)
+    run("materialize")
+    run(f"takedown {name} {option} {YES}")
+    assert public() == left
+    run("verify --deep")
+
+
+def test_earlier_bytes_stay_down_in_another_partition():
+    write("""
+    @kfm.asset(
+        source=kfm.Source("in/sites_{partition}_{revision}.csv"),
+        partitions_def=dg.StaticPartitionsDefinition(["a", "b"]),
+        governance=kfm.Governance(care_label="public", license="MIT", steward="Office"),
+    )
+    def sites(step: kfm.Step):
+        "Sites."
+        return pd.read_csv(step.source)
+    """)
+    for name, latitude in (("a_1", A), ("a_2", B)):
+        deliver(name, latitude)
+        run("materialize sites --partition a")
+    run(f"takedown sites --partition a --earlier {YES}")
+    deliver("b_1", A)
+    assert (outcomes("materialize")["sites[b]"], public()) == ("published", {"sites": [[B]]})

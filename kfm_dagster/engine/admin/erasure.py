@@ -56,8 +56,26 @@ class Holdings:
         made = (each for each in self.derivations.past(slot).results if each.artifact.checksum == checksum)
         return set[str]().union(*(snapshot_of(each.recipe) for each in made))
 
-    def since_head(self, slot: Slot) -> set[str]:
-        """The result that waits to replace the head, with its snapshot."""
+    def all(self, slot: Slot) -> set[str]:
+        return self.results(slot) | self.snapshots(slot)
+
+    def empty(self, slot: Slot) -> set[str]:
+        """Its results that hold nothing."""
+        made = self.derivations.past(slot).results
+        nothing = (
+            each for each in made if each.artifact.is_effect or (each.profile and not each.profile.rows)
+        )
+        return {each.artifact.checksum for each in nothing}
+
+    def current(self, slot: Slot) -> set[str]:
+        """The head, and a result that waits to replace it, with their snapshots."""
+        head = slots.state(self._session, slot).head
+        made = self.derivations.past(slot).operations[head.key] if head else None
+        return self._since_head(slot) | (
+            {made.artifact.checksum, *snapshot_of(made.recipe)} if made else set()
+        )
+
+    def _since_head(self, slot: Slot) -> set[str]:
         waiting = slots.state(self._session, slot).undecided
         if waiting is None or waiting.operation.artifact.checksum in versions_by_bytes(
             self.derivations.past(slot).publications
@@ -72,7 +90,7 @@ class Holdings:
             possible = {slot for each in checksums for slot in maintenance.mentioning(self._session, each)}
         found: dict[str, list[Slot]] = {each: [] for each in checksums}
         for slot in sorted(each for each in possible if each.dataset):
-            for checksum in (self.results(slot) | self.snapshots(slot)) & found.keys():
+            for checksum in self.all(slot) & found.keys():
                 found[checksum].append(slot)
         return found
 

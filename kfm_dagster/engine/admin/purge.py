@@ -50,8 +50,7 @@ def named(engine: Engine, slot: Slot, checksum: str | None, *, source: bool = Tr
                 )
             chosen = head.checksum
         else:
-            known = holdings.results(slot) | holdings.snapshots(slot)
-            chosen = _completed(checksum, known, f"{slot} has never had")
+            chosen = _completed(checksum, holdings.all(slot), f"{slot} has never had")
         return [chosen, *(sorted(holdings.behind(slot, chosen) - {chosen}) if source else [])]
 
 

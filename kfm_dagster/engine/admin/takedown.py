@@ -7,22 +7,23 @@ from dataclasses import dataclass, replace
 from kfm_dagster.engine import places
 from kfm_dagster.engine.admin import purge
 from kfm_dagster.engine.admin.decisions import Asked
-from kfm_dagster.engine.admin.erasure import Holdings, checksums_in, merged, snapshot_of
+from kfm_dagster.engine.admin.erasure import Bytes, Holdings, checksums_in, merged
 from kfm_dagster.engine.admin.signing import Request, Signing, gather
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.derivations import Derivations
 from kfm_dagster.engine.maintenance.gc import erase_leftovers, erase_outputs
 from kfm_dagster.engine.spread import Reached, Spread, withdraw
 from kfm_dagster.engine.terms import Terms
 from kfm_dagster.engine.work import Definition
-from kfm_dagster.ledger import history, slots
+from kfm_dagster.ledger import slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import failpoints
 from kfm_dagster.model.errors import NotPublished, Refused
-from kfm_dagster.model.journal import CONTROLS, Decided, Protected, declarations
+from kfm_dagster.model.journal import CONTROLS, Decided, Protected, Run, declarations
 from kfm_dagster.model.labels import Protection, combined, union
 from kfm_dagster.model.names import counted, listed
 from kfm_dagster.model.records import Slot
-from kfm_dagster.model.rules import Mark, versions_by_bytes
+from kfm_dagster.model.rules import Mark
 from kfm_dagster.outbox.public import error_key
 from kfm_dagster.outbox.sinks.export import ExportSink
 from kfm_dagster.outbox.sinks.heads import HeadSink
@@ -90,7 +91,10 @@ class Takedown:
                 for slot in own:
                     slots.raise_fence(session, slot)
                 cause = f"{asked.who} took {self.target} down."
-                changed = spread.apply(asked.run, cause, by_checksum=own if self.earlier else ())
+                changed = spread.apply(asked.run, cause)
+                if self.earlier:
+                    holdings = Holdings(session, spread.derivations)
+                    changed += self._keep_down(session, holdings, [identifier], asked.run)
                 if erasure:
                     self._erase_unrecorded(session, erasure, [*own, *told.reached])
                     changed += purge.record(
@@ -106,8 +110,7 @@ class Takedown:
             places.catch_up(
                 engine, session, {each.dataset for each in (self.target, *told.reached)}, asked.run
             )
-            former = self._formerly(session)
-        return replace(told, dry_run=False, out_of_reach=self._out_of_reach(spread, former))
+            return replace(told, dry_run=False, out_of_reach=self._out_of_reach(session, spread))
 
     def _erase_unrecorded(self, session: Session, erasure: purge.Purge, reached: list[Slot]) -> None:
         """No journal entry owes these, so they go before the commit."""
@@ -131,26 +134,41 @@ class Takedown:
                 lifts = [replace(signed.decision, subject=each.subject) for each in self._in_force(session)]
                 for event in [signed.decision] if signed.missing else lifts:
                     controls = engine.append(session, CONTROLS, controls, event)
-                ids = union([[each.subject or "" for each in lifts]])
-                marked = (
-                    [] if signed.missing or self.earlier else self._keep_earlier_down(session, ids, asked)
-                )
+                marked, ids = [], [each.subject or "" for each in lifts]
+                if not (signed.missing or self.earlier):
+                    holdings = Holdings(session, Derivations(session, {}))
+                    marked = self._keep_down(session, holdings, ids, asked.run)
             engine.dispatch(session, [*marked, CONTROLS])
         return signed.missing
 
-    def _keep_earlier_down(self, session: Session, ids: tuple[str, ...], asked: Asked) -> list[Slot]:
-        """Mark the bytes of all versions but the heads, so that no reuse makes them public again."""
-        marked = []
-        for slot in self._slots(session):
-            state, versions = slots.state(session, slot), versions_by_bytes(history.of_slot(session, slot))
-            if earlier := tuple(
-                each for each in versions if not (state.artifact and state.artifact.checksum == each)
-            ):
-                mark = Mark(protection=Protection(takedowns=ids), spans=(), checksums=earlier)
-                event = Protected(run=asked.run, reason="Its earlier versions stay down.", mark=mark)
-                self.engine.append(session, slot, slots.raise_fence(session, slot)[1], event)
+    def _keep_down(self, session: Session, holdings: Holdings, ids: Sequence[str], run: Run) -> list[Slot]:
+        """Mark the earlier bytes, so that no reuse makes them public again, in any partition."""
+        earlier, current = self._earlier(session, holdings)
+        common = set[str]().union(*current.values(), *map(holdings.empty, earlier))
+        marks = {slot: found & holdings.results(slot) for slot, found in earlier.items()}
+        marks[declarations(self.target.dataset)] = set(checksums_in(earlier)) - common
+        taken, marked = Protection(takedowns=union([ids])), []
+        for slot, found in marks.items():
+            state = slots.raise_fence(session, slot)[1]
+            had = (each.checksums for each in state.marks if each.protection == taken)
+            if new := found.difference(*had):
+                mark = Mark(protection=taken, spans=(), checksums=union([new]))
+                event = Protected(run=run, reason="Its earlier versions stay down.", mark=mark)
+                self.engine.append(session, slot, state, event)
                 marked.append(slot)
         return marked
+
+    def _earlier(self, session: Session, holdings: Holdings) -> tuple[Bytes, Mapping[str, set[str]]]:
+        """The bytes from before each head, and by partition those of the heads under the latest name."""
+        current: dict[str, set[str]] = {}
+        for name in self._names(session):
+            current |= {
+                slot.partition: holdings.current(slot)
+                for slot, state in slots.states(session, name).items()
+                if state.latest or state.waiting
+            }
+        own = self._slots(session)
+        return {slot: holdings.all(slot) - current.get(slot.partition, set()) for slot in own}, current
 
     def _lift_request(self, session: Session) -> Request:
         if not (found := self._in_force(session)):
@@ -185,26 +203,21 @@ class Takedown:
         return next(filter(None, same), None) or uuid.uuid4().hex[:12]
 
     def _slots(self, session: Session) -> list[Slot]:
-        known = slots.states(session, self.target.dataset)
-        if self.target.partition and self.target not in known:
+        known = [slot for name in self._names(session) for slot in slots.states(session, name)]
+        if self.target.partition not in ("", *(each.partition for each in known)):
             raise NotPublished(
                 f"{self.target} has never run, so nothing was done. Check the partition's name."
             )
         return [each for each in known if self.target.partition in ("", each.partition)]
 
     def _work_out(self, session: Session, identifier: str) -> tuple[TakenDown, Spread, purge.Purge | None]:
-        own = self.definitions.get(self.target.dataset)
-        spread = Spread(self.engine, session, [own] if own else [])
-        holdings, roots = Holdings(session, spread.derivations), dict[Slot, set[str]]()
-        taken = Protection(takedowns=(identifier,))
-        for slot in self._slots(session):
-            state, spared = spread.state(slot), set[str]()
-            if self.earlier and state.head and state.artifact:
-                head = spread.derivations.past(slot).operations[state.head.key]
-                spared = {state.artifact.checksum, *snapshot_of(head.recipe)}
-            roots[slot] = (holdings.results(slot) | holdings.snapshots(slot)) - spared
-            if self.earlier:
-                roots[slot] -= holdings.since_head(slot)
+        declared = [self.definitions[each] for each in self._names(session) if each in self.definitions]
+        spread = Spread(self.engine, session, declared)
+        holdings, taken = Holdings(session, spread.derivations), Protection(takedowns=(identifier,))
+        roots: Bytes = {slot: holdings.all(slot) for slot in self._slots(session)}
+        if self.earlier:
+            roots = self._earlier(session, holdings)[0]
+        for slot in roots:
             spread.start(
                 [
                     Reached(each, combined([each.protection, taken]), public=False)
@@ -212,7 +225,9 @@ class Takedown:
                     if each.artifact and each.artifact.checksum in roots[slot]
                 ]
             )
-        copies, erasure = len(spread.exposed()), self._erasure(holdings, roots) if self.erase else None
+        # Another name may be another dataset after all, so it is erased only when that is asked.
+        named = {slot: found for slot, found in roots.items() if slot.dataset == self.target.dataset}
+        copies, erasure = len(spread.exposed()), self._erasure(holdings, named) if self.erase else None
         reached = {slot for slot, found in spread.reached.items() if found} | set(
             erasure.derived if erasure else ()
         )
@@ -223,42 +238,47 @@ class Takedown:
             copies=copies,
             erased=[each.checksum for each in erasure.erasures] if erasure else [],
             kept=erasure.kept if erasure else {},
-            out_of_reach=self._out_of_reach(spread, self._formerly(session)),
+            out_of_reach=self._out_of_reach(session, spread),
             running=[each for each in slots.running(session) if erasure and each in readers],
         )
         return told, spread, erasure
 
-    def _erasure(self, holdings: Holdings, roots: dict[Slot, set[str]]) -> purge.Purge:
+    def _erasure(self, holdings: Holdings, roots: Bytes) -> purge.Purge:
         derived = holdings.derived(roots)
         reached = merged(roots, derived)
         # The dataset's own bytes go wherever they are, unless they hold nothing.
-        empty = {
-            each.artifact.checksum
-            for slot in roots
-            for each in holdings.derivations.past(slot).results
-            if each.artifact.is_effect or (each.profile and not each.profile.rows)
-        }
-        certain = set(checksums_in(roots)) - empty
+        certain = set(checksums_in(roots)).difference(*map(holdings.empty, roots))
         kept = holdings.shared(reached, [each for each in checksums_in(reached) if each not in certain])
         erasures = holdings.erasures([each for each in checksums_in(reached) if each not in kept], derived)
         return purge.Purge(erasures, sorted(derived), kept, purge.runs_behind(holdings, reached))
 
-    def _formerly(self, session: Session) -> tuple[str, ...]:
-        """These may be other datasets after all, so their versions are erased only when that is asked."""
-        record = slots.state(session, declarations(self.target.dataset)).declared
-        return record.formerly if record else ()
+    def _names(self, session: Session) -> list[str]:
+        """All that the dataset may have had, the latest last."""
+        dataset, formerly = (
+            self.target.dataset,
+            {name: each.formerly for name, each in slots.declared(session).items()},
+        )
+        if dataset in self.definitions:
+            formerly[dataset] = Terms.read(self.engine, session, self.definitions[dataset]).formerly
+        names = {
+            dataset,
+            *formerly.get(dataset, ()),
+            *(name for name, had in formerly.items() if dataset in had),
+        }
+        return sorted(names, key=lambda each: (each in self.definitions, len(formerly.get(each, ())), each))
 
-    def _out_of_reach(self, spread: Spread, formerly: Sequence[str]) -> list[str]:
+    def _out_of_reach(self, session: Session, spread: Spread) -> list[str]:
         versions = [each.version for found in spread.reached.values() for each in found.values()]
         effects = sorted(
             {each.slot.dataset for each in versions if each.artifact and each.artifact.is_effect}
         )
         datasets = {self.target.dataset, *(each.slot.dataset for each in versions)}
+        others = [each for each in self._names(session) if self.erase and each != self.target.dataset]
         sinks = [each for each in self.engine.receivers if isinstance(each, HeadSink)]
         return [
             *(
-                f"the versions of {each}, which may be its former name. Take that down too"
-                for each in formerly
+                f"the bytes of {each}, which may be this dataset under another name. Erase that too"
+                for each in others
             ),
             *(f"what {each} wrote elsewhere" for each in effects),
             *(f"{each}, which another IO manager stores" for each in self.stored_elsewhere(datasets)),
