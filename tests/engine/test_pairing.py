@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from kfm_dagster.engine import pairing
 from kfm_dagster.engine.admin import decisions, purge
 from kfm_dagster.engine.maintenance import gc
 from kfm_dagster.engine.maintenance.drain import drain
@@ -232,3 +233,16 @@ def test_a_copied_home_leaves_the_public_place_alone_and_a_moved_one_keeps_it(tm
     assert set(public(tmp_path / "www")) == {"sites", "layer"}
     monkeypatch.chdir(tmp_path / "copy")
     assert "another copy of this store" in run("materialize", code=1)
+
+
+def test_a_commit_while_a_restore_reads_the_wal_is_no_other_history(tmp_path, monkeypatch):
+    lab, of_store = pipeline(tmp_path), pairing.of_store
+    lab.run("one")
+
+    def after_a_commit(store):
+        monkeypatch.setattr(pairing, "of_store", of_store)
+        lab.run("two", 2)
+        return of_store(store)
+
+    monkeypatch.setattr(pairing, "of_store", after_a_commit)
+    assert (restore(lab.engine).entries, verify(lab.engine)) == (0, [])

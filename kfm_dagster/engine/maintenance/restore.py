@@ -60,7 +60,9 @@ def restore(engine: Engine, definitions: Iterable[Definition] = ()) -> Restored:
         )
     with open_database(engine.ledger).session() as session:
         if not journal.is_empty(session):
-            _refuse_other_history(engine, session, wal, theirs)
+            # Steps may still be committing, if the ledger is not behind.
+            with session.transaction(exclusive=True):
+                _refuse_other_history(engine, session, wal, theirs)
         known = theirs or pair.read(session) or Pair(uuid.uuid4().hex)
         if store.has_own_public_place:
             claims.check(store, known, take=False)
@@ -138,6 +140,8 @@ def _refuse_other_history(engine: Engine, session: Session, wal: Wal, theirs: Pa
     if ours and theirs and ours.store != theirs.store:
         raise pairing.another_store(engine.store)
     pending = maintenance.pending(session, MIRROR) if ours and theirs else set()
+    # What is no longer pending was written before now, so the store is asked second.
+    wal.refresh()
     for reading in readings(session, wal):
         name = reading.slot.dataset or reading.slot.partition or "its controls"
         links, position = wal.links[reading.slot], reading.state.position
