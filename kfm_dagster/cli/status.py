@@ -80,9 +80,7 @@ def status_command(workspace: Workspace, dataset: str | None, partition: str | N
     undelivered: Counter[str] = Counter()
     for queue in queues:
         undelivered[queue.sink] += queue.pending + queue.failed
-    told = [
-        each for each in notices(workspace.engine, workspace.project.keys) if name in (None, *each.datasets)
-    ]
+    told = notices(workspace.engine, workspace.project.keys, name)
     heads = [_head(each) for each in plans if each.state.position] if name else []
     summaries = [] if name else [_summary(*each) for each in planned.items()]
 

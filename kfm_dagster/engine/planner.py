@@ -129,11 +129,12 @@ class Planner:
         """The dataset will not be run after all, so its readers are planned on its present heads."""
         self._expected = {slot: each for slot, each in self._expected.items() if slot.dataset != dataset}
 
-    def orphans(self, declared: Collection[str]) -> dict[str, list[Plan]]:
-        """The datasets that only the ledger has."""
+    def orphans(self, declared: Collection[str], among: Collection[str] = ()) -> dict[str, list[Plan]]:
+        """The datasets that only the ledger has, `among` some or all."""
         with self.engine.session() as session:
-            left = [each for each in slots.datasets(session) if each not in declared]
-            return {each: list(_orphans(slots.states(session, each))) for each in left}
+            left = [each for each in among or slots.datasets(session) if each not in declared]
+            found = {each: slots.states(session, each) for each in left}
+        return {each: list(_orphans(states)) for each, states in found.items() if states}
 
     def _has_size(self, _: Slot, artifact: Artifact) -> bool:
         """After many questions, one listing of the store is cheaper than more of them."""

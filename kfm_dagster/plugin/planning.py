@@ -138,7 +138,7 @@ def plan_project(
     with project.engine.without_new_ledger() as engine:
         graph = ProjectGraph(replace(project, engine=engine), instance, run_config)
         planner = Planner(engine=engine, graph=graph)
-        orphans = planner.orphans(project.keys)
+        orphans = planner.orphans(project.keys, datasets)
         wanted = [each if each in orphans else project.dataset(each) for each in datasets] or [
             *project.keys,
             *orphans,
@@ -158,5 +158,6 @@ def quick_plans(
     """A quick plan of these datasets or of all, for views. It sees what the sensor would see."""
     graph = ProjectGraph(project, instance)
     planner = Planner(engine=project.engine, graph=graph, quick=True, expects=lambda plan: plan.due)
-    planned = planner.plan_all(list(project.keys), datasets or project.keys) | planner.orphans(project.keys)
+    planned = planner.plan_all(list(project.keys), datasets or project.keys)
+    planned |= planner.orphans(project.keys, datasets)
     return {name: each for name, each in planned.items() if name in datasets or not datasets}

@@ -20,7 +20,8 @@ class Notice:
     next: str
 
 
-def notices(engine: Engine, declared: Collection[str]) -> list[Notice]:
+def notices(engine: Engine, declared: Collection[str], only: str | None = None) -> list[Notice]:
+    """With `only`, those about that dataset. No other dataset's slots are read then."""
     found = []
     # Views must work while the store is down.
     with suppress(Exception):
@@ -28,7 +29,7 @@ def notices(engine: Engine, declared: Collection[str]) -> list[Notice]:
             found.append(Notice("pair", list(declared), wrong.problem, wrong.repair))
     with engine.session() as session:
         records = slots.declared(session)
-        for name in (each for each in slots.datasets(session) if each not in declared):
+        for name in (each for each in ([only] if only else slots.datasets(session)) if each not in declared):
             if any(each.head and each.exposes(each.head) for each in slots.states(session, name).values()):
                 owners = records[name].owners if name in records else ()
                 whose = (
@@ -53,7 +54,5 @@ def notices(engine: Engine, declared: Collection[str]) -> list[Notice]:
                 )
                 found.append(Notice("takedown", [each.target.dataset, *renamed], message, lift))
     left = places.left(engine).items()
-    return [
-        *found,
-        *(Notice("place", had, places.describe(each, had), places.advice(each)) for each, had in left),
-    ]
+    found += [Notice("place", had, places.describe(each, had), places.advice(each)) for each, had in left]
+    return [each for each in found if only in (None, *each.datasets)]
