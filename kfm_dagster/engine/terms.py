@@ -29,12 +29,11 @@ _UNKNOWN_AREAS = "unknown"
 
 @dataclass(frozen=True)
 class Terms:
-    """`record` is None until the dataset's declaration has first been applied. Nothing here writes."""
+    """Nothing here writes."""
 
     engine: Engine
     session: Session
     definition: Definition
-    record: Declared | None
     controls: SlotState
     # Its `marks` name the bytes that stay down in all the dataset's partitions.
     declarations: SlotState
@@ -43,8 +42,12 @@ class Terms:
     def read(cls, engine: Engine, session: Session, definition: Definition) -> "Terms":
         own = declarations(definition.dataset)
         found = slots.states_of(session, [CONTROLS, own])
-        state = found.get(own, SlotState())
-        return cls(engine, session, definition, state.declared, found.get(CONTROLS, SlotState()), state)
+        return cls(engine, session, definition, found.get(CONTROLS, SlotState()), found.get(own, SlotState()))
+
+    @property
+    def record(self) -> Declared | None:
+        """None until the dataset's declaration has first been applied."""
+        return self.declarations.declared
 
     @cached_property
     def stood(self) -> Rules | None:

@@ -214,9 +214,10 @@ class Takedown:
         declared = [self.definitions[each] for each in self._names(session) if each in self.definitions]
         spread = Spread(self.engine, session, declared)
         holdings, taken = Holdings(session, spread.derivations), Protection(takedowns=(identifier,))
-        roots: Bytes = {slot: holdings.all(slot) for slot in self._slots(session)}
         if self.earlier:
-            roots = self._earlier(session, holdings)[0]
+            roots, _ = self._earlier(session, holdings)
+        else:
+            roots = {slot: holdings.all(slot) for slot in self._slots(session)}
         for slot in roots:
             spread.start(
                 [
@@ -254,10 +255,8 @@ class Takedown:
 
     def _names(self, session: Session) -> list[str]:
         """All that the dataset may have had, the latest last."""
-        dataset, formerly = (
-            self.target.dataset,
-            {name: each.formerly for name, each in slots.declared(session).items()},
-        )
+        dataset = self.target.dataset
+        formerly = {name: each.formerly for name, each in slots.declared(session).items()}
         if dataset in self.definitions:
             formerly[dataset] = Terms.read(self.engine, session, self.definitions[dataset]).formerly
         names = {
