@@ -86,6 +86,10 @@ class Definition:
     probes: Mapping[str, Probe] = field(default_factory=dict)
     ignore_reads: Sequence[str] = ()
     read_only: bool = False
+    # Whether our sensor may ask for its runs.
+    auto: bool = True
+    # The paths in its value that a replay does not compare.
+    ignore_fields: Sequence[str] = ()
     returns_nothing: bool = False
     # The parts of the declaration that the body can look at.
     shown: Mapping[str, Any] = field(default_factory=dict)

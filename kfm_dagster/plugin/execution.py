@@ -1,6 +1,6 @@
 """The step of a `@kfm.asset`. It yields nothing to Dagster until every lock is released."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -13,24 +13,20 @@ from kfm_dagster.engine.admin.approvals import check_head
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.evaluate import explain
 from kfm_dagster.engine.queries import versions
-from kfm_dagster.engine.replay import REPLAY
-from kfm_dagster.engine.work import Definition, Resource, Result, Work
-from kfm_dagster.model.errors import NoResult, NotPublished, UsageError
-from kfm_dagster.model.records import Check, Outcome, Slot
+from kfm_dagster.engine.work import Definition, Resource, Work
+from kfm_dagster.model.errors import NotPublished, UsageError
+from kfm_dagster.model.records import Slot
 from kfm_dagster.plugin import internals, tags
 from kfm_dagster.plugin.declaration import Declaration
-from kfm_dagster.plugin.event_log import CHECKSUM
 from kfm_dagster.plugin.graph import Graph
 from kfm_dagster.plugin.internals import partitions_of
 from kfm_dagster.plugin.io_manager import engine_in
 from kfm_dagster.plugin.placement import refuse_if_misplaced
-from kfm_dagster.plugin.steps import config, metadata, reporting
+from kfm_dagster.plugin.steps import config, reporting
 from kfm_dagster.plugin.steps.body import Body
+from kfm_dagster.plugin.steps.events import Events, Given
 from kfm_dagster.plugin.steps.loading import PromisedInput
-from kfm_dagster.plugin.steps.plain import AlreadyPublished
 from kfm_dagster.plugin.upstreams import Upstreams
-
-_SAID = ("passed", "metadata", "severity", "description")
 
 
 def execute(
@@ -122,7 +118,14 @@ class _Step:
             work(partition=str(key), body=each, upstreams=partial(upstreams.of, str(key)))
             for key, each in zip(partitions, bodies, strict=True)
         ]
-        yield from self._report(lifecycle.run(self.engine, works, self._known_partitions()), bodies)
+        results = lifecycle.run(self.engine, works, self._known_partitions())
+        said = {
+            str(key): Given(each.metadata, each.tags, each.check_results)
+            for key, each in zip(partitions, bodies, strict=True)
+        }
+        yield from self.events.of_results(results, said)
+        if failed := [each for each in results if not each.attempt.outcome.ok]:
+            raise reporting.failure(self.definition, failed)
 
     def _own_or_loaded(self, value: Any) -> Any:
         """Only this ledger's inputs can be read under the lock, and only those that it has a head for."""
@@ -148,59 +151,9 @@ class _Step:
         with partitions_of(self.context.instance):
             return partitions.get_partition_keys()
 
-    def _report(self, results: Sequence[Result], bodies: Sequence[Body]) -> Iterator[Any]:
-        served = [each for each in results if each.attempt.outcome.ok and each.head and each.error is None]
-        failed = [each for each in results if not each.attempt.outcome.ok]
-        for result in results:
-            if result.attempt.outcome is Outcome.REVOKED or isinstance(result.error, NoResult):
-                self.context.log.warning(f"{result.attempt.slot}: {result.attempt.reason}")
-        only = bodies[0] if len(bodies) == 1 else None
-        if len(served) == len(results):
-            shown = metadata.of_step(self.engine, results)
-            ours = {name: value for name, value in shown.items() if name.startswith("kfm/")}
-            self.context.set_data_version(
-                self.key, dg.DataVersion(metadata.data_version(results) or shown[CHECKSUM])
-            )
-            yield dg.Output(
-                AlreadyPublished(self.definition.dataset),
-                metadata={**shown, **(only.metadata if only else {}), **ours},
-                tags=only.tags if only else None,
-            )
-        else:
-            yield from (reporting.materialization(self.engine, self.key, each) for each in served)
-            if served and not failed:
-                # Without an output, Dagster would skip the readers of all the range's slots.
-                yield dg.Output(AlreadyPublished(self.definition.dataset, reported=True))
-        judged = [
-            (
-                each.attempt.slot,
-                each.head.artifact.checksum if each.head and each.head.artifact else None,
-                check,
-            )
-            for each in results
-            for check in each.checks
-        ]
-        yield from self._checks(judged, only.check_results if only else {}, failing=bool(failed))
-        if failed:
-            raise reporting.failure(self.definition, failed)
-
-    def _checks(
-        self,
-        judged: Iterable[tuple[Slot, str | None, Check]],
-        own: Mapping[str, dg.AssetCheckResult],
-        *,
-        failing: bool,
-    ) -> Iterator[Any]:
-        selected = {check.name for check in self.context.selected_asset_check_keys}
-        for name, ours in reporting.check_results(judged):
-            result = own.get(name, ours)
-            said: dict[str, Any] = {field: getattr(result, field) for field in _SAID}
-            # Dagster ties a result to the partition's last good materialization, and hides it if that is not
-            # the asset's latest. And a replay has no spec, which would show as skipped after every other run.
-            if name == REPLAY or (failing and name in selected):
-                yield dg.AssetCheckEvaluation(self.key, name, **said)
-            elif name in selected:
-                yield dg.AssetCheckResult(asset_key=self.key, check_name=name, **said)
+    @property
+    def events(self) -> Events:
+        return Events(self.engine, self.context, self.key, "result", self.definition)
 
     def check_heads(self) -> Iterator[Any]:
         """A run that selects only the checks evaluates the heads."""
@@ -217,7 +170,9 @@ class _Step:
         judged = [
             (slot, check.checksum, check) for slot, each in evaluations.items() for check in each.checks
         ]
-        yield from self._checks(judged, {}, failing=any(each.refusal for each in evaluations.values()))
+        yield from self.events.of_checks(
+            judged, {}, failing=any(each.refusal for each in evaluations.values())
+        )
         for slot, evaluation in evaluations.items():
             if evaluation.refusal:
                 raise dg.Failure(explain(slot, evaluation, of_head=True), allow_retries=False)
