@@ -8,6 +8,17 @@ UV := .compat/uv/bin/uv --quiet
 unexport PYTHONDONTWRITEBYTECODE
 export DAGSTER_DISABLE_TELEMETRY := 1
 export GX_ANALYTICS_ENABLED := false
+export DBT_SEND_ANONYMOUS_USAGE_STATS := false
+
+# dbt needs an older pathspec than mypy does, so it has an environment of its own, with the same DuckDB.
+# From 1.12 on, installing it downloads a program from outside the package index.
+define install-dbt
+$(PYTHON) -m venv $(1)/dbt
+$(1)/dbt/bin/pip install --quiet $(2) "dbt-core<1.12" dbt-duckdb duckdb==$$($(1)/bin/python -c "import duckdb; print(duckdb.__version__)")
+ln -sf ../dbt/bin/dbt $(1)/bin/dbt
+endef
+# This package says that it needs pandas 2, and works with 3. It is released together with dagster-duckdb.
+duckdb-pandas = --no-deps dagster-duckdb-pandas==$$($(1)/bin/python -c "import dagster_duckdb as d; print(d.__version__)")
 
 demo: .venv/.run
 	$(BIN)/kfm demo
@@ -43,6 +54,8 @@ compat-lowest: .compat/lowest.txt
 compat-lowest compat-latest: compat-%: .compat/uv/bin/uv
 	$(UV) venv --clear --python $(PYTHON) .compat/$*
 	$(UV) pip install --python .compat/$* --compile-bytecode $(PINS) -e ".[dev]"
+	$(UV) pip install --python .compat/$* --compile-bytecode $(call duckdb-pandas,.compat/$*)
+	$(call install-dbt,.compat/$*)
 	.compat/$*/bin/pytest $(or $(ARGS),-n 2 --dist worksteal)
 
 .compat/lowest.txt: pyproject.toml | .compat/uv/bin/uv
@@ -59,6 +72,8 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[geo,ui]"
 	touch $@
 
-.venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
+.venv/.dev: pyproject.toml constraints.txt constraints-dbt.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev]"
+	$(BIN)/python -m pip install --quiet $(call duckdb-pandas,.venv)
+	$(call install-dbt,.venv,-c constraints-dbt.txt)
 	touch $@ .venv/.run
