@@ -1,5 +1,6 @@
 """One attempt's hold on a slot: its lock and fence, its journal entries, and the record of how it ended."""
 
+import logging
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -8,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
-from kfm_dagster.engine import errors
+from kfm_dagster.engine import errors, outages
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.evaluate import Evaluation
 from kfm_dagster.engine.plan import Action, Decider, Plan
@@ -19,7 +20,7 @@ from kfm_dagster.ledger import attempts, history, slots
 from kfm_dagster.ledger.reader import Reader
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import clock, failpoints, keys
-from kfm_dagster.model.errors import Blocked, Diverged, Frozen, NoResult, describe, is_quotable
+from kfm_dagster.model.errors import Blocked, Diverged, Frozen, NoResult, Outage, describe, is_quotable
 from kfm_dagster.model.journal import Event, Run, Settled
 from kfm_dagster.model.reads import Read
 from kfm_dagster.model.records import Attempt, Operation, Outcome, Slot
@@ -28,6 +29,8 @@ from kfm_dagster.model.state import SlotState
 from kfm_dagster.telemetry import tracing
 
 T = TypeVar("T")
+
+_log = logging.getLogger("kfm_dagster")
 
 _OUTCOMES: dict[type, Outcome] = {
     Frozen: Outcome.FROZEN,
@@ -177,6 +180,8 @@ class Writer:
     def failed(self, plan: Plan | None, error: BaseException) -> Result:
         """Record a failure if the ledger can still be written. If not, the next holder does."""
         outcome, reason = _OUTCOMES.get(type(error), Outcome.FAILED), describe(error)
+        if isinstance(error, Outage):
+            reason = outages.reason(self.slot, error)
         plan = plan or Plan(slot=self.slot, action=Action.CHECK)
         attempt = replace(
             self.attempt(plan, outcome, reason),
@@ -198,10 +203,17 @@ class Writer:
 
 @contextmanager
 def open_writer(
-    engine: Engine, definition: Definition, slot: Slot, run: Run, *, replay: bool = False
+    engine: Engine,
+    definition: Definition,
+    slot: Slot,
+    run: Run,
+    *,
+    replay: bool = False,
+    on_wait: Callable[[str], None] = _log.warning,
 ) -> Iterator[Writer]:
-    """A writer on a connection of its own, not yet locked."""
+    """A writer on a connection of its own, not yet locked. `on_wait` is told whose lock it waits for."""
     with engine.session() as session, ExitStack() as cleanup:
+        session.holder, session.on_wait = run.actor, on_wait
         yield Writer(
             engine=engine,
             session=session,

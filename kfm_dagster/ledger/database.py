@@ -3,24 +3,20 @@
 import os
 import sqlite3
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import sqlalchemy as sa
 
 from kfm_dagster.ledger import rights
 from kfm_dagster.ledger.schema import REVISION, VERSION_TABLE
-from kfm_dagster.ledger.session import Dialect, Session
-from kfm_dagster.model.errors import LedgerError, TransientError, UsageError
+from kfm_dagster.ledger.session import Dialect, Session, connect
+from kfm_dagster.model.errors import LedgerError, UsageError
+from kfm_dagster.model.errors import LedgerUnreachable as LedgerUnreachable
 
 _MOST_OPEN = 4
 _open: dict[tuple[int, str], "Database"] = {}
 _opening = threading.Lock()
-
-
-class LedgerUnreachable(LedgerError, TransientError):
-    """No connection to the ledger's server could be made."""
 
 
 class Database:
@@ -35,7 +31,7 @@ class Database:
             ) from error
         # The stores whose history this ledger is known to hold.
         self.matched_stores: set[str] = set()
-        with self.session() as session:
+        with self.session() as session, session.explained():
             # In this order, a ledger that another process makes meanwhile is located too.
             outdated = upgrade and _revision(session) != REVISION
             self.dialect.locate(session.connection)
@@ -46,19 +42,12 @@ class Database:
                     self._upgrade(session)
                 self.dialect.locate(session.connection)
 
-    @contextmanager
-    def session(self) -> Iterator[Session]:
-        try:
-            connection = self.dialect.engine.connect()
-        except sa.exc.OperationalError as error:
-            cause = str(error.orig).strip().splitlines()[0]
-            raise LedgerUnreachable(f"The ledger at {self._name} cannot be reached: {cause}") from None
-        with connection:
-            yield Session(self.dialect, connection)
+    def session(self) -> AbstractContextManager[Session]:
+        return connect(self.dialect, self._name)
 
     def revision(self) -> str | None:
         """The ledger's format, or None if it has no tables yet."""
-        with self.session() as session:
+        with self.session() as session, session.explained():
             return _revision(session)
 
     def _upgrade(self, session: Session) -> None:

@@ -40,6 +40,14 @@ _CHOSEN = (
     "SELECT source IN ('client', 'session') AND current_schema() IS NOT NULL "
     "FROM pg_settings WHERE name = 'search_path'"
 )
+# A lock's holder adds its own name to its connection's, which every role can see.
+_HELD_BY = " for "
+_TRY = "SELECT pg_try_advisory_lock(%s), set_config('application_name', %s, false)"
+_HOLDER = (
+    "SELECT application_name FROM pg_locks JOIN pg_stat_activity USING (pid) "
+    "WHERE locktype = 'advisory' AND granted AND objsubid = 1 AND datname = current_database() "
+    "AND (classid::bigint << 32) | objid::bigint = %s"
+)
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL synchronous_commit TO DEFAULT"
 
 
@@ -111,9 +119,10 @@ class Postgres:
             raise
         yield
 
-    def try_lock(self, connection: sa.Connection, name: str) -> Release | None:
-        number = self._number(name)
-        if not connection.exec_driver_sql(f"SELECT pg_try_advisory_lock({number})").scalar():
+    def try_lock(self, connection: sa.Connection, name: str, holder: str = "") -> Release | None:
+        number, application = self._number(name), str(self.engine.url.query["application_name"])
+        called = f"{application}{_HELD_BY}{holder}" if holder else application
+        if not connection.exec_driver_sql(_TRY, (number, called)).scalar():
             return None
 
         def release() -> None:
@@ -126,6 +135,10 @@ class Postgres:
                 connection.invalidate()
 
         return release
+
+    def holder(self, connection: sa.Connection, name: str) -> str:
+        called: str = connection.exec_driver_sql(_HOLDER, (self._number(name),)).scalar() or ""
+        return called.rpartition(_HELD_BY)[2] if _HELD_BY in called else ""
 
     def replaced(self) -> bool:
         return False

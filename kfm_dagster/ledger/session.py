@@ -7,13 +7,28 @@ from typing import Any, Protocol
 
 import sqlalchemy as sa
 
-from kfm_dagster.model.errors import LockBusy, LockLost, UsageError
+from kfm_dagster.model.errors import (
+    LedgerLost,
+    LedgerOutage,
+    LedgerUnreachable,
+    LockBusy,
+    UsageError,
+    raise_alone,
+)
 from kfm_dagster.model.names import LIMITS, is_text
+from kfm_dagster.model.retries import machine_fault
 
 Release = Callable[[], None]
 
 # Postgres's code for a row that is too large for an index.
 _TOO_LARGE = "54000"
+# Postgres's codes for a database that is read-only, a missing right, and damage.
+_UNUSABLE = ("25006", "42501", "XX000", "XX001", "XX002")
+_SQLITE_DAMAGED = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
+# A wait for a lock is mentioned after this many seconds, and its holder is looked up as often.
+_QUIET_SECONDS = 1.0
+_START = "Start its server, or correct KFM_LEDGER_URL, and run again. Check with: kfm doctor"
+_MEND = "Mend the database, and run again. Check with: kfm doctor"
 
 
 class Dialect(Protocol):
@@ -27,8 +42,11 @@ class Dialect(Protocol):
     def transaction(self, connection: sa.Connection, exclusive: bool) -> AbstractContextManager[None]:
         """Open a durable write transaction, which the caller ends with COMMIT or ROLLBACK."""
 
-    def try_lock(self, connection: sa.Connection, name: str) -> Release | None:
+    def try_lock(self, connection: sa.Connection, name: str, holder: str = "") -> Release | None:
         """Take a lock that the holder's death frees, or return None at once if it is taken."""
+
+    def holder(self, connection: sa.Connection, name: str) -> str:
+        """What the lock's present holder calls itself, or nothing."""
 
     def replaced(self) -> bool:
         """Whether the database that the connections point at is no longer the one at this URL."""
@@ -37,8 +55,12 @@ class Dialect(Protocol):
 class Session:
     """A holder commits on the connection that holds its locks, so on Postgres it cannot outlive them."""
 
-    def __init__(self, dialect: Dialect, connection: sa.Connection) -> None:
+    def __init__(self, dialect: Dialect, connection: sa.Connection, name: str) -> None:
         self._dialect = dialect
+        self._name = name
+        # What others are told of whoever holds this session's locks, and who is told that this one waits.
+        self.holder = ""
+        self.on_wait: Callable[[str], None] = lambda _: None
         self.connection = connection
         # Whether the open transaction is exclusive, or None if there is none.
         self._exclusive: bool | None = None
@@ -49,25 +71,47 @@ class Session:
         self._check_connected()
         try:
             return self.connection.execute(statement, parameters)
-        except sa.exc.OperationalError as error:
+        except sa.exc.DBAPIError as error:
             if getattr(error.orig, "pgcode", None) == _TOO_LARGE:
                 raise UsageError(f"A name is too long for the ledger. {LIMITS}") from None
+            self._raise_if_outage(error)
             raise
         except ValueError:
             if _unfit(parameters):
                 raise UsageError(f"The ledger cannot hold some of this text. {LIMITS}") from None
             raise
 
+    def _raise_if_outage(self, error: sa.exc.DBAPIError, *, committing: bool = False) -> None:
+        """Raises if the fault of one of our own statements lies with the database."""
+        if self.connection.invalidated:
+            raise_alone(self._lost(error, in_doubt=committing))
+        code = getattr(error.orig, "pgcode", None) or getattr(error.orig, "sqlite_errorname", None)
+        if isinstance(error, sa.exc.OperationalError) or code in (*_UNUSABLE, *_SQLITE_DAMAGED):
+            problem = f"The ledger at {self._name} has failed: {_first_line(error)}."
+            down = machine_fault(error) is not None or code in _UNUSABLE
+            raise_alone(LedgerOutage(problem, _MEND, original=error, down=down))
+
     @contextmanager
-    def another(self) -> Iterator["Session"]:
+    def explained(self, *, committing: bool = False) -> Iterator[None]:
+        """For statements of our own that do not go through `execute`."""
+        try:
+            yield
+        except sa.exc.DBAPIError as error:
+            self._raise_if_outage(error, committing=committing)
+            raise
+
+    def _lost(self, error: Exception | None = None, *, in_doubt: bool = False) -> LedgerLost:
+        problem = f"The connection to the ledger at {self._name} was lost, and its locks with it."
+        return LedgerLost(problem, _START, original=error, down=True, in_doubt=in_doubt)
+
+    def another(self) -> AbstractContextManager["Session"]:
         """A session on a new connection to the same ledger, for another thread."""
-        with self._dialect.engine.connect() as connection:
-            yield Session(self._dialect, connection)
+        return connect(self._dialect, self._name)
 
     def _check_connected(self) -> None:
         # SQLAlchemy would connect again by itself, without the locks.
         if self.connection.invalidated:
-            raise LockLost("The connection to the ledger was lost, and its locks with it.")
+            raise_alone(self._lost())
 
     @contextmanager
     def transaction(self, *, exclusive: bool = False) -> Iterator[None]:
@@ -82,11 +126,15 @@ class Session:
             yield
             return
         self.guard(exclusive)
-        with self._dialect.transaction(self.connection, exclusive):
+        with ExitStack() as opened:
+            with self.explained():
+                opened.enter_context(self._dialect.transaction(self.connection, exclusive))
             try:
                 self._exclusive = exclusive
                 yield
-                self.connection.exec_driver_sql("COMMIT")
+                self._check_connected()
+                with self.explained(committing=True):
+                    self.connection.exec_driver_sql("COMMIT")
             except BaseException:
                 if not self.connection.invalidated:
                     with suppress(sa.exc.SQLAlchemyError):
@@ -116,7 +164,8 @@ class Session:
             for name in ("commit", "rollback"):
                 sa.event.remove(self.connection, name, refuse)
         # Postgres answers COMMIT with a silent rollback if the user's code swallowed an error. This raises.
-        self.connection.exec_driver_sql("SELECT 1")
+        with self.explained():
+            self.connection.exec_driver_sql("SELECT 1")
 
     @contextmanager
     def locked(self, names: Iterable[str], wait: float) -> Iterator[None]:
@@ -125,17 +174,46 @@ class Session:
         deadline = time.monotonic() + wait
         with ExitStack() as held:
             for name in sorted(set(names)):
-                pause = 0.002
-                while (release := self._dialect.try_lock(self.connection, name)) is None:
-                    if time.monotonic() >= deadline:
-                        raise LockBusy(
-                            f"Another run has held the lock on {name} for more than {wait:g} s. "
-                            "Run again when it has ended, or raise lock_timeout."
-                        )
-                    time.sleep(pause)
-                    pause = min(pause * 2, 0.2)
-                held.callback(release)
+                with self.explained():
+                    held.callback(self._take(name, deadline, wait))
             yield
+
+    def _take(self, name: str, deadline: float, wait: float) -> Release:
+        pause, looked, holder = 0.002, time.monotonic(), ""
+        while (release := self._dialect.try_lock(self.connection, name, self.holder)) is None:
+            now = time.monotonic()
+            if now >= deadline:
+                raise LockBusy(
+                    f"Waited {wait:g} s for the lock on {name}, which {self._holder_of(name)} holds. "
+                    "Run again when that has ended, or raise lock_timeout."
+                )
+            if now - looked >= _QUIET_SECONDS:
+                looked, before, holder = now, holder, self._holder_of(name)
+                if holder != before:
+                    self.on_wait(f"Waiting up to {wait:g} s for the lock on {name}, which {holder} holds.")
+            time.sleep(pause)
+            pause = min(pause * 2, 0.2)
+        return release
+
+    def _holder_of(self, name: str) -> str:
+        return self._dialect.holder(self.connection, name) or "another process"
+
+
+@contextmanager
+def connect(dialect: Dialect, name: str) -> Iterator[Session]:
+    """`name` is the ledger's URL without its password."""
+    try:
+        connection = dialect.engine.connect()
+    except sa.exc.DBAPIError as error:
+        problem = f"The ledger at {name} cannot be reached: {_first_line(error)}."
+        raise_alone(LedgerUnreachable(problem, _START, original=error, down=True))
+    with connection:
+        yield Session(dialect, connection, name)
+
+
+def _first_line(error: sa.exc.DBAPIError) -> str:
+    """The later lines may quote a row."""
+    return " ".join(str(error.orig).strip().partition("\n")[0].split()).rstrip(".")
 
 
 def _unfit(parameters: Any) -> bool:

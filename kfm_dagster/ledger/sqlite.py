@@ -80,9 +80,9 @@ class SQLite:
             time.sleep(0.01)
         raise LockBusy(f"A decision has kept the ledger busy for {_BUSY_SECONDS} s. Try again.")
 
-    def try_lock(self, connection: sa.Connection, name: str) -> Release | None:
+    def try_lock(self, connection: sa.Connection, name: str, holder: str = "") -> Release | None:
         # A whole FileLock costs a fifth of a duplicate's time.
-        path = self._locks / hashlib.sha256(name.encode()).hexdigest()[:32]
+        path = self._lock_file(name)
         try:
             descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, 0o666)
         except FileNotFoundError:
@@ -92,7 +92,19 @@ class SQLite:
         if not lock_descriptor(descriptor, blocking=False):
             _release(descriptor, token)
             return None
-        return partial(_release, descriptor, token)
+        if holder:
+            # The file may be another user's, or the disk full. The lock holds without a name too.
+            with suppress(OSError), path.open("r+b", buffering=0) as file:
+                file.write(holder.encode(errors="replace") + b"\n")
+        return partial(_release, descriptor, token, path if holder else None)
+
+    def holder(self, connection: sa.Connection, name: str) -> str:
+        with suppress(OSError):
+            return self._lock_file(name).read_text(errors="replace").partition("\n")[0]
+        return ""
+
+    def _lock_file(self, name: str) -> Path:
+        return self._locks / hashlib.sha256(name.encode()).hexdigest()[:32]
 
     def replaced(self) -> bool:
         try:
@@ -101,9 +113,12 @@ class SQLite:
             return True
 
 
-def _release(descriptor: int, token: object) -> None:
+def _release(descriptor: int, token: object, named: Path | None = None) -> None:
     if _held.get(descriptor) is token:
         del _held[descriptor]
+        if named:
+            with suppress(OSError):
+                os.truncate(named, 0)
         unlock_descriptor(descriptor)
         os.close(descriptor)
 

@@ -1,5 +1,7 @@
 """Errors. Their messages never hold a credential or a value from a non-public dataset."""
 
+from typing import NoReturn
+
 
 class KfmError(Exception):
     """The root of every error that this package raises."""
@@ -89,6 +91,51 @@ class LockLost(TransientError):
     """Another holder has taken the slot since this one locked it."""
 
 
+class Outage(KfmError):
+    """The ledger or a half of the store has failed. That says nothing of the data, or of the user's code.
+
+    `original` is the driver's error, which may quote a credential and is kept out of tracebacks. A service
+    that is `down` takes no request at all. `in_doubt` is true if a commit got no answer.
+    """
+
+    def __init__(
+        self,
+        problem: str,
+        repair: str = "",
+        *,
+        original: BaseException | None = None,
+        down: bool = False,
+        in_doubt: bool = False,
+    ) -> None:
+        super().__init__(problem)
+        self.problem, self.repair, self.original = problem, repair, original
+        self.down, self.in_doubt = down, in_doubt
+
+    def __str__(self) -> str:
+        if self.in_doubt:
+            return self.saying("The last change may or may not have been committed: see kfm status.")
+        return self.saying("Nothing was published after that.")
+
+    def saying(self, consequence: str) -> str:
+        return f"{self.problem} {consequence} {self.repair}"
+
+
+class StoreOutage(Outage):
+    """A request to the private or the public half of the store has failed."""
+
+
+class LedgerOutage(Outage, LedgerError):
+    """The ledger's database has failed."""
+
+
+class LedgerUnreachable(LedgerOutage, TransientError):
+    """No connection to the ledger's server could be made."""
+
+
+class LedgerLost(LedgerOutage, LockLost):
+    """The connection to the ledger has ended, and its locks with it."""
+
+
 class Frozen(KfmError):
     """A freeze or a spent error budget forbids new publications."""
 
@@ -115,6 +162,14 @@ class NoResult(KfmError):
 
 class Refused(KfmError):
     """A decision or a publication is not allowed in the slot's present state."""
+
+
+def raise_alone(error: Exception) -> NoReturn:
+    """Raise without the error that is being handled. Dagster logs even those that `from None` hides."""
+    try:
+        raise error from None
+    finally:
+        error.__context__ = None
 
 
 def describe(error: BaseException) -> str:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeVar
 
-from kfm_dagster.model.errors import KfmError, TransientError, UsageError
+from kfm_dagster.model.errors import KfmError, Outage, TransientError, UsageError
 
 T = TypeVar("T")
 
@@ -108,7 +108,7 @@ class Retry:
     def _asked_wait(self, error: BaseException) -> float | None:
         """The least wait that the error asks for, or None if it should not be retried."""
         for each in _chain(error):
-            ours = isinstance(each, KfmError)
+            ours = isinstance(each, KfmError) and not isinstance(each, Outage)
             if not isinstance(each, Exception) or (ours and not isinstance(each, TransientError)):
                 return None
             answer = self.classify(each) if self.classify else None
@@ -223,7 +223,7 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         yield error
-        links = [error.__cause__]
+        links = [error.original if isinstance(error, Outage) else error.__cause__]
         if type(error).__module__.partition(".")[0] in _HTTP_LIBRARIES:
             links += [getattr(error, "reason", None), *error.args, error.__context__]
         error = next((link for link in links if isinstance(link, BaseException)), None)

@@ -11,7 +11,7 @@ from kfm_dagster.ledger import outbox
 from kfm_dagster.ledger.outbox import LONGEST_WAIT, Breaker, Row
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import clock, failpoints
-from kfm_dagster.model.errors import SinkNotReady, describe
+from kfm_dagster.model.errors import Outage, SinkNotReady, describe
 from kfm_dagster.model.journal import Sealed
 from kfm_dagster.model.records import Slot
 from kfm_dagster.model.retries import Retry, aws_code, http_status, machine_fault, unreachable
@@ -154,6 +154,8 @@ class Sender:
 
 
 def _cause(error: BaseException) -> str:
+    if isinstance(error, Outage):
+        return error.problem
     if fault := machine_fault(error):
         return f"The sink cannot write: {fault}."
     if status := http_status(error):

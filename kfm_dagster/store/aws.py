@@ -4,11 +4,12 @@ import io
 import re
 import time
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from kfm_dagster.model.errors import TransientError
-from kfm_dagster.model.retries import Retry, aws_code
+from kfm_dagster.model.errors import StoreOutage, TransientError, raise_alone
+from kfm_dagster.model.retries import Retry, aws_code, http_status, machine_fault, unreachable
 
 T = TypeVar("T")
 
@@ -54,6 +55,35 @@ def ask(call: Callable[..., Any], **arguments: Any) -> Any:
     return repeated(lambda: call(**arguments))
 
 
+@contextmanager
+def as_outage(service: str) -> Iterator[None]:
+    """Turn botocore's errors into one that names the service. Their own text can quote a credential."""
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    try:
+        yield
+    except (BotoCoreError, ClientError) as error:
+        cause, down = aws_code(error) or type(error).__name__, True
+        if unreachable(error):
+            problem, repair = "cannot be reached", "Start it, or correct the AWS settings"
+        elif cause == "NoSuchBucket":
+            problem, repair = "has no bucket", "Create the bucket, or correct its URL"
+        elif machine_fault(error):
+            problem, repair = "is full", "Make room"
+        elif REQUESTS.transient(error):
+            problem, repair, down = "keeps failing", "Wait until it is well", http_status(error) is None
+        else:
+            problem, repair, down = "refused a request", "Correct the credentials or their rights", False
+        raise_alone(
+            StoreOutage(
+                f"{service} {problem} ({cause}).",
+                f"{repair}, and run again. Check with: kfm doctor",
+                original=error,
+                down=down,
+            )
+        )
+
+
 def pages(call: Callable[..., Any], **arguments: Any) -> Iterator[Any]:
     """A listing. Unlike boto3's paginator, it asks again for only the page that failed."""
     position: dict[str, str] = {}
@@ -68,7 +98,13 @@ def pages(call: Callable[..., Any], **arguments: Any) -> Iterator[Any]:
 class Download(io.BufferedIOBase):
     """An object as a file. After a broken connection it goes on where it was, in the same version."""
 
-    def __init__(self, client: Any, address: dict[str, str]) -> None:
+    def __init__(
+        self,
+        client: Any,
+        address: dict[str, str],
+        explained: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
+        self._explained = explained
         self._client, self._address, self._offset = client, address, 0
         self._body: Any = None
         self.response = ask(client.get_object, **address)
@@ -78,12 +114,13 @@ class Download(io.BufferedIOBase):
         return True
 
     def read(self, size: int | None = -1) -> bytes:
-        try:
-            data = repeated(lambda: self._read(None if size == -1 else size))
-        except self._client.exceptions.ClientError as error:
-            if aws_code(error) in ("PreconditionFailed", "NoSuchKey"):
-                raise TransientError("An object in S3 changed while it was read. Try again.") from None
-            raise
+        with self._explained():
+            try:
+                data = repeated(lambda: self._read(None if size == -1 else size))
+            except self._client.exceptions.ClientError as error:
+                if aws_code(error) in ("PreconditionFailed", "NoSuchKey"):
+                    raise_alone(TransientError("An object in S3 changed while it was read. Try again."))
+                raise
         self._offset += len(data)
         return data
 

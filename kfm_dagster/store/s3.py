@@ -1,4 +1,4 @@
-"""Blobs as objects in a bucket. Each request is retried by itself. Then botocore's error is raised."""
+"""Blobs as objects in a bucket. Each request is retried by itself. Then it fails as a StoreOutage."""
 
 import base64
 import hashlib
@@ -6,14 +6,14 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 from kfm_dagster.model.errors import Refused, TransientError
 from kfm_dagster.model.retries import Retry, aws_code
-from kfm_dagster.store.aws import CONFLICT, Download, ask, pages, repeated
+from kfm_dagster.store.aws import CONFLICT, Download, as_outage, ask, pages, repeated
 from kfm_dagster.store.blobs import Blob, Temporary, checked, media_type
 
 PART_SIZE = 8 << 20
@@ -27,7 +27,8 @@ _THEN = "Then run kfm outbox retry, and kfm outbox drain."
 
 
 class S3Blobs:
-    def __init__(self, bucket: str, prefix: str, client: Callable[[], Any]) -> None:
+    def __init__(self, bucket: str, prefix: str, client: Callable[[], Any], half: str = "") -> None:
+        self._half = half
         self._bucket = bucket
         self._prefix = f"{prefix}/" if prefix else ""
         self._client = client
@@ -37,7 +38,7 @@ class S3Blobs:
 
     def exists(self, key: str) -> bool:
         try:
-            self._head(key)
+            self.inspect(key)
         except FileNotFoundError:
             return False
         return True
@@ -47,31 +48,35 @@ class S3Blobs:
             return body.read()
 
     def open(self, key: str) -> BinaryIO:
-        with self._found(key):
-            return cast(BinaryIO, Download(self._client(), self._address(key)))
+        with self._explained(), self._found(key):
+            return cast(BinaryIO, Download(self._client(), self._address(key), self._explained))
 
     def put(self, key: str, data: bytes | Path, *, overwrite: bool = False) -> bool:
-        return self._put(key, data, overwrite, {})
+        with self._explained():
+            return self._put(key, data, overwrite, {})
 
     def note(self, key: str, data: bytes) -> None:
         self.put(key, data, overwrite=True)
 
     def put_sealed(self, key: str, data: bytes | Path, *, overwrite: bool) -> bool:
-        return self._put(key, data, overwrite, {_SEAL: key})
+        with self._explained():
+            return self._put(key, data, overwrite, {_SEAL: key})
 
     def delete(self, key: str) -> None:
-        ask(self._client().delete_object, **self._address(key))
+        with self._explained():
+            ask(self._client().delete_object, **self._address(key))
 
     def erase_old_versions(self, prefix: str) -> None:
         """Erase what a versioned bucket keeps of deleted and replaced objects. Present ones stay."""
-        client, refusals = self._client(), []
-        for version in self._old_versions(prefix):
-            try:
-                ask(client.delete_object, Bucket=self._bucket, **version)
-            except client.exceptions.ClientError as error:
-                if Retry().transient(error):
-                    raise
-                refusals.append(aws_code(error))
+        with self._explained():
+            client, refusals = self._client(), []
+            for version in self._old_versions(prefix):
+                try:
+                    ask(client.delete_object, Bucket=self._bucket, **version)
+                except client.exceptions.ClientError as error:
+                    if Retry().transient(error):
+                        raise
+                    refusals.append(aws_code(error))
         if refusals:
             raise Refused(
                 f"The bucket keeps old versions of s3://{self._bucket}/{self._prefix}{prefix}, and refuses "
@@ -104,14 +109,15 @@ class S3Blobs:
         return []
 
     def list(self, prefix: str) -> Iterator[Blob]:
-        for page in pages(self._client().list_objects_v2, Bucket=self._bucket, Prefix=self._prefix + prefix):
+        for page in self._pages("list_objects_v2", Prefix=self._prefix + prefix):
             for each in page.get("Contents", ()):
                 # Consoles make an empty object for each folder.
                 if not each["Key"].endswith("/"):
                     yield Blob(each["Key"].removeprefix(self._prefix), each["Size"], each["LastModified"])
 
     def inspect(self, key: str) -> tuple[int, bool]:
-        size, metadata = self._head(key)
+        with self._explained():
+            size, metadata = self._head(key)
         return size, metadata.get(_SEAL) == key
 
     def reseal(self, key: str) -> None:
@@ -119,7 +125,7 @@ class S3Blobs:
 
     def temporaries(self) -> Iterator[Temporary]:
         # MinIO takes only a whole key as the prefix of this listing.
-        for page in pages(self._client().list_multipart_uploads, Bucket=self._bucket):
+        for page in self._pages("list_multipart_uploads"):
             for each in page.get("Uploads", ()):
                 if each["Key"].startswith(self._prefix):
                     url = f"s3://{self._bucket}/{each['Key']}"
@@ -127,8 +133,15 @@ class S3Blobs:
 
     def discard(self, temporary: Temporary) -> None:
         client, address = self._client(), self._address(temporary.url.removeprefix(self.url("")))
-        with suppress(client.exceptions.NoSuchUpload):
+        with self._explained(), suppress(client.exceptions.NoSuchUpload):
             ask(client.abort_multipart_upload, **address, UploadId=temporary.upload)
+
+    def _explained(self) -> AbstractContextManager[None]:
+        return as_outage(f"The {self._half} store at {self.url('')}") if self._half else nullcontext()
+
+    def _pages(self, listing: str, **arguments: str) -> Iterator[Any]:
+        with self._explained():
+            yield from pages(getattr(self._client(), listing), Bucket=self._bucket, **arguments)
 
     def _address(self, key: str) -> dict[str, str]:
         return {"Bucket": self._bucket, "Key": self._prefix + checked(key)}

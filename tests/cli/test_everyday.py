@@ -144,7 +144,9 @@ def test_a_store_that_cannot_be_reached_is_an_error_that_points_to_the_doctor(la
         monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy")
         monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "dummy")
         monkeypatch.setenv("KFM_STORE_URL", "s3://bucket/store")
-        assert "EndpointConnectionError. Check with: kfm doctor" in run("verify", code=1)
+        said = run("verify", code=1)
+    assert "EndpointConnectionError" in said
+    assert said.strip().endswith("Check with: kfm doctor")
 
 
 def test_a_dataset_that_has_left_the_definitions_is_rolled_back_with_its_input(lab):

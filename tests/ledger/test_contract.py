@@ -251,5 +251,5 @@ def test_a_migration_passes_the_grants_on_to_new_tables(postgres, monkeypatch):
         ):
             assert session.execute(sa.text(allowed)).rowcount == 1
         for refused in ("DELETE FROM kfm_log", "SELECT * FROM kfm_slots"):
-            with pytest.raises(sa.exc.ProgrammingError, match="permission denied"):
+            with pytest.raises(LedgerError, match="permission denied"):
                 session.execute(sa.text(refused))

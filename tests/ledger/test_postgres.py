@@ -20,8 +20,8 @@ from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.maintenance.doctor.ledger import check_ledger
 from kfm_dagster.engine.work import Definition, Produced, Work
 from kfm_dagster.ledger import connection
-from kfm_dagster.ledger.database import Database, LedgerUnreachable, database_exists, open_database
-from kfm_dagster.model.errors import LedgerError, LockBusy
+from kfm_dagster.ledger.database import Database, database_exists, open_database
+from kfm_dagster.model.errors import LedgerError, LedgerLost, LedgerUnreachable, LockBusy
 from tests.proxies import TcpProxy
 
 
@@ -92,9 +92,8 @@ def test_a_statement_that_gets_no_answer_fails_as_a_lost_connection(postgres, im
         database = open_database(proxy.url(postgres.database()) + impatient)
         with database.session() as session:
             proxy.freeze(new=new)
-            with pytest.raises(sa.exc.OperationalError) as caught:
+            with pytest.raises(LedgerLost):
                 session.execute(sa.text("SELECT 1"))
-    assert caught.value.connection_invalidated
 
 
 def test_a_slow_statement_is_waited_for(postgres, impatient):

@@ -70,6 +70,7 @@ def publish(engine: Engine, context: dg.OutputContext, value: Any, reads: Reads)
                 owner=engine.owner(graph.io_manager_key(key) or "", tags.location_of(run)),
                 replay=tags.is_set(run, tags.REPLAY),
                 retried_outside=step.retried,
+                warn=context.log.warning,
             )
             for partition, item in values.items()
         ]

@@ -9,7 +9,7 @@ import dagster as dg
 from kfm_dagster.engine import errors
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.work import Definition, Result
-from kfm_dagster.model.errors import KfmError, TransientError, is_quotable
+from kfm_dagster.model.errors import KfmError, Outage, TransientError, is_quotable
 from kfm_dagster.model.records import Check, Slot
 from kfm_dagster.plugin.event_log import CHECKSUM
 from kfm_dagster.plugin.steps import metadata
@@ -81,7 +81,10 @@ def failure(definition: Definition, failed: Sequence[Result]) -> Exception:
                     f"This is the error of {result.attempt.slot}. {len(failed)} partitions failed."
                 )
             return result.error
-    reasons = [str(result.error or result.attempt.reason) for result in failed]
+    reasons = [
+        str(each.error) if each.error and not isinstance(each.error, Outage) else each.attempt.reason
+        for each in failed
+    ]
     more = [f"{len(reasons) - _MOST_NAMED} more partitions failed."] if len(reasons) > _MOST_NAMED else []
     first = failed[0]
     raised = dg.Failure(
@@ -91,7 +94,7 @@ def failure(definition: Definition, failed: Sequence[Result]) -> Exception:
             "kfm/reason": reasons[0],
             "kfm/key": first.attempt.key or "",
         },
-        allow_retries=any(isinstance(result.error, TransientError) for result in failed),
+        allow_retries=any(isinstance(result.error, TransientError | Outage) for result in failed),
     )
     # Dagster logs the whole chain, even the errors that `from None` hides.
     raised.__cause__ = None if private else first.error
