@@ -94,13 +94,13 @@ class _Commands(click.Group):
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
+        from kfm_dagster.cli.output import printable
+
         try:
             return super().invoke(ctx)
         except (KfmError, OSError) as error:
             if isinstance(error, BrokenPipeError):
                 raise
-            from kfm_dagster.cli.output import printable
-
             message = (
                 f"{error.filename}: {error.strerror}."
                 if isinstance(error, OSError) and error.filename
@@ -114,9 +114,8 @@ class _Commands(click.Group):
             # The library's own message can quote a URL with its credentials.
             reply = getattr(error, "response", None)
             code = reply.get("Error", {}).get("Code") if isinstance(reply, dict) else None
-            raise click.ClickException(
-                f"A request to AWS failed with {code or type(error).__name__}. Check with: kfm doctor"
-            ) from None
+            message = f"A request to AWS failed with {code or type(error).__name__}. Check with: kfm doctor"
+            raise click.ClickException(printable(message)) from None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

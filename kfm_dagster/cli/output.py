@@ -14,16 +14,33 @@ from rich.progress import track
 from rich.table import Table
 from rich.text import Text
 
+from kfm_dagster.model.commands import as_called, verbatim
+
 T = TypeVar("T")
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 # A pipe has no width, and a wrapped name cannot be searched for.
 _UNWRAPPED = 100_000
+_NO_DEFINITIONS = {"init", "demo"}
+# The JSON fields that hold only a user's names or data. So does a gate's message, and a person's reason.
+_USERS_FIELDS = {"dataset", "dataset_id", "partition", "who", "subject", "uri", "output", "body", "keys"}
+_USERS_BESIDE = {"message": "gate", "reason": "who"}
 
 
-def printable(text: str) -> str:
-    """The text with a terminal's control characters spelt out."""
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+def pasteable(message: str) -> str:
+    """The message with the user's `-f FILE` in each of our commands."""
+    if "kfm " not in message:
+        return message
+    root = click.get_current_context().find_root()
+    assert isinstance(root.command, click.Group)
+    file = None if root.invoked_subcommand in _NO_DEFINITIONS else root.params.get("file")
+    verbs = set(root.command.list_commands(root)) - _NO_DEFINITIONS
+    return as_called(message, ["-f", str(file)] if file else [], verbs)
+
+
+def printable(message: str) -> str:
+    """The message as a terminal gets it: pasteable, and with control characters spelt out."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], pasteable(message))
 
 
 def say(text: str = "") -> None:
@@ -31,7 +48,20 @@ def say(text: str = "") -> None:
 
 
 def print_json(data: Any) -> None:
-    click.echo(json.dumps(to_jsonable_python(data), indent=2))
+    click.echo(json.dumps(_with_commands(to_jsonable_python(data)), indent=2))
+
+
+def _with_commands(data: Any, *, users: bool = False) -> Any:
+    if isinstance(data, dict):
+        return {
+            name: _with_commands(
+                each, users=users or name in _USERS_FIELDS or _USERS_BESIDE.get(name) in data
+            )
+            for name, each in data.items()
+        }
+    if isinstance(data, list):
+        return [_with_commands(each, users=users) for each in data]
+    return pasteable(verbatim(data) if users else data) if isinstance(data, str) else data
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, empty: str = "") -> None:

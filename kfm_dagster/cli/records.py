@@ -10,6 +10,7 @@ from kfm_dagster.cli import options
 from kfm_dagster.cli.output import print_json, print_table, short
 from kfm_dagster.cli.workspace import Workspace
 from kfm_dagster.engine.queries import records
+from kfm_dagster.model.commands import verbatim
 from kfm_dagster.model.records import Slot
 from kfm_dagster.provenance.records import Record
 
@@ -38,7 +39,7 @@ def _row(record: Record) -> list[object]:
         short(subject) if subject.startswith("blake3:") else subject,
         record["care_label"],
         record["who"],
-        record["reason"],
+        record["reason"] if record["action"] in ("held", "rejected") else verbatim(record["reason"]),
     ]
 
 

@@ -15,6 +15,7 @@ from kfm_dagster.engine.plan import Block, Plan
 from kfm_dagster.engine.queries import versions
 from kfm_dagster.engine.queries.plans import PlannedSlot
 from kfm_dagster.engine.queries.versions import LastEvent, last_event
+from kfm_dagster.model.commands import verbatim
 from kfm_dagster.model.journal import CONTROLS
 from kfm_dagster.model.records import Outcome, Slot
 from kfm_dagster.plugin.planning import quick_plans
@@ -71,6 +72,7 @@ def _why(engine: Engine, plan: Plan) -> _Why:
     ]
     ids = state.head.protection.takedowns if state.head else ()
     taken = versions.state(engine, CONTROLS).decisions("takedown", *ids) if ids else []
+    error = errors.last(engine, plan.slot) if last and last.error_withheld else None
     return _Why(
         plan.slot,
         state.sequence if state.head else None,
@@ -78,8 +80,8 @@ def _why(engine: Engine, plan: Plan) -> _Why:
         gates,
         PlannedSlot.of(plan),
         _next(plan, last),
-        errors.last(engine, plan.slot) if last and last.error_withheld else None,
-        [f"{each.target} was taken down by {each.who}: {each.reason}" for each in taken],
+        error and verbatim(error),
+        [f"{each.target} was taken down by {each.who}: {verbatim(each.reason)}" for each in taken],
     )
 
 
@@ -109,7 +111,9 @@ def _lines(why: _Why) -> Iterator[str]:
     if why.error:
         yield "  Error:   " + why.error.replace("\n", "\n           ")
     for gate in why.gates:
-        yield f"  Gate:    {gate.gate} ({gate.result})" + (f": {gate.message}" if gate.message else "")
+        yield f"  Gate:    {gate.gate} ({gate.result})" + (
+            f": {verbatim(gate.message)}" if gate.message else ""
+        )
     plan = why.plan
     blocked = f", blocked by {plan.blocked_by}" if plan.blocked_by else ""
     yield f"  Plan:    {plan.action}{blocked}. {' '.join(plan.reasons)}"

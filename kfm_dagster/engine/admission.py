@@ -12,6 +12,7 @@ from kfm_dagster.engine.writer import Writer
 from kfm_dagster.ledger import statistics
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import clock
+from kfm_dagster.model.commands import verbatim
 from kfm_dagster.model.errors import Frozen, Refused
 from kfm_dagster.model.journal import Decided
 from kfm_dagster.model.labels import Protection
@@ -34,7 +35,7 @@ def why_frozen(controls: SlotState, dataset: str) -> str | None:
         return f"{KILL_SWITCH} is set. Unset it to go on"
     for decision in controls.decisions("freeze", None, dataset):
         command = Slot(dataset).command("unfreeze") if decision.subject else "kfm unfreeze"
-        return f"{decision.who} froze it ({decision.reason}). To go on: {command} --reason REASON"
+        return f"{decision.who} froze it ({verbatim(decision.reason)}). To go on: {command} --reason REASON"
     return None
 
 
@@ -70,7 +71,7 @@ def frozen(slot: Slot, cause: str) -> Frozen:
 def refuse_purged(slot: Slot, controls: SlotState, checksum: str) -> None:
     for decision in controls.decisions("purge", checksum):
         raise Refused(
-            f"{slot} would bring back {checksum}, which {decision.who} purged ({decision.reason}). "
+            f"{slot} would bring back {checksum}, which {decision.who} purged ({verbatim(decision.reason)}). "
             "Change the source or the code, or allow these bytes again: "
             f"{slot.command('purge')} --checksum {checksum} --lift --reason REASON"
         )

@@ -72,10 +72,9 @@ class Objectives:
         return takewhile(lambda deadline: deadline <= end, due)
 
     def _ticks(self, after: datetime) -> Iterator[datetime]:
-        from croniter import croniter
+        from kfm_dagster.telemetry.cron import ticks
 
-        ticks = croniter(self.schedule, after.astimezone(ZoneInfo(self.timezone)))
-        return (tick.astimezone(UTC) for tick in ticks.all_next(datetime))
+        return ticks(self.schedule or "", ZoneInfo(self.timezone), after)
 
 
 def by_pipeline(declared: Sequence[Objectives]) -> dict[str, Objectives]:

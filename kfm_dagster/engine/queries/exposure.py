@@ -8,6 +8,7 @@ from typing import Literal
 from kfm_dagster.engine import places
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.ledger import slots
+from kfm_dagster.model.commands import verbatim
 from kfm_dagster.model.names import listed
 from kfm_dagster.model.records import Slot
 
@@ -46,7 +47,7 @@ def notices(engine: Engine, declared: Collection[str], only: str | None = None) 
                 earlier = "earlier" in each.grounds
                 what = f"The earlier versions of {each.target} were" if earlier else f"{each.target} was"
                 done = "erased" if "erase" in each.grounds else "taken down"
-                message = f"{what} {done} by {each.who}: {each.reason}"
+                message = f"{what} {done} by {each.who}: {verbatim(each.reason)}"
                 lift = f"{each.target.command('takedown')}{' --earlier' * earlier} --lift --reason REASON"
                 renamed = [name for name, one in records.items() if each.target.dataset in one.formerly]
                 message += (

@@ -9,6 +9,7 @@ from kfm_dagster.engine.inputs import as_input, read_inputs
 from kfm_dagster.engine.work import Upstream
 from kfm_dagster.ledger import attempts, history, journal, slots
 from kfm_dagster.ledger.session import Session
+from kfm_dagster.model.commands import verbatim
 from kfm_dagster.model.labels import Label
 from kfm_dagster.model.records import Attempt, Input, Operation, Outcome, Publication, Slot
 from kfm_dagster.model.state import SlotState
@@ -114,7 +115,8 @@ def last_event(engine: Engine, slot: Slot) -> LastEvent | None:
         # A step that fails may take its head down afterwards, and the failure is what explains that.
         own = tried and (event.attempt == tried.id or (event.run.id and event.run.id == tried.run_id))
         if tried is None or (not own and at > tried.at):
-            return LastEvent(at, event.outcome, event.reason, event.key, event.run.id)
+            reason = verbatim(event.reason) if event.publication else event.reason
+            return LastEvent(at, event.outcome, reason, event.key, event.run.id)
     if tried is None:
         return None
     return LastEvent(
@@ -138,7 +140,7 @@ def _versions(session: Session, slot: Slot) -> Iterator[Version]:
                 sequence=made.sequence,
                 at=made.at,
                 outcome=made.outcome,
-                reason=event.reason,
+                reason=verbatim(event.reason),
                 key=made.key,
                 checksum=checksum,
                 revoked=checksum in revoked,
