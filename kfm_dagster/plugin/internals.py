@@ -42,7 +42,9 @@ _MEMBERS: dict[Any, str] = {
     AssetLayer: "executable_asset_keys get_assets_def_for_node",
     DecoratedOpFunction: "decorated_fn",
     PlanData: "dagster_run",
-    StepExecutionContext: "dagster_run for_type instance job_def node_handle op_retry_policy run_tags step",
+    StepExecutionContext: (
+        "dagster_run for_type instance job_def node_handle op_retry_policy resolved_run_config run_tags step"
+    ),
     dg.AssetExecutionContext: "get_step_execution_context set_data_version",
     dg.AssetsDefinition: (
         "get_attributes_dict get_io_manager_key_for_asset_key get_partition_mapping_for_dep hook_defs "
@@ -113,6 +115,8 @@ class StepInfo:
     assets: dg.AssetsDefinition | None
     partitioned: bool
     retried: bool
+    # The run config with what the job adds to it, and with each EnvVar still as its name.
+    config: Mapping[str, Any]
 
 
 def step_of(context: dg.InputContext | dg.OutputContext | dg.AssetExecutionContext) -> StepInfo | None:
@@ -130,6 +134,7 @@ def step_of(context: dg.InputContext | dg.OutputContext | dg.AssetExecutionConte
         step.job_def.asset_layer.get_assets_def_for_node(step.node_handle),
         step.has_partition_key or step.has_partitions,
         step.op_retry_policy is not None,
+        step.resolved_run_config.original_config_dict,
     )
 
 
