@@ -21,7 +21,7 @@ from kfm_dagster.ledger.reader import Reader
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import clock, keys
 from kfm_dagster.model.changes import sentence
-from kfm_dagster.model.errors import KfmError, NoSource, Refused, SourceError, describe
+from kfm_dagster.model.errors import KfmError, NoSource, Outage, Refused, SourceError, describe
 from kfm_dagster.model.labels import combined
 from kfm_dagster.model.records import Artifact, Input, Outcome, Recipe, Slot
 from kfm_dagster.model.state import SlotState
@@ -139,6 +139,8 @@ class DatasetPlan:
             plan = self._given_last_attempt(
                 replace(plan, after=bare.after, last=bare.last, warning=file.warning)
             )
+        except Outage:
+            raise
         except KfmError as error:
             block = Block.SOURCE if isinstance(error, SourceError) else Block.DECLARATION
             return replace(bare, action=Action.RUN).blocked(block, describe(error))

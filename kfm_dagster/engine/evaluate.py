@@ -11,7 +11,7 @@ from kfm_dagster.engine.inputs import Origin
 from kfm_dagster.engine.terms import Terms
 from kfm_dagster.engine.work import Definition
 from kfm_dagster.governance.flow import Ruling, approved, stored_grounds
-from kfm_dagster.model.errors import ArtifactDamaged, describe
+from kfm_dagster.model.errors import ArtifactDamaged, Outage, describe
 from kfm_dagster.model.gate import Candidate, Gate
 from kfm_dagster.model.journal import Waiting
 from kfm_dagster.model.keys import sha256
@@ -218,6 +218,8 @@ def _ask(gate: Gate, candidate: Candidate, fingerprint: str, around: Surrounding
     with tracing.span("kfm.gate", gate=gate.name), watch.running(sys._getframe()) if watch else nullcontext():
         try:
             verdict = gate.check(candidate)
+        except Outage:
+            raise
         except Exception as error:
             verdict, broke = (
                 Verdict(False, f"the gate broke, which says nothing of the data: {describe(error)}"),

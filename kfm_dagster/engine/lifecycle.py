@@ -8,7 +8,7 @@ from functools import partial
 
 import sqlalchemy as sa
 
-from kfm_dagster.engine import preflight, snapshots
+from kfm_dagster.engine import outages, preflight, snapshots
 from kfm_dagster.engine.admission import after_failed_canary, retry_policy, wait_for_canary
 from kfm_dagster.engine.budgets import objectives_of, recent_standing
 from kfm_dagster.engine.commit import Change, commit
@@ -24,9 +24,16 @@ from kfm_dagster.engine.tighten import audit, tighten
 from kfm_dagster.engine.work import Result, Work
 from kfm_dagster.engine.writer import Writer, head_operation, open_writer
 from kfm_dagster.ledger import history, revisions, slots
-from kfm_dagster.ledger.database import LedgerUnreachable
 from kfm_dagster.model import clock, failpoints, keys
-from kfm_dagster.model.errors import ArtifactDamaged, Blocked, InputsMoved, LockLost, WrongPair
+from kfm_dagster.model.errors import (
+    ArtifactDamaged,
+    Blocked,
+    InputsMoved,
+    LedgerUnreachable,
+    LockLost,
+    Outage,
+    WrongPair,
+)
 from kfm_dagster.model.journal import Decided, Waiting
 from kfm_dagster.model.labels import Protection, combined
 from kfm_dagster.model.records import Operation, Outcome, Revision, Slot
@@ -56,15 +63,19 @@ def run(engine: Engine, works: Sequence[Work], known_partitions: Collection[str]
         ]
     try:
         listed, heads = snapshots.list_source(engine, works, known_partitions), _look_up_heads(engine, works)
-        results, declared = [], Declaring()
+        results: list[Result] = []
+        declared = Declaring()
         for work in works:
+            if outage := outages.stopping(each.error for each in results[-1:]):
+                results.append(outages.unrecorded(work, outage))
+                continue
             files = listed if isinstance(listed, Exception) else listed.get(work.slot, ())
             results.append(run_slot(engine, work, files, heads.get(work.slot), declared))
         return results
     finally:
         failpoints.reached("unlocked")
         # What is not delivered now stays in the outbox, so this must not hide how the slots ended.
-        with suppress(LedgerUnreachable, LockLost, WrongPair, sa.exc.DBAPIError):
+        with suppress(Outage, LockLost, WrongPair):
             engine.deliver([work.slot for work in works])
             if works and tracing.wants_metrics():
                 objectives = objectives_of(engine, works[0].definition.pipeline)
@@ -82,10 +93,16 @@ def run_slot(
     declared: Declaring | None = None,
 ) -> Result:
     """From taking the lock to releasing it. What the commit owes stays in the outbox."""
+    ended: list[BaseException] = []
     try:
-        return _STARTS.call(partial(_attempt, engine, work, listed, head, declared or Declaring()))
+        return _STARTS.call(
+            partial(_attempt, engine, work, listed, head, declared or Declaring()), ended.append
+        )
     except Interrupted as last:
         return last.result
+    except Outage as error:
+        earlier = (each.result.error for each in ended if isinstance(each, Interrupted))
+        return outages.unrecorded(work, outages.doubted(error, earlier))
 
 
 def _attempt(
@@ -98,7 +115,7 @@ def _attempt(
     slot = work.slot
     with (
         tracing.span("kfm.operation", dataset=slot.dataset, partition=slot.partition),
-        open_writer(engine, work.definition, slot, work.run, replay=work.replay) as writer,
+        open_writer(engine, work.definition, slot, work.run, replay=work.replay, on_wait=work.warn) as writer,
     ):
         plan = refusal = None
         try:
@@ -326,6 +343,6 @@ def _look_up_heads(engine: Engine, works: Sequence[Work]) -> dict[Slot, Operatio
     """What a range's duplicates will turn out to be, in bulk. Each is still confirmed under its lock."""
     if len(works) > 1:
         # The slots wait for a ledger that is away.
-        with suppress(LedgerUnreachable, sa.exc.DBAPIError), engine.session() as session:
+        with suppress(Outage), engine.session() as session:
             return history.head_operations(session, (work.slot for work in works))
     return {}

@@ -14,7 +14,7 @@ from kfm_dagster.engine.step import Step
 from kfm_dagster.engine.work import Definition, Upstream
 from kfm_dagster.model import keys
 from kfm_dagster.model.changes import code_change, read_change
-from kfm_dagster.model.errors import KfmError, SourceError, UsageError, describe
+from kfm_dagster.model.errors import KfmError, Outage, SourceError, UsageError, describe
 from kfm_dagster.model.names import listed
 from kfm_dagster.model.reads import FOUND, OF_CODE, OF_PATHS, UNWATCHED, Kind, Place, Read
 from kfm_dagster.model.records import Input, Operation, Publication, Recipe, Slot
@@ -190,6 +190,8 @@ class Reads:
     def _digest(self, name: str, answer: Any) -> str:
         try:
             return self.surroundings.keyed(keys.digest(_plain(answer), f"The answer of the probe {name}"))
+        except Outage:
+            raise
         except KfmError as error:
             raise UsageError(str(error)) from None
 
