@@ -22,6 +22,8 @@ class Step:
 
     # A local, read-only snapshot with the original file's name. Without a source, it names nothing.
     source: Path = Path("<this asset has no source>")
+    # The same for each of a mapping of sources. That of a `Files` is a folder.
+    sources: Mapping[str, Path] = field(default_factory=dict)
     source_uri: str = ""
     partition: str | None = None
     parameters: Mapping[str, Any] = field(default_factory=dict)

@@ -115,8 +115,18 @@ def recipe_event_key(recipe: Recipe) -> str:
     return event_key(recipe.slot.dataset, recipe.version, source.uri if source else "")
 
 
+def source_content(source: Revision) -> str | None:
+    """The checksum of one file, or a digest of the names and bytes of several. None until all are read."""
+    if source.parts:
+        kind, named = "parts", [(each.name, source_content(each)) for each in source.parts]
+    elif source.files:
+        kind, named = "files", [(each.name, each.checksum) for each in source.files]
+    else:
+        return source.snapshot.checksum if source.snapshot else None
+    return sha256(json.dumps([kind, sorted(named)])) if all(content for _, content in named) else None
+
+
 def operation_key(recipe: Recipe) -> str:
-    snapshot = recipe.source.snapshot if recipe.source else None
     parts = {
         "event_key": recipe_event_key(recipe),
         "dataset_version": recipe.dataset_version,
@@ -124,7 +134,7 @@ def operation_key(recipe: Recipe) -> str:
         "code_version": recipe.code_version,
         "config": dict(recipe.config),
         "parameters": digest(recipe.parameters, "parameters") if recipe.parameters else None,
-        "source": snapshot.checksum if snapshot else None,
+        "source": source_content(recipe.source) if recipe.source else None,
         "mask": digest(mask_form(recipe.mask)) if recipe.mask else None,
         "invalidations": recipe.invalidations,
         "inputs": sorted([*input_place(each), *input_content(each)] for each in recipe.inputs),
@@ -181,7 +191,7 @@ def revision_id(revision: Revision) -> str:
         return revision.withheld.revision_id
     parameters = revision.envelope.parameters if revision.envelope else None
     parts = [revision.slot.dataset, revision.slot.partition, revision.uri, revision.revision, parameters]
-    return digest(parts).removeprefix("sha256:")[:24]
+    return digest(parts if revision.files is None else [*parts, "files"]).removeprefix("sha256:")[:24]
 
 
 def of_envelope(slot: Slot, envelope: Envelope) -> Revision:

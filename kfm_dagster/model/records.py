@@ -10,6 +10,7 @@ from typing import Any, Literal
 from blake3 import blake3
 
 from kfm_dagster.model.labels import Label, Protection
+from kfm_dagster.model.members import Member
 from kfm_dagster.model.reads import Read
 from kfm_dagster.model.urls import Withheld, redacted
 
@@ -108,7 +109,8 @@ class Revision:
     `stamp` is what the file's metadata said. On a revision with a `snapshot`, an equal stamp proves that
     the file still has the snapshot's bytes; it is None when nothing could prove that. `validator` is what a
     web server said of the file when it was last read, which shows a change but proves nothing. `folder` is
-    where a relative `uri` started.
+    where a relative `uri` started. In place of a snapshot, a glob has the `files` under its `root`, and a
+    mapping of sources has `parts`, each with its `name`. `model/snapshots.py` looks through both.
     """
 
     slot: Slot
@@ -120,6 +122,10 @@ class Revision:
     validator: str | None = None
     withheld: Withheld | None = None
     folder: str | None = field(default=None, compare=False)
+    files: tuple[Member, ...] | None = None
+    root: str = ""
+    parts: tuple["Revision", ...] = ()
+    name: str = ""
 
     @property
     def care_label(self) -> Label | None:
