@@ -11,6 +11,7 @@ from kfm_dagster.engine.inputs import Origin
 from kfm_dagster.engine.terms import Terms
 from kfm_dagster.engine.work import Definition
 from kfm_dagster.governance.flow import Ruling, approved, stored_grounds
+from kfm_dagster.model.commands import verbatim
 from kfm_dagster.model.errors import ArtifactDamaged, Outage, describe
 from kfm_dagster.model.gate import Candidate, Gate
 from kfm_dagster.model.journal import Waiting
@@ -59,7 +60,7 @@ class Evaluation:
     def failures(self) -> str:
         action: Action = "reject" if self.refusal is Outcome.REJECTED else "hold"
         failing = (check for check in self.checks if check.fails(action))
-        return "; ".join(f"{check.gate}: {check.verdict.message.rstrip('.')}" for check in failing)
+        return "; ".join(f"{check.gate}: {verbatim(check.verdict.message.rstrip('.'))}" for check in failing)
 
     def is_head(self, state: SlotState) -> bool:
         """Whether publishing this would leave the head as it is."""

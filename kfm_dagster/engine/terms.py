@@ -13,6 +13,7 @@ from kfm_dagster.governance.flow import Ruling, after_lift, rule
 from kfm_dagster.governance.rules import differences, stricter_of
 from kfm_dagster.ledger import history, slots
 from kfm_dagster.ledger.session import Session
+from kfm_dagster.model.commands import verbatim
 from kfm_dagster.model.errors import ArtifactDamaged
 from kfm_dagster.model.journal import CONTROLS, Decided, Declared, declarations
 from kfm_dagster.model.keys import sha256
@@ -160,7 +161,7 @@ class Terms:
         for each in self.takedowns(slot):
             if "erase" in each.grounds and "earlier" not in each.grounds and each.target:
                 return (
-                    f"{each.who} had it erased ({each.reason}), so it does not run. If it may be used "
+                    f"{each.who} had it erased ({verbatim(each.reason)}), so it does not run. If it may be used "
                     f"again: {each.target.command('takedown')} --lift --reason REASON"
                 )
         return None

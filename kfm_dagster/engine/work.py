@@ -12,6 +12,7 @@ from kfm_dagster.gates.function import function_behind
 from kfm_dagster.governance.mask import H3Mask
 from kfm_dagster.governance.policy import Governance
 from kfm_dagster.governance.verifier import areas_digest
+from kfm_dagster.model.cadence import Cadence
 from kfm_dagster.model.errors import KfmError
 from kfm_dagster.model.gate import Gate
 from kfm_dagster.model.journal import Run
@@ -102,6 +103,8 @@ class Definition:
     find_made_from: Callable[[], str] = str
     # All the datasets that its project declares.
     find_project: Callable[[], Collection[str]] = tuple
+    # The datasets of its pipeline, with what a schedule expects of each.
+    find_pipeline: Callable[[], Mapping[str, Cadence]] = dict
     # What else in the declaration changes the body's work, under the names in `_SETTINGS`.
     settings: Mapping[str, Any] = field(default_factory=dict)
     source: SourceKind | None = None
@@ -116,6 +119,10 @@ class Definition:
     @cached_property
     def code_version(self) -> str:
         return self.find_code_version()
+
+    @cached_property
+    def members(self) -> Mapping[str, Cadence]:
+        return self.find_pipeline()
 
     @cached_property
     def made_from(self) -> str:

@@ -388,5 +388,7 @@ class Attempt:
     # It failed with an error whose text is not on record, since that may quote data.
     error_withheld: bool = False
     replay: bool = False
+    # It failed only because its run was told to stop.
+    terminated: bool = False
     # What a body read that gave no result.
     reads: tuple[Read, ...] = ()

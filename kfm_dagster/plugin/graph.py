@@ -12,6 +12,7 @@ from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.keys import sha256
 from kfm_dagster.model.labels import Protection, combined
 from kfm_dagster.plugin import internals
+from kfm_dagster.plugin.cadence import cadences
 from kfm_dagster.plugin.declaration import (
     DATASET_VERSION,
     dataset_id,
@@ -143,6 +144,7 @@ class Graph:
             find_ancestors=lambda: [self.definition(each) for each in self._governed_ancestors(key)],
             find_beyond=partial(self._beyond, key),
             find_made_from=partial(self._made_from, key),
+            find_pipeline=partial(cadences, self, key),
             find_project=lambda: {self.dataset(each) for each in self.materializable()},
         )
         if (declared := declaration_of(assets)) is None:
