@@ -10,6 +10,7 @@ from kfm_dagster.cli.output import print_json, printable, say
 from kfm_dagster.cli.workspace import Workspace
 from kfm_dagster.engine.admin import approvals
 from kfm_dagster.engine.queries import versions
+from kfm_dagster.model.commands import verbatim
 from kfm_dagster.model.errors import Refused, UsageError
 from kfm_dagster.model.journal import Waiting
 from kfm_dagster.model.records import Outcome, Slot
@@ -161,7 +162,9 @@ def _held(workspace: Workspace, targets: Sequence[Slot]) -> dict[Slot, Waiting]:
 def _describe(slot: Slot, waiting: Waiting) -> str:
     operation, protection = waiting.operation, waiting.protection
     lines = [f"{slot} is {waiting.outcome}: {operation.artifact.checksum}"]
-    lines += [f"  Why:      {c.gate}: {c.verdict.message}" for c in waiting.checks if not c.verdict.passed]
+    lines += [
+        f"  Why:      {c.gate}: {verbatim(c.verdict.message)}" for c in waiting.checks if not c.verdict.passed
+    ]
     lines.append(f"  Label:    {protection.label or 'none'}")
     lines += [f"  Under:    {authority}" for authority in protection.sovereignty]
     lines += [f"  Needs:    signatures from the approvers of {each}" for each in protection.approvers]

@@ -11,6 +11,7 @@ from kfm_dagster.cli import options
 from kfm_dagster.cli.output import print_json, print_table, say, short
 from kfm_dagster.cli.workspace import Workspace
 from kfm_dagster.engine.queries import versions as queries
+from kfm_dagster.model.commands import verbatim
 from kfm_dagster.model.errors import NotPublished, UsageError
 from kfm_dagster.model.names import counted
 from kfm_dagster.model.records import Artifact, Publication, Slot
@@ -113,7 +114,7 @@ def diff_command(
         return
     say(f"{slot}, from version {old} to {new}:")
     lines = [*(found or ["They are the same."]), *(_by_key(table, counts, keys) if table and counts else ())]
-    say("\n".join(f"  {line}" for line in lines))
+    say(verbatim("\n".join(f"  {line}" for line in lines)))
     if table and not public:
         say("  The rows' keys are not shown, since the two versions are not both public.")
 
