@@ -18,6 +18,7 @@ from kfm_dagster.engine import configs
 from kfm_dagster.engine.outcome import duplicate
 from kfm_dagster.engine.plan import Plan
 from kfm_dagster.engine.queries import versions
+from kfm_dagster.model.commands import verbatim
 from kfm_dagster.model.records import Attempt, Outcome, Slot
 from kfm_dagster.model.state import SlotState
 from kfm_dagster.plugin import tags
@@ -72,7 +73,9 @@ def _recorded(attempt: Attempt, state: SlotState) -> Ending:
 
 
 def _warnings(state: SlotState) -> tuple[str, ...]:
-    return tuple(f"{each.gate}: {each.verdict.message}" for each in state.checks if each.fails("warn"))
+    return tuple(
+        f"{each.gate}: {verbatim(each.verdict.message)}" for each in state.checks if each.fails("warn")
+    )
 
 
 @dataclass(frozen=True)
@@ -186,4 +189,5 @@ def _error(result: dg.ExecuteInProcessResult) -> str | None:
     own = [frame for frame in error.stack if "site-packages" not in frame] or error.stack
     if error.cls_name == "Failure":
         return str(error.message).partition(": ")[2].rstrip()
-    return "".join([error.message, *own[-1:]]).rstrip()
+    ours = error.message.startswith("kfm_dagster.")
+    return (str if ours else verbatim)("".join([error.message, *own[-1:]]).rstrip())
