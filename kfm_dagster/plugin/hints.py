@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+from kfm_dagster.model.commands import as_called
 from kfm_dagster.model.records import Slot
 
 Form = Mapping[str, object]
@@ -53,7 +54,9 @@ _JOBS = {
     "places": _Job("places", options="forget"),
     "verify": _Job("verify", "dataset", flags="deep repair"),
 }
-_COMMAND = re.compile(rf"\bkfm (?:-f {_WORD} )?({'|'.join(_JOBS)})\b")
+# Put into each of our own commands, to tell them from users' text that only looks like one.
+_OURS = "\0"
+_COMMAND = re.compile(rf"kfm '{_OURS}' ({'|'.join(_JOBS)})\b")
 
 
 def with_jobs(
@@ -93,7 +96,7 @@ def _yaml(value: object) -> str:
 
 
 def _commands(message: str) -> Iterator[tuple[str, dict[str, object]]]:
-    at = 0
+    at, message = 0, as_called(message, [_OURS], {each.split()[0] for each in _JOBS})
     while command := _COMMAND.search(message, at):
         job, at, form = _JOBS[command[1]], command.end(), dict[str, object]()
         for name in job.arguments.split():
