@@ -34,7 +34,7 @@ def _backend(setting: str, url: str, part: str, s3_client: Callable[[], Any]) ->
     elif scheme.lower() == "file" and host in ("", "localhost") and path:
         folder = "/" + unquote(path)
     elif scheme.lower() == "s3" and host and not {"@", ":", "?"} & set(host) and "@" not in rest:
-        return S3Blobs(host, "/".join(filter(None, [*path.split("/"), part])), s3_client)
+        return S3Blobs(host, "/".join(filter(None, [*path.split("/"), part])), s3_client, part or "public")
     else:
         # The URL is not quoted, since it may hold a credential.
         raise UsageError(

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from botocore.exceptions import ClientError, EndpointConnectionError
 
-from kfm_dagster.model.errors import TransientError, UsageError
+from kfm_dagster.model.errors import StoreOutage, TransientError, UsageError
 from kfm_dagster.store import s3 as s3_module
 from kfm_dagster.store.aws import default_client
 from kfm_dagster.store.local import LocalBlobs
@@ -113,7 +113,7 @@ def test_an_unfinished_upload_can_be_discarded(s3, bucket, tmp_path):
 
 def test_a_conflict_between_conditional_writes_is_tried_again_and_a_refusal_is_not(s3, bucket, monkeypatch):
     monkeypatch.setattr(s3_module, "_CONFLICT_WAITS", (0, 0))
-    blobs, codes = S3Blobs(bucket, "", lambda: s3), []
+    blobs, codes = S3Blobs(bucket, "", lambda: s3, "private"), []
 
     def interfere(**_):
         if codes:
@@ -126,7 +126,7 @@ def test_a_conflict_between_conditional_writes_is_tried_again_and_a_refusal_is_n
     with pytest.raises(TransientError):
         blobs.put("b", b"")
     codes += ["AccessDenied"]
-    with pytest.raises(ClientError, match="AccessDenied"):
+    with pytest.raises(StoreOutage, match="AccessDenied"):
         blobs.put("b", b"")
 
 
@@ -138,8 +138,8 @@ def test_the_default_client_adds_no_tries_to_ours(s3, bucket, quick_retries):
         raise EndpointConnectionError(endpoint_url="loopback")
 
     client.meta.events.register("before-send", fail)
-    with pytest.raises(EndpointConnectionError):
-        S3Blobs(bucket, "", lambda: client).exists("a")
+    with pytest.raises(StoreOutage, match="cannot be reached"):
+        S3Blobs(bucket, "", lambda: client, "private").exists("a")
     assert len(tries) == 5
 
 

@@ -5,7 +5,6 @@ import uuid
 from collections import Counter
 
 import pytest
-from botocore.exceptions import ClientError
 
 import kfm_dagster as kfm
 from kfm_dagster.engine.admin.decisions import Asked
@@ -13,7 +12,7 @@ from kfm_dagster.engine.admin.purge import purge
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.maintenance.drain import drain, retry
 from kfm_dagster.model import failpoints
-from kfm_dagster.model.errors import KfmError, TransientError
+from kfm_dagster.model.errors import KfmError, StoreOutage, TransientError
 from kfm_dagster.model.records import Slot
 from kfm_dagster.store.aws import default_client, pages
 from kfm_dagster.store.s3 import PART_SIZE, S3Blobs
@@ -34,7 +33,7 @@ def proxy(s3, minio, monkeypatch, quick_retries):
 @pytest.fixture
 def blobs(proxy, bucket):
     client = default_client("s3")
-    return S3Blobs(bucket, "", lambda: client)
+    return S3Blobs(bucket, "", lambda: client, "private")
 
 
 def test_every_request_of_a_sensitive_step_may_be_throttled_and_the_body_runs_once(
@@ -67,7 +66,7 @@ def test_every_request_of_a_sensitive_step_may_be_throttled_and_the_body_runs_on
 
 def test_throttling_that_lasts_ends_in_its_own_error(proxy, blobs):
     proxy.fault = lambda _: SLOW_DOWN
-    with pytest.raises(ClientError, match="SlowDown"):
+    with pytest.raises(StoreOutage, match="SlowDown"):
         blobs.read("a")
     assert len(proxy.seen) == 5
 
@@ -118,7 +117,7 @@ def test_a_listing_asks_again_for_only_the_page_that_failed(proxy, blobs, bucket
 def test_checksums_are_sent_as_the_aws_setting_says(proxy, bucket, monkeypatch, setting):
     monkeypatch.setenv("AWS_REQUEST_CHECKSUM_CALCULATION", setting)
     client = default_client("s3")
-    blobs = S3Blobs(bucket, "", lambda: client)
+    blobs = S3Blobs(bucket, "", lambda: client, "private")
     assert blobs.put("small", b"1")
     assert blobs.put("large.csv", LARGE)
     names = {name for each in proxy.seen for name in each.headers}
