@@ -1,7 +1,7 @@
 """Deriving a head again from its record, and comparing. Nothing is published."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -22,6 +22,7 @@ from kfm_dagster.model.names import listed
 from kfm_dagster.model.reads import FOUND, UNWATCHED
 from kfm_dagster.model.records import Check, Operation, Outcome, Verdict
 from kfm_dagster.model.state import SlotState
+from kfm_dagster.store.codecs import Unreadable
 
 REPLAY = "replay"
 _TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:?\d\d)?")
@@ -53,7 +54,7 @@ def replay(writer: Writer, decider: Decider, work: Work, plan: Plan) -> Result:
     computed = run_body(writer, decider.reads, work, plan, configs.of(engine, original))
     origin = origin_today(decider.reader, work.definition, original.recipe)
     evaluation = evaluate(writer.terms, plan.state, original, origin)
-    divergences, notes = _compare(engine, computed, original)
+    divergences, notes = _compare(engine, computed, original, work.definition.ignore_fields)
     record = Replay(
         original_checksum=original.artifact.checksum,
         replay_checksum=computed.operation.artifact.checksum,
@@ -82,19 +83,15 @@ def replay(writer: Writer, decider: Decider, work: Work, plan: Plan) -> Result:
 
 
 def _compare(
-    engine: Engine, computed: Computed, original: Operation
+    engine: Engine, computed: Computed, original: Operation, ignore: Sequence[str]
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
     new, divergences, notes = computed.operation, [], []
     if only_tools_differ(engine, computed, original):
         notes.append("a library's release changed the bytes but not the values")
     elif not new.artifact.same_content(original.artifact):
-        found: tuple[str, ...] = ()
-        with suppress(ArtifactDamaged):
-            assert computed.staged
-            from kfm_dagster.store.compare import differences
-
-            found = differences(engine.load(original.artifact), computed.staged.load())
-        divergences += [each.rstrip(".") for each in found] or ["the checksums differ"]
+        found, note = _compare_values(engine, computed, original, ignore)
+        divergences += found
+        notes += [note] if note else []
     then, now = timeless(original.metadata), timeless(new.metadata)
     if names := sorted(name for name in {*then, *now} if then.get(name) != now.get(name)):
         divergences.append(f"metadata {', '.join(names)} differs")
@@ -104,6 +101,24 @@ def _compare(
     if new.log_digest != original.log_digest:
         notes.append("the body's log messages differ")
     return tuple(divergences), tuple(notes)
+
+
+def _compare_values(
+    engine: Engine, computed: Computed, original: Operation, ignore: Sequence[str]
+) -> tuple[list[str], str | None]:
+    """How the values behind two checksums differ, or else why the checksums may."""
+    from kfm_dagster.store.compare import compare
+
+    assert computed.staged
+    with suppress(ArtifactDamaged, Unreadable):
+        found = compare(engine.load(original.artifact), computed.staged.load(), ignore)
+        if found.differences:
+            return [each.rstrip(".") for each in found.differences], None
+        if found.ignored:
+            return [], f"it differs only in what ignore_fields leaves out ({', '.join(found.ignored)})"
+        if original.artifact.codec == computed.staged.artifact.codec == "pickle":
+            return [], "the pickles differ, and the objects in them do not"
+    return ["the checksums differ"], None
 
 
 def timeless(value: Any) -> Any:
@@ -142,4 +157,8 @@ def _cause(reads: Reads, work: Work, new: Operation, original: Operation) -> str
     ]
     if tools:
         return f"tool versions changed ({', '.join(tools)})"
-    return "neither the code nor the tools changed, so the body is not deterministic"
+    return "neither the code nor the tools changed, so the body is not deterministic" + (
+        ". If those fields do not matter, name them in ignore_fields="
+        if original.artifact.codec in ("pickle", "tagged", "bundle", "xarray")
+        else ""
+    )

@@ -15,6 +15,7 @@ from typing import Any
 
 from kfm_dagster.model.errors import KfmError, UsageError
 from kfm_dagster.model.gate import Candidate
+from kfm_dagster.store.codecs import records, table_library
 
 _MUTING = threading.RLock()
 
@@ -35,26 +36,12 @@ def gate_name(name: str) -> str:
 
 def table(value: Any, gate: str) -> Any:
     """The value as a pandas DataFrame, in which whole numbers stay whole beside nulls."""
-    from kfm_dagster.store.codecs import table_library
-    from kfm_dagster.store.tables import as_pandas
+    from kfm_dagster.store.tables import as_pandas, collected, with_whole_numbers
 
-    frame = _converted(value) if table_library(value) in ("polars", "pyarrow") else as_pandas(value)
+    value = collected(value)
+    frame = with_whole_numbers(value) if table_library(value) in ("polars", "pyarrow") else as_pandas(value)
     if frame is None:
         raise GateError(f"The gate {gate} checks tables, and was given a {type(value).__name__}.")
-    return frame
-
-
-def _converted(value: Any) -> Any:
-    """By default a null would turn its column into floats, which cannot tell large integers apart."""
-    import pandas as pd
-    import pyarrow as pa
-
-    names = [f"{sign}Int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)]
-    nullable = {pa.type_for_alias(name.lower()): pd.api.types.pandas_dtype(name) for name in names}
-    frame = (value.to_frame() if hasattr(value, "to_frame") else value).to_pandas(types_mapper=nullable.get)
-    for at, (_, column) in enumerate(list(frame.items())):
-        if column.dtype.name in names and not column.hasnans:
-            frame.isetitem(at, column.astype(column.dtype.numpy_dtype))
     return frame
 
 
@@ -94,13 +81,15 @@ def document(value: Any, gate: str) -> Any:
         value = value.read_bytes()
     if isinstance(value, bytes):
         value = json.loads(value)
-    elif not isinstance(value, dict | list | tuple):
+    elif not (isinstance(value, dict | list | tuple) or records.family(type(value))):
         raise GateError(f"The gate {gate} checks JSON documents, and was given a {type(value).__name__}.")
     return _as_json(value)
 
 
 def _as_json(value: Any) -> Any:
-    """Tuples are arrays. NaN would pass every limit, since it is neither above nor below one."""
+    """Tuples are arrays, and records objects. NaN would pass every limit, being neither above nor below."""
+    if not isinstance(value, tuple):
+        value = records.as_data(value)
     if isinstance(value, dict):
         return {key: _as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -42,17 +42,18 @@ class Drift:
 
     def check(self, candidate: Candidate) -> Verdict:
         from kfm_dagster.store.codecs import table_library
-        from kfm_dagster.store.tables import as_pandas
+        from kfm_dagster.store.tables import as_pandas, collected
 
-        new = table(candidate.value, self.name)
-        if candidate.baseline is None:
+        value, baseline = collected(candidate.value), collected(candidate.baseline)
+        new = table(value, self.name)
+        if baseline is None:
             return Verdict(True, "there is no earlier version to compare with")
-        if not table_library(candidate.baseline) and as_pandas(candidate.baseline) is None:
+        if not table_library(baseline) and as_pandas(baseline) is None:
             return Verdict(False, "the published version is not a table", "hold")
-        old = table(candidate.baseline, self.name)
+        old = table(baseline, self.name)
         if (lacking := absent(new, *self._columns or ())) and absent(old, *self._columns or ()):
             raise GateError(f"The gate {self.name} cannot compare: {lacking}. Check its columns.")
-        if table_library(candidate.value) in ("polars", "pyarrow"):
+        if table_library(value) in ("polars", "pyarrow"):
             old, new = _alike(old, new), _alike(new, old)
         if changes := list(self._changes(old, new)):
             return Verdict(False, "; ".join(changes), "hold")

@@ -55,5 +55,7 @@ class H3Mask:
     def apply(self, value: Any) -> tuple[Any, str]:
         """The masked table, of the same kind, and a sentence that counts the rows left out."""
         from kfm_dagster.governance.masking import masked
+        from kfm_dagster.store.tables import as_lazy_as, collected
 
-        return masked(value, self._settings)
+        table, counts = masked(collected(value), self._settings)
+        return as_lazy_as(value, table), counts

@@ -20,6 +20,7 @@ from kfm_dagster.governance import notations
 from kfm_dagster.governance.grids import Column, both, on_grids
 from kfm_dagster.governance.hints import Hint, hint
 from kfm_dagster.model.extras import require
+from kfm_dagster.store.codecs.records import family, fields
 from kfm_dagster.store.tables import as_pandas
 
 h3 = require("h3", "geo")
@@ -31,6 +32,8 @@ _NO_HINT = Hint()
 # Pairing costs the square of this, so past it only neighbours are paired.
 _MAX_UNNAMED = 64
 FINEST = 9
+# The names of the fields that a pydantic model was given.
+_SET_FIELDS = "__pydantic_fields_set__"
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,7 @@ def positions(value: Any) -> Iterator[Positions]:
             return
     frame = as_pandas(value)
     if frame is None:
+        value = _opened(value)
         yield from _in_data(value)
         yield from _grids_in([value], _NO_HINT)
         return
@@ -72,6 +76,21 @@ def positions(value: Any) -> Iterator[Positions]:
     if not isinstance(frame.index, pd.RangeIndex):
         frame = pd.DataFrame(frame).reset_index(allow_duplicates=True)
     yield from in_columns(frame)
+
+
+def _opened(node: Any) -> Any:
+    """Plain data with a dict for each record, so that its fields' names count, and a list for each array."""
+    if kind := family(type(node)):
+        held = {name: item for name, item in fields(node).items() if name != _SET_FIELDS}
+        if kind == "namedtuple":
+            # It is also a row, whatever its fields are called.
+            return _opened([held, list(node)])
+        return _opened(held["value"] if kind == "enum" else held["root"] if list(held) == ["root"] else held)
+    if isinstance(node, dict):
+        return {key: _opened(item) for key, item in node.items()}
+    if isinstance(node, np.ndarray):
+        return None if node.dtype.kind in "mM" else _opened(np.asarray(node).tolist())
+    return list(map(_opened, node)) if isinstance(node, list | tuple) else node
 
 
 def in_labels(value: Any, frame: Any) -> Iterator[Positions]:
@@ -162,10 +181,10 @@ def _grids_in(nodes: Sequence[Any], key: Hint) -> Iterator[Positions]:
         for record in records:
             by_keys.setdefault(tuple(record), []).append(record)
         for names, alike in by_keys.items():
-            fields = [(hint(str(name)), [record[name] for record in alike]) for name in names]
-            tables.append(fields)
+            named = [(hint(str(name)), [record[name] for record in alike]) for name in names]
+            tables.append(named)
             by_length: dict[int, list[tuple[Hint, list[Any]]]] = {}
-            for hinted, cells in fields:
+            for hinted, cells in named:
                 yield from _grids_in(cells, hinted)
                 if items := [item for cell in cells if isinstance(cell, list | tuple) for item in cell]:
                     by_length.setdefault(len(items), []).append((hinted, items))
@@ -184,7 +203,10 @@ def _grids_in(nodes: Sequence[Any], key: Hint) -> Iterator[Positions]:
 
 
 def _in_data(node: Any, key: Hint = _NO_HINT) -> Iterator[Positions]:
-    if isinstance(node, str):
+    if type(node) not in (float, int, str) and family(type(node)):
+        yield from _in_data(opened := _opened(node), key)
+        yield from _grids_in([opened], key)
+    elif isinstance(node, str):
         if key.code and re.fullmatch(r"(?i)[0-9b-hjkmnp-z]{5,12}|\d\d?[a-z ]{3,5}[\d ]+", node.strip()):
             yield _unplaced("a geohash or a grid reference")
         elif key.grid and re.search(r"\d{3}[,. ]?\d{3}", node):

@@ -7,9 +7,10 @@ from kfm_dagster.gates.area import outlines
 from kfm_dagster.model.gate import Candidate
 from kfm_dagster.model.keys import digest, mask_form
 from kfm_dagster.model.records import MaskSettings, Verdict
+from kfm_dagster.store.tables import collected
 
 # Raise this when the gate learns to find more, so that heads are judged again.
-_EDITION = 2
+_EDITION = 3
 
 
 def areas_digest(mask: MaskSettings | None, protected_areas: Any) -> str:
@@ -33,10 +34,10 @@ class Locations:
                 return Verdict(True, "the data is not public")
             from kfm_dagster.governance.exposure import placement
 
-            return placement(candidate.value, self.protected_areas)
+            return placement(collected(candidate.value), self.protected_areas)
         sovereign, inherited = bool(candidate.sovereignty), candidate._load_areas()
         if not (self.mask or sovereign or inherited or self.protected_areas is not None):
             return Verdict(True, "no location is protected")
         from kfm_dagster.governance.exposure import exposure
 
-        return exposure(candidate.value, self.mask, self.protected_areas, inherited, sovereign)
+        return exposure(collected(candidate.value), self.mask, self.protected_areas, inherited, sovereign)

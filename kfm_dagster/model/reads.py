@@ -20,6 +20,7 @@ class Kind(StrEnum):
     TAG = "tag"
     HEAD = "head"
     IMPORTED = "imported"
+    CODEC = "codec"
     # These follow from the declaration.
     CODE = "code"
     OBJECT = "object"
@@ -47,7 +48,7 @@ class Kind(StrEnum):
 Place = tuple[Kind, str]
 
 OF_PATHS = {Kind.FILE, Kind.FILES, Kind.FOLDER, Kind.MODIFIED, Kind.LINK, Kind.WRITTEN}
-FOUND = {*OF_PATHS, Kind.ENV, Kind.SECRET, Kind.TAG, Kind.HEAD, Kind.IMPORTED}
+FOUND = {*OF_PATHS, Kind.ENV, Kind.SECRET, Kind.TAG, Kind.HEAD, Kind.IMPORTED, Kind.CODEC}
 OF_CODE = {Kind.CODE, Kind.OBJECT, Kind.GLOBAL, Kind.IMPORTED}
 UNWATCHED = {Kind.DATABASE, Kind.NETWORK, Kind.SUBPROCESS, Kind.CLOCK, Kind.REWRITTEN, Kind.OPAQUE}
 
@@ -68,6 +69,7 @@ _WORDS = {
     Kind.TAG: "the run tag {}",
     Kind.HEAD: "the version of {} that the body loads",
     Kind.IMPORTED: "the code of {}",
+    Kind.CODEC: "the codec {}",
     Kind.CODE: "the code of {}",
     Kind.OBJECT: "the code that makes {}",
     Kind.GLOBAL: "the global {}, which differs in every process",

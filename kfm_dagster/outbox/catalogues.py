@@ -13,7 +13,15 @@ from kfm_dagster.model.labels import Label
 from kfm_dagster.model.records import About, Operation, Slot
 from kfm_dagster.model.text import from_text, to_text
 from kfm_dagster.outbox.public import changes_copies, public_key, reconcile
-from kfm_dagster.provenance.listing import CATALOG_KEY, DCAT_KEY, Extent, Listing, collection_key, item_key
+from kfm_dagster.provenance.listing import (
+    CATALOG_KEY,
+    DCAT_KEY,
+    Extent,
+    Listing,
+    collection_key,
+    item_key,
+    union,
+)
 from kfm_dagster.store.store import Store
 from kfm_dagster.store.tables import as_pandas
 
@@ -148,10 +156,11 @@ def _operation(session: Session, key: str | None) -> Operation:
 def _extent(store: Store, operation: Operation) -> Extent:
     # A table that cannot be read here must not hold up the catalogues, least of all a withdrawal.
     with suppress(ArtifactDamaged, MissingExtra):
-        if operation.profile and (frame := as_pandas(store.load(operation.artifact))) is not None:
+        if operation.profile:
             from kfm_dagster.provenance.extent import extent_of
 
-            return extent_of(frame, operation.recipe.mask)
+            pieces = map(as_pandas, store.pieces(operation.artifact))
+            return union(extent_of(each, operation.recipe.mask) for each in pieces if each is not None)
     return Extent()
 
 

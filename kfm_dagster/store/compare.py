@@ -1,43 +1,62 @@
 """How two loaded values differ. The sentences give names of columns, types and counts, and never data."""
 
-import io
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from blake3 import blake3
 
 from kfm_dagster.model.errors import NotStorable, UsageError
-from kfm_dagster.model.names import counted
-from kfm_dagster.store.codecs import choose, codec_named, table_library
-from kfm_dagster.store.table_changes import TableDiff, table_diff, table_differences
-from kfm_dagster.store.tables import as_pandas
+from kfm_dagster.model.names import counted, listed
+from kfm_dagster.store.codecs import Out, choose, codec_named, lazy_codec, table_library
+from kfm_dagster.store.field_changes import At, Walk, type_name
+from kfm_dagster.store.table_changes import TableDiff, table_diff
+from kfm_dagster.store.tables import as_pandas, collected
 
-__all__ = ["TableDiff", "diff", "differences", "same_value"]
+__all__ = ["Comparison", "TableDiff", "compare", "diff", "differences", "is_storable", "same_value"]
 
 _MAX_SENTENCES = 10
 
 
-class _Digest(io.RawIOBase):
-    def __init__(self) -> None:
-        self.hash = blake3()
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    """`ignored` are the patterns that left a field out."""
 
-    def writable(self) -> bool:
-        return True
+    differences: tuple[str, ...]
+    ignored: tuple[str, ...] = ()
+
+
+class _Digest(Out):
+    def __init__(self) -> None:
+        self.hash, self._size = blake3(), 0
+
+    def tell(self) -> int:
+        return self._size
 
     def write(self, data: Any) -> int:
         view = memoryview(data).cast("B")
         self.hash.update(view)
+        self._size += len(view)
         return len(view)
 
 
 def same_value(a: Any, b: Any) -> bool:
     """Whether today's libraries would store both as the same bytes, so types and order count."""
-    for codecs in ((choose(a), choose(b)), ("pickle", "pickle")):
+    chosen = choose(a), choose(b)
+    if "xarray" in chosen:
+        return not any(Walk(same_value).changes(a, b, At()))
+    for codecs in (chosen, ("pickle", "pickle")):
         with suppress(NotStorable):
             return codecs[0] == codecs[1] and _digest(codecs[0], a) == _digest(codecs[1], b)
+    return False
+
+
+def is_storable(value: Any) -> bool:
+    """Whether our own codecs can tell all that the value holds."""
+    with suppress(NotStorable):
+        return (codec := choose(value)) == "xarray" or bool(lazy_codec(value) or _digest(codec, value))
     return False
 
 
@@ -49,24 +68,44 @@ def _digest(codec: str, value: Any) -> bytes:
 
 def differences(old: Any, new: Any) -> tuple[str, ...]:
     """Empty only if the values are the same."""
+    return compare(old, new).differences
+
+
+def compare(old: Any, new: Any, ignore: Sequence[str] = ()) -> Comparison:
+    """`ignore` has patterns for the dotted paths of attributes, keys and columns that do not count."""
+    if type(old) is not type(new) and not (isinstance(old, Path) and isinstance(new, Path)):
+        return Comparison((f"The type changed from {_type_name(old)} to {_type_name(new)}.",))
+    old, new, walk = collected(old), collected(new), Walk(same_value, ignore)
     if same_value(old, new):
-        return ()
-    if isinstance(old, Path) and isinstance(new, Path):
-        return tuple(_path_differences(old, new))
-    if type(old) is not type(new):
-        return (f"The type changed from {_type_name(old)} to {_type_name(new)}.",)
-    if table_library(old):
-        return tuple(table_differences(old, new)) or ("The tables differ only in their labels or metadata.",)
-    if isinstance(old, bytes):
-        return (_size_difference(len(old), len(new)),)
-    counts = Counter(_data_differences(old, new)) or Counter(["The values differ"])
-    return tuple(
-        f"{what} in {counted(count, 'place')}." for what, count in counts.most_common(_MAX_SENTENCES)
-    )
+        return Comparison(())
+    if isinstance(old, Path):
+        found = list(_path_differences(old, new))
+    elif isinstance(old, bytes):
+        found = [_size_difference(len(old), len(new))]
+    elif table_library(old):
+        found = walk.of_tables(old, new, At())
+    else:
+        found = _field_differences(walk, old, new)
+    return Comparison(tuple(found), tuple(sorted(walk.ignored)))
+
+
+def _field_differences(walk: Walk, old: Any, new: Any) -> list[str]:
+    places: dict[str, list[str]] = {}
+    try:
+        for what, at in walk.changes(old, new, At()):
+            places.setdefault(what, []).append(str(at))
+    except RecursionError:
+        return ["The values differ, and nest too deeply to say where."]
+    sentences = []
+    for what, found in sorted(places.items(), key=lambda each: -len(each[1]))[:_MAX_SENTENCES]:
+        named = listed(list(dict.fromkeys(filter(None, found))))
+        sentences.append(f"{what} in {counted(len(found), 'place')}{': ' * bool(named)}{named}.")
+    return sentences
 
 
 def diff(old: Any, new: Any, key: Sequence[str]) -> TableDiff:
     """Compare two tables. Rows are matched by the columns or index levels in `key`, if it names any."""
+    old, new = collected(old), collected(new)
     for which, value in (("old", old), ("new", new)):
         if not table_library(value) and as_pandas(value) is None:
             raise UsageError(
@@ -78,7 +117,7 @@ def diff(old: Any, new: Any, key: Sequence[str]) -> TableDiff:
 def _type_name(value: Any) -> str:
     if isinstance(value, Path):
         return "directory" if value.is_dir() else "file"
-    return f"{table_library(value) or ''} {type(value).__name__}".strip()
+    return type_name(value)
 
 
 def _size_difference(old: int, new: int) -> str:
@@ -99,27 +138,3 @@ def _path_differences(old: Path, new: Path) -> Iterator[str]:
             f"The directory has {counted(len(after - before), 'file')} added, "
             f"{len(before - after):,} removed and {changed:,} changed."
         )
-
-
-def _data_differences(old: Any, new: Any) -> Iterator[str]:
-    if type(old) is not type(new):
-        yield f"The type changed from {_type_name(old)} to {_type_name(new)}"
-    elif isinstance(old, dict):
-        yield from ("An entry was added" for key in new if key not in old)
-        yield from ("An entry was removed" for key in old if key not in new)
-        shared = [key for key in old if key in new]
-        if shared != [key for key in new if key in old]:
-            yield "The order of a mapping's entries differs"
-        for key in shared:
-            yield from _data_differences(old[key], new[key])
-    elif isinstance(old, list | tuple):
-        if len(old) != len(new):
-            yield "The length of a list differs"
-        elif (
-            found := [each for pair in zip(old, new, strict=True) for each in _data_differences(*pair)]
-        ) and (Counter(map(repr, old)) == Counter(map(repr, new))):
-            yield "Only the order of a list's items differs"
-        else:
-            yield from found
-    elif repr(old) != repr(new) if isinstance(old, str | float) else not same_value(old, new):
-        yield f"A value of type {_type_name(old)} differs"

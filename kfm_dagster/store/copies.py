@@ -10,15 +10,18 @@ import threading
 import uuid
 import weakref
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path, PosixPath
+from typing import TypeVar
 
 from filelock import lock_descriptor
 
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.records import Artifact
 from kfm_dagster.store.local import PRIVATE, make_folder
+
+T = TypeVar("T")
 
 # A copy whose Path was dropped may still be in use by name, so the latest ones stay, up to this size.
 SPARE_BYTES = 1 << 30
@@ -49,6 +52,30 @@ def make_copy(scratch: Path, artifact: Artifact, fill: Callable[[Path], None]) -
         raise
     weakref.finalize(path, _dropped.append, (os.getpid(), folder, max(artifact.size, _LEAST_BYTES)))
     return path
+
+
+def held_by(value: T, copy: Path) -> T:
+    """Keep the copy for as long as the value, which may still read it. Not every value can be watched."""
+    with suppress(TypeError):
+        weakref.finalize(value, id, copy)
+    return value
+
+
+def make_scratch_folder(scratch: Path) -> Path:
+    """An empty folder. If this process dies before it removes that, a later one does."""
+    with _lock:
+        folder = _own_folder(scratch) / f"step.{uuid.uuid4().hex[:12]}"
+    folder.mkdir()
+    return folder
+
+
+@contextmanager
+def room(scratch: Path) -> Iterator[Path]:
+    folder = make_scratch_folder(scratch)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def erase_copies(scratch: Path, checksum: str) -> None:

@@ -4,6 +4,7 @@ import io
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -11,6 +12,8 @@ from blake3 import blake3
 
 from kfm_dagster.model.errors import ArtifactDamaged
 from kfm_dagster.model.records import Artifact
+from kfm_dagster.store.codecs import Out
+from kfm_dagster.store.copies import room
 
 CHUNK = 1 << 20
 _IN_MEMORY = 4 << 20
@@ -18,11 +21,11 @@ _THREADED = 8 << 20
 _WRITE_BACK = 16 << 20
 
 
-class Spool(io.RawIOBase):
+class Spool(Out):
     """Keeps what is written to it: in memory while that is small, and then in a file."""
 
-    def __init__(self, temporary: Callable[[], Path]) -> None:
-        self._temporary = temporary
+    def __init__(self, temporary: Callable[[], Path], scratch: Path) -> None:
+        self._temporary, self._scratch = temporary, scratch
         self._hash = blake3()
         self._file: BinaryIO = io.BytesIO()
         self._path: Path | None = None
@@ -31,8 +34,8 @@ class Spool(io.RawIOBase):
         self._hasher = ThreadPoolExecutor(1)
         self._hashing: Future[Any] | None = None
 
-    def writable(self) -> bool:
-        return True
+    def room(self) -> AbstractContextManager[Path]:
+        return room(self._scratch)
 
     def tell(self) -> int:
         return self._size

@@ -6,7 +6,7 @@ import re
 import secrets
 import shutil
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
@@ -17,15 +17,18 @@ from urllib.parse import unquote, urlsplit
 from blake3 import blake3
 
 from kfm_dagster.model import clock
+from kfm_dagster.model.codec import Codec
 from kfm_dagster.model.errors import ArtifactDamaged, NotStorable, UsageError
 from kfm_dagster.model.records import Artifact, Profile
 from kfm_dagster.store.blobs import Backend, Blob, Blobs, Temporary, media_type
-from kfm_dagster.store.codecs import FORMATS, Out, PathCodec, choose, codec_named, file
+from kfm_dagster.store.codecs import FORMATS, Out, choose, codec_named, directory, file, tagged
+from kfm_dagster.store.codecs.own import PREFIX, OwnCodecs
 from kfm_dagster.store.copies import erase_copies, safe_name, sweep
+from kfm_dagster.store.decoding import Decoder
 from kfm_dagster.store.local import READ, LocalBlobs, make_folder, open_to_all, sync, temporary_in
 from kfm_dagster.store.locations import halves, place_at
 from kfm_dagster.store.spool import Spool, chunks_of, damaged, verified
-from kfm_dagster.store.staged import Staged, decode, sha256_of
+from kfm_dagster.store.staged import Staged, sha256_of
 
 # `intact` hashes an artifact up to this size, and trusts the seal of a larger one.
 ALWAYS_HASHED = 1 << 20
@@ -43,12 +46,15 @@ class Store:
         scratch: Path,
         s3_client: Callable[[], Any],
         allow_pickle: bool = False,
+        codecs: Sequence[Codec] = (),
     ) -> None:
         self.private, self.public = halves(store_url, public_url, s3_client)
         self.has_own_public_place = bool(public_url)
         self._s3_client = s3_client
         self._scratch = scratch.absolute()
         self._allow_pickle = allow_pickle
+        self.codecs = OwnCodecs(codecs)
+        self._decoder = Decoder(self._scratch, self.codecs)
         self._digest_key = b""
         # On the store's own disk, keeping a staged file takes a link instead of a second copy.
         self._staging = (
@@ -66,16 +72,35 @@ class Store:
             isinstance(other, LocalBlobs) and isinstance(own, LocalBlobs) and other.root.samefile(own.root)
         )
 
-    def stage(self, value: Any) -> Staged:
-        """Encode and hash a value. Raises NotStorable if it would not come back equal."""
+    def stage(self, value: Any, known: Collection[str] = ()) -> Staged:
+        """Encode and hash a value. Raises NotStorable if it would not come back equal.
+
+        If an earlier release stored this value in another form, under a `known` checksum, it keeps that.
+        """
+        if own := self.codecs.accepting(value):
+            return self._stage(own.stored_name, own.file_name, partial(own.write, value))
         codec = choose(value)
+        if known and (former := self._as_formerly(value, codec)):
+            if former.artifact.checksum in known:
+                return former
+            former.close()
         name = safe_name(value.absolute().name) if isinstance(value, Path) else ""
         try:
             return self._stage(codec, name, partial(codec_named(codec).write, value))
         except NotStorable:
-            if not self._allow_pickle or isinstance(value, Path):
+            if not self._allow_pickle or isinstance(value, Path) or FORMATS[codec].kind == "lazy":
                 raise
         return self._stage("pickle", "", partial(codec_named("pickle").write, value))
+
+    def _as_formerly(self, value: Any, codec: str) -> Staged | None:
+        """Arrays of any size were once tagged JSON, and records and xarray were pickles."""
+        if codec in ("numpy", "bundle", "xarray") or (codec == "tagged" and self._allow_pickle):
+            with suppress(NotStorable):
+                return self._stage("tagged", "", lambda out: out.writelines([tagged.dumps(value).encode()]))
+            with suppress(NotStorable):
+                if self._allow_pickle:
+                    return self._stage("pickle", "", partial(codec_named("pickle").write, value))
+        return None
 
     def stage_stream(self, chunks: Iterable[bytes], name: str) -> Staged:
         return self._stage("file", safe_name(name), lambda out: out.writelines(chunks))
@@ -124,15 +149,25 @@ class Store:
                 self.private.delete(suspect)
         return True
 
-    def load(self, artifact: Artifact) -> Any:
-        """The verified value. A file or directory comes as a local copy that is the caller's alone."""
+    def load(self, artifact: Artifact, annotation: Any = Any) -> Any:
+        """The verified value, in the form that the annotation asks for if it is a table.
+
+        A file or directory comes as a local copy that is the caller's alone.
+        """
         if artifact.codec == "pickle" and not self._allow_pickle:
             raise UsageError(
                 f"Artifact {artifact.checksum} is a pickle, and loading one can run any code. "
                 "Set allow_pickle=True if you trust all who can write to the ledger and the store."
             )
-        whole = not isinstance(codec_named(artifact.codec), PathCodec)
-        return decode(artifact, self._chunks(artifact, whole=whole), self._scratch)
+        return self._decoder.decode(artifact, partial(self._chunks, artifact), annotation)
+
+    def pieces(self, artifact: Artifact) -> Iterable[Any]:
+        """The value, or if it is a lazy table, one batch of it after another."""
+        if artifact.codec in FORMATS and FORMATS[artifact.codec].kind == "lazy":
+            from kfm_dagster.store.codecs import batches
+
+            return batches.read(self.load(artifact, Path))
+        return [self.load(artifact)]
 
     def keyed_digest(self, value: object, *, create: bool) -> str:
         """A digest that nobody can test guesses against without the key, which lies in the private store."""
@@ -153,8 +188,8 @@ class Store:
         return sha256_of(self._chunks(artifact))
 
     def suffix(self, artifact: Artifact) -> str:
-        if artifact.codec == "file" and (own := _SUFFIX.search(artifact.name)):
-            return own.group()
+        if artifact.codec == "file" or artifact.codec.startswith(PREFIX):
+            return own.group() if (own := _SUFFIX.search(artifact.name)) else ""
         return FORMATS[artifact.codec].suffix
 
     def media_type(self, artifact: Artifact) -> str:
@@ -165,7 +200,7 @@ class Store:
 
         Only what is `public` can be read by other users.
         """
-        codec, unpacked = codec_named(artifact.codec), artifact.codec == "directory"
+        unpacked = artifact.codec == "directory"
         if destination.is_dir() and (not unpacked or any(destination.iterdir())):
             raise UsageError(f"{destination} is a folder that is in the way. Choose a new name.")
         if unpacked and destination.is_file():
@@ -175,7 +210,7 @@ class Store:
         closed.mkdir(0o700)
         temporary = closed / "copy"
         try:
-            (codec if isinstance(codec, PathCodec) else file).unpack(self._chunks(artifact), temporary)
+            (directory if unpacked else file).unpack(self._chunks(artifact), temporary)
             for each in (*temporary.rglob("*"), temporary):
                 if public:
                     open_to_all(each)
@@ -238,11 +273,11 @@ class Store:
         return dict.fromkeys([self.private, self.public, self._staging])
 
     def _stage(self, codec: str, name: str, write: Callable[[Out], Profile | None]) -> Staged:
-        spool = Spool(self._staging.temporary)
+        spool = Spool(self._staging.temporary, self._scratch)
         try:
             profile = write(spool)
             checksum, data = spool.finish()
-            return Staged(Artifact(checksum, spool.tell(), codec, name), profile, data, self._scratch)
+            return Staged(Artifact(checksum, spool.tell(), codec, name), profile, data, self._decoder)
         except BaseException:
             spool.abandon()
             raise

@@ -2,7 +2,6 @@ import json
 from collections import Counter, OrderedDict, defaultdict
 from datetime import UTC, datetime, timedelta, timezone
 from fractions import Fraction
-from http import HTTPStatus
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
@@ -74,9 +73,7 @@ def test_an_integer_of_any_size_returns_equal(local):
     assert through(local, [-(10**5000)]) == [-(10**5000)]
 
 
-@pytest.mark.parametrize(
-    "odd", [Fraction(1, 3), HTTPStatus.OK, defaultdict(list), Path("x"), pd.DataFrame(), np.ma.array([1])]
-)
+@pytest.mark.parametrize("odd", [Fraction(1, 3), defaultdict(list), Path("x"), np.ma.array([1])])
 def test_other_objects_are_refused_by_type_and_place(local, odd):
     with pytest.raises(NotStorable, match=f"item 2 of item 1 of the result.*{type(odd).__name__}") as refusal:
         local.stage({"secret": [0, odd]})

@@ -14,7 +14,7 @@ _BATCH = b"kfm.batch"
 def write(value: Any, out: Out) -> Profile:
     if value.num_rows and not value.num_columns:
         raise NotStorable("Cannot store an Arrow table that has rows but no columns. Keep a column.")
-    columns = [_checked(column, field) for column, field in zip(value.columns, value.schema, strict=True)]
+    columns = [checked(column, field) for column, field in zip(value.columns, value.schema, strict=True)]
     schema = value.schema
     if isinstance(value, pa.RecordBatch):
         schema = schema.with_metadata({**(schema.metadata or {}), _BATCH: b""})
@@ -31,7 +31,7 @@ def read(data: bytes) -> Any:
     return pa.RecordBatch.from_arrays([parquet.whole(column) for column in table.columns], schema=schema)
 
 
-def _checked(column: Any, field: Any) -> Any:
+def checked(column: Any, field: Any) -> Any:
     try:
         array = parquet.canonical(column)
         allowed = field.nullable or not array.null_count

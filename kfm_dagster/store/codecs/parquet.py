@@ -3,6 +3,8 @@
 import base64
 import io
 import re
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
@@ -33,16 +35,29 @@ def refusal(place: str, kind: object) -> NotStorable:
 
 def write(table: Any, out: Any) -> None:
     """`table` must hold canonical columns."""
+    write_groups(iter([table]), out)
+
+
+def write_groups(tables: Iterator[Any], out: Any) -> int:
+    """Write one table after another, encoded as suits the first. Gives the number of rows."""
+    first, rows = next(tables), 0
+    with _writer(first, out) as writer:
+        for table in chain([first], tables):
+            writer.write_table(table, row_group_size=_ROW_GROUP)
+            rows += table.num_rows
+    return rows
+
+
+def _writer(table: Any, out: Any) -> Any:
     columns = list(zip(table.column_names, table.columns, strict=True))
     repeating = [name for name, column in columns if _repeats(column)]
     # Encodings are chosen by path, which a repeated name or a nested field can share with another column.
     roots = {name.partition(".")[0] for name, column in columns if not _counts(column)}
     counting = [name for name, _ in columns if name.partition(".")[0] not in roots]
-    pq.write_table(
-        table,
+    return pq.ParquetWriter(
         out,
+        table.schema,
         version="2.6",
-        row_group_size=_ROW_GROUP,
         compression="snappy",
         use_dictionary=repeating,
         column_encoding=dict.fromkeys(counting, "DELTA_BINARY_PACKED"),
@@ -66,8 +81,15 @@ def _repeats(column: Any) -> bool:
 def read(data: bytes) -> Any:
     """The table with the types that it was written with, some of which Parquet itself lacks."""
     file = pq.ParquetFile(pa.BufferReader(data), pre_buffer=False)
-    schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(file.metadata.metadata[b"ARROW:schema"])))
-    columns = [_as(column, field.type) for column, field in zip(file.read().columns, schema, strict=True)]
+    return with_types(file.read(), schema_of(file))
+
+
+def schema_of(file: Any) -> Any:
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(file.metadata.metadata[b"ARROW:schema"])))
+
+
+def with_types(table: Any, schema: Any) -> Any:
+    columns = [_as(column, field.type) for column, field in zip(table.columns, schema, strict=True)]
     return pa.Table.from_arrays(columns, schema=schema)
 
 

@@ -17,21 +17,28 @@ def write(value: Any, out: Out) -> Profile:
     frame = value.to_frame() if series else value
     if frame.height and not frame.width:
         raise NotStorable("Cannot store a Polars frame that has rows but no columns. Keep a column.")
-    encoded = [_encode(column) for column in frame]
+    encoded = [encode(column) for column in frame]
     schema = pa.schema([field for field, _ in encoded], metadata={_SERIES: b""} if series else None)
     parquet.write(pa.Table.from_arrays([array for _, array in encoded], schema=schema), out)
+    return profile(frame)
+
+
+def profile(frame: pl.DataFrame) -> Profile:
     return Profile(frame.height, tuple((name, _type_name(dtype)) for name, dtype in frame.schema.items()))
 
 
 def read(data: bytes) -> Any:
     table = parquet.read(data)
+    frame = from_table(table)
+    return frame.to_series() if _SERIES in (table.schema.metadata or {}) else frame
+
+
+def from_table(table: Any) -> pl.DataFrame:
     columns = [_decode(field, column) for field, column in zip(table.schema, table.columns, strict=True)]
-    return (
-        columns[0] if _SERIES in (table.schema.metadata or {}) else pl.DataFrame({c.name: c for c in columns})
-    )
+    return pl.DataFrame({column.name: column for column in columns})
 
 
-def _encode(column: pl.Series) -> tuple[Any, Any]:
+def encode(column: pl.Series) -> tuple[Any, Any]:
     try:
         if column.dtype != pl.Object:
             table = column.to_frame().to_arrow(compat_level=pl.CompatLevel.oldest())

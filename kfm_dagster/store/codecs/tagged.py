@@ -4,17 +4,21 @@ import json
 import math
 from base64 import b64decode, b64encode
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
+from functools import partial
 from importlib import import_module
 from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
 from kfm_dagster.model.errors import NotStorable
-from kfm_dagster.store.codecs import Out
+from kfm_dagster.store.codecs import Out, classes, records
 from kfm_dagster.store.codecs.plain import MAX_DEPTH, is_json
+
+# Gives the tag and the parts of a value that is not plain data, or None.
+Other = Callable[[Any], tuple[Any, ...] | None]
 
 _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 _MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
@@ -29,11 +33,9 @@ def _on_clock(kind: Any) -> Callable[..., Any]:
 
 
 def _array_parts(value: Any) -> tuple[Any, ...]:
-    numpy = import_module("numpy")
-    flat = numpy.array(value, order="C").reshape(-1)
-    if flat.dtype.kind in "fc":
-        numbers = flat.view(flat.real.dtype)
-        numbers[numpy.isnan(numbers)] = numpy.nan
+    from kfm_dagster.store.codecs.npy import canonical
+
+    flat = canonical(value)
     return flat.dtype.str, value.shape, list(flat) if flat.dtype.kind == "O" else flat.tobytes()
 
 
@@ -83,7 +85,7 @@ _STANDARD |= {date, datetime, time, timedelta, timezone, ZoneInfo}
 class _Refused(Exception):
     def __init__(self, what: str) -> None:
         self.what = what
-        self.positions: list[int] = []
+        self.places: list[str] = []
 
 
 def _tag(value: Any) -> str:
@@ -101,52 +103,67 @@ def _tag(value: Any) -> str:
     raise _Refused(f"is of type {library}.{kind.__qualname__}".replace("builtins.", ""))
 
 
-def _encode(value: Any, depth: int) -> Any:
+def record_form(value: Any) -> tuple[Any, ...] | None:
+    if (family := records.family(kind := type(value))) is None:
+        return None
+    if (name := classes.name_of(kind)) is None:
+        raise _Refused(f"is of the class {kind.__qualname__}, which is not defined at the top of a module")
+    return "record", family, name, records.declared(kind), records.fields(value)
+
+
+def _encode(value: Any, depth: int, other: Other | None) -> Any:
     kind = type(value)
     if kind not in (list, dict) and is_json(value):
         return value
     if depth >= MAX_DEPTH:
         raise NotStorable(f"The value nests deeper than {MAX_DEPTH} levels or holds itself. Flatten it.")
-    mapping, collection = kind in _MAPPINGS.values(), kind in _COLLECTIONS.values()
+    named = kind is records.Fields
+    mapping, collection = named or kind in _MAPPINGS.values(), kind in _COLLECTIONS.values()
     if not (mapping or collection):
-        tag = _tag(value)
-        return [tag, *(_encode(part, depth + 1) for part in _FORMS[tag][0](value))]
+        form = other(value) if other and kind not in _STANDARD else None
+        tag, *parts = form or (_tag(value), *_FORMS[_tag(value)][0](value))
+        return [tag, *(_encode(part, depth + 1, other) for part in parts)]
     items: list[Any] = []
     try:
         for item in value.items() if mapping else value:
-            items.append([_encode(half, depth + 1) for half in item] if mapping else _encode(item, depth + 1))
+            inner = [_encode(each, depth + 1, other) for each in (item if mapping else [item])]
+            items.append(inner if mapping else inner[0])
     except _Refused as refusal:
-        refusal.positions.append(len(items) + 1)
+        # Positions stand in for keys, which may be data.
+        refusal.places.append(f"the field {item[0]}" if named else f"item {len(items) + 1}")
         raise
-    return [kind.__name__, *(sorted(items, key=json.dumps) if kind in (set, frozenset) else items)]
+    tag = "dict" if named else kind.__name__
+    return [tag, *(sorted(items, key=json.dumps) if kind in (set, frozenset) else items)]
 
 
-def _decode(node: Any) -> Any:
+def _decode(node: Any, others: Mapping[str, Callable[..., Any]]) -> Any:
     if type(node) is not list:
         return node
     tag, *items = node
     if tag in _MAPPINGS:
-        return _MAPPINGS[tag]({_decode(key): _decode(item) for key, item in items})
+        return _MAPPINGS[tag]({_decode(key, others): _decode(item, others) for key, item in items})
+    parts = [_decode(item, others) for item in items]
     if tag in _COLLECTIONS:
-        return _COLLECTIONS[tag](map(_decode, items))
-    return _FORMS[tag][1](*map(_decode, items))
+        return _COLLECTIONS[tag](parts)
+    return (others[tag] if tag in others else _FORMS[tag][1])(*parts)
 
 
-def dumps(value: Any, place: str = "the result") -> str:
+def dumps(value: Any, place: str = "the result", other: Other | None = None) -> str:
+    """Without `other`, only plain data is taken."""
     try:
-        return json.dumps(_encode(value, 0), ensure_ascii=False, separators=(",", ":"))
+        return json.dumps(_encode(value, 0, other), ensure_ascii=False, separators=(",", ":"))
     except _Refused as refusal:
-        # Positions stand in for keys, which may be data.
-        where = "".join(f"item {position} of " for position in refusal.positions) + place
         raise NotStorable(
-            f"Cannot store {where}: it {refusal.what}, which would not come back equal. Convert it to plain "
-            "data, or return a table, bytes or a Path by itself. Other results need allow_pickle=True."
+            f"Cannot store {' of '.join([*refusal.places, place])}: it {refusal.what}, so it would not come "
+            "back equal. Convert it to plain data or a dataclass, or return a table, bytes or a Path by "
+            "itself. Other results need a kfm.Codec, or allow_pickle=True."
         ) from None
 
 
 def write(value: Any, out: Out) -> None:
-    out.write(dumps(value).encode())
+    out.write(dumps(value, other=record_form).encode())
 
 
-def read(data: bytes | str) -> Any:
-    return _decode(json.loads(data))
+def read(data: bytes | str, annotated: Sequence[type] = (), **others: Callable[..., Any]) -> Any:
+    """`others` build the values of further tags."""
+    return _decode(json.loads(data), {"record": partial(records.build, annotated), **others})

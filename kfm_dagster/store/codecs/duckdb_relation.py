@@ -1,0 +1,98 @@
+"""A DuckDB relation. The footer keeps DuckDB's own types, some of which Arrow and Parquet lack."""
+
+import glob
+import json
+from collections import Counter
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+
+from kfm_dagster.model.errors import NotStorable
+from kfm_dagster.model.records import Profile
+from kfm_dagster.store.codecs import Out, batches, parquet
+from kfm_dagster.store.copies import held_by
+from kfm_dagster.versioning.reads.deferred import for_the_body
+
+_TYPES = b"kfm.duckdb"
+_ROWS = 1 << 14
+_NESTED = {"list", "array", "struct", "map"}
+# These come back equal by way of Arrow.
+_FLAT = {
+    *("boolean", "tinyint", "smallint", "integer", "bigint", "hugeint", "utinyint", "usmallint", "uinteger"),
+    *("ubigint", "float", "double", "decimal", "varchar", "blob", "uuid", "enum", "date", "time", "null"),
+    *("timestamp", "timestamp_s", "timestamp_ms", "timestamp_ns", "timestamp with time zone"),
+}
+
+
+def write(value: Any, out: Out) -> Profile:
+    reader = _reader(value)
+    schema = pa.schema(map(_in_utc, reader.schema), {_TYPES: json.dumps(list(map(str, value.types)))})
+    rows = batches.write(schema, batches.pulled(reader.__iter__), out)
+    return Profile(rows, tuple(zip(value.columns, map(_type_name, value.types), strict=True)))
+
+
+def load(path: Path, schema: Any = None) -> Any:
+    """A relation of DuckDB's default connection. `schema` may leave columns out."""
+    stored = batches.schema_of(path)
+    relation = duckdb.read_parquet(glob.escape(str(path)), hive_partitioning=False)
+    types = json.loads((stored.metadata or {}).get(_TYPES, "null")) or list(map(str, relation.types))
+    columns = []
+    for at, (name, found, kind) in enumerate(zip(stored.names, relation.types, types, strict=True)):
+        if schema is None or name in schema.names:
+            column = duckdb.SQLExpression(f"#{at + 1}")
+            columns.append((column if str(found) == kind else column.cast(duckdb.sqltype(kind))).alias(name))
+    return held_by(relation.project(*columns), path)
+
+
+def collected(value: Any) -> Any:
+    reader = _reader(value)
+    schema = pa.schema(map(_in_utc, reader.schema))
+    return pa.Table.from_batches(batches.pulled(reader.__iter__), reader.schema).cast(schema)
+
+
+def deferred(table: Any) -> Any:
+    return duckdb.from_arrow(table)
+
+
+def _reader(value: Any) -> Any:
+    try:
+        names = Counter(name.lower() for name in value.columns)
+        for name, kind in zip(value.columns, value.types, strict=True):
+            if names[name.lower()] > 1:
+                raise NotStorable(f"Cannot store two columns that are both named {name!r}. Rename one.")
+            if not _is_kept(kind):
+                raise parquet.refusal(f"column {name!r}", _type_name(kind))
+        return for_the_body(partial(value.to_arrow_reader, _ROWS))
+    except duckdb.ConnectionException:
+        raise NotStorable(
+            "The DuckDB relation's connection was closed before its rows could be read. "
+            "Leave the connection open, or return relation.to_arrow_table()."
+        ) from None
+
+
+def _is_kept(kind: Any) -> bool:
+    if kind.id in _NESTED:
+        return all(_is_kept(child) for _, child in kind.children if not isinstance(child, int))
+    return kind.id in _FLAT
+
+
+def _type_name(kind: Any) -> str:
+    """An ENUM prints its members, which are data."""
+    return str(kind.id.upper() if "ENUM(" in str(kind) else kind)
+
+
+def _in_utc(field: Any) -> Any:
+    """DuckDB keeps no zone with a moment, and gives that of the machine."""
+    kind = field.type
+    if pa.types.is_timestamp(kind) and kind.tz:
+        kind = pa.timestamp(kind.unit, "UTC")
+    elif pa.types.is_struct(kind):
+        kind = pa.struct(map(_in_utc, kind))
+    elif pa.types.is_map(kind):
+        kind = pa.map_(_in_utc(kind.key_field), _in_utc(kind.item_field))
+    elif pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
+        kind = pa.list_(_in_utc(kind.value_field).with_name("item"), getattr(kind, "list_size", -1))
+    return field.with_type(kind)
