@@ -10,10 +10,10 @@ from kfm_dagster.engine import preflight
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.maintenance.doctor import Finding
 from kfm_dagster.ledger import journal, outbox, pair, rights
-from kfm_dagster.ledger.database import Database, LedgerUnreachable, is_embedded, safe_url
+from kfm_dagster.ledger.database import Database, is_embedded, safe_url
 from kfm_dagster.ledger.schema import REVISION
 from kfm_dagster.ledger.session import Session
-from kfm_dagster.model.errors import KfmError, UsageError, describe
+from kfm_dagster.model.errors import KfmError, LedgerUnreachable, Outage, UsageError, describe
 from kfm_dagster.model.names import listed
 from kfm_dagster.outbox.mirror import WAL_PREFIX
 
@@ -33,10 +33,10 @@ def check_ledger(engine: Engine, *, store_works: bool) -> Iterator[Finding]:
         finally:
             database.dialect.engine.dispose()
     except LedgerUnreachable as error:
-        yield Finding("ledger", "fault", str(error), "Start the server, or correct KFM_LEDGER_URL.")
+        yield Finding("ledger", "fault", error.problem, "Start the server, or correct KFM_LEDGER_URL.")
     except (KfmError, sa.exc.DBAPIError) as error:
         fix = "Point KFM_LEDGER_URL at a ledger that this user can use. See docs/deployment.md."
-        yield Finding("ledger", "fault", describe(error), fix)
+        yield Finding("ledger", "fault", error.problem if isinstance(error, Outage) else describe(error), fix)
 
 
 def _contents(engine: Engine, database: Database, store_works: bool) -> Iterator[Finding]:

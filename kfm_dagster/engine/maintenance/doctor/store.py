@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.maintenance.doctor import Finding, nearest
-from kfm_dagster.model.errors import KfmError
+from kfm_dagster.model.errors import KfmError, StoreOutage
 from kfm_dagster.store.blobs import Blobs
 from kfm_dagster.store.local import LocalBlobs
 
@@ -40,6 +40,9 @@ def _half(engine: Engine, blobs: Blobs, *, private: bool) -> Finding:
                 return Finding("store", "fault", f"A web server cannot read {closed_path}.", fix)
         else:
             fault = _probe(engine, blobs, name, secret=private)
+    except StoreOutage as error:
+        fix = "Start it, or correct its URL and the credentials, and grant the rights in docs/deployment.md."
+        return Finding("store", "fault", error.problem, fix)
     except (OSError, BotoCoreError, ClientError) as error:
         code = error.response["Error"]["Code"] if isinstance(error, ClientError) else None
         cause = code or getattr(error, "strerror", None) or type(error).__name__
