@@ -59,11 +59,15 @@ class Writer:
     _started: tuple[float, float] = field(default_factory=lambda: (time.perf_counter(), time.process_time()))
     _retried: list[BaseException] = field(default_factory=list)
 
-    def lock(self) -> tuple["Writer", SlotState]:
-        """Take the slot's locks and raise its fence. Only the writer that this gives may write."""
-        names = [str(self.slot), *(f"locks={name}" for name in self.definition.locks)]
+    def lock(self, *others: Slot) -> tuple["Writer", SlotState]:
+        """Take the slot's locks, with those of `others`, and raise its fence."""
+        names = [*map(str, (self.slot, *others)), *(f"locks={name}" for name in self.definition.locks)]
         with tracing.span("kfm.lock"):
             self.cleanup.enter_context(self.session.locked(names, self.engine.lock_timeout))
+        return self.fenced()
+
+    def fenced(self) -> tuple["Writer", SlotState]:
+        """Raise the fence of a slot that is locked. Only the writer that this gives may write."""
         fence, state = slots.raise_fence(self.session, self.slot)
         writer = replace(self, fence=fence)
         failpoints.reached("locked")
