@@ -115,6 +115,9 @@ class Files:
                 return sha256(self.name(os.readlink(path))), True
         return glance(path)
 
+    def stamps(self, pattern: str) -> dict[str, str]:
+        return {each: glance(each)[0] for each in self._matches(pattern)}
+
     def _matches(self, pattern: str) -> list[str]:
         def beneath(path: str) -> Iterator[str]:
             yield path
@@ -160,7 +163,7 @@ class Files:
             if is_file(stamp := glance(path)[0]):
                 self._leave("written", path, f"{stamp} {slot}")
 
-    def written_by_another(self, name: str, slot: str) -> bool:
+    def written_by_another(self, name: str, slot: str | None) -> bool:
         stamp, _, writer = self._note("written", self.path(name)).partition(" ")
         return stamp == glance(self.path(name))[0] and writer != slot
 

@@ -18,12 +18,23 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from kfm_dagster.model.reads import Kind
-from kfm_dagster.versioning.reads.watch import Role, Sureness, Watch, absolute, active, current, started_by
+from kfm_dagster.versioning.reads.scripts import script_reads
+from kfm_dagster.versioning.reads.watch import (
+    Role,
+    Sureness,
+    Watch,
+    absolute,
+    active,
+    current,
+    environment_value,
+    started_by,
+)
 from kfm_dagster.versioning.walk import SPIES_ON
 
 Handler = Callable[..., None]
 
 _CHANGING_REQUEST = re.compile(rb"(POST|PUT|PATCH|DELETE) ")
+_MODULE_ENDS = (".py", "/__init__.py", "/__main__.py")
 # These ask for a variable in their caller's name.
 _ASK_FOR_OTHERS = {
     "os",
@@ -126,15 +137,26 @@ def _temporary(watch: Watch, _: FrameType, file: Any) -> None:
     watch.temporary += (f"{absolute(file)}/",)
 
 
-def _subprocess(watch: Watch, frame: FrameType, _: Any, command: Any, folder: Any = None, *__: Any) -> None:
+def _subprocess(
+    watch: Watch, frame: FrameType, _: Any, command: Any, folder: Any = None, environment: Any = None
+) -> None:
     given = [command] if isinstance(command, str | bytes | os.PathLike) else list(command)
     arguments = [os.fsdecode(each) for each in given]
     # A shell's command is one argument, and a path may follow an option's name.
     words = [word for each in arguments for word in re.findall(r"""[^\s"'=<>|;&()]+""", each)]
-    modules = [f"{b.replace('.', '/')}.py" for a, b in pairwise(words) if a == "-m"]
+    modules = [b.replace(".", "/") + end for a, b in pairwise(words) if a == "-m" for end in _MODULE_ENDS]
     start = absolute(folder or ".") or ""
     program = next((each for each in words if "/" in each or each.isidentifier()), "")
     watch.note(Kind.SUBPROCESS, os.path.basename(program), None, frame)
+    given_to = os.environ if environment is None else environment
+    variables = {os.fsdecode(name): os.fsdecode(value) for name, value in given_to.items()}
+    for kind, name in script_reads({*arguments, *words, *modules}, start, variables, watch.files.path(".")):
+        if kind is Kind.ENV:
+            watch.named_variables[name] = environment_value(name)
+        elif kind is Kind.FILES:
+            watch.hand_over(name)
+        else:
+            watch.read(kind, name, Sureness.NAMED, frame)
     for each in {*arguments, *words, *modules}:
         if len(each) < 1024 and "://" not in each:
             path = os.path.normpath(os.path.join(start, each))

@@ -18,6 +18,7 @@ class PathReads:
     def __init__(
         self, watch: Watch, returned: object, counts: Callable[[Place], bool], targets: Collection[str]
     ) -> None:
+        watch.take_back()
         self._targets = targets
         self._watch, self._files, self._counts = watch, watch.files, counts
         self.reads: list[Read] = []

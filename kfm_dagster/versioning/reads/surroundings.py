@@ -1,6 +1,5 @@
 """The reads of one function, as they are now: record them while it runs, and check them later."""
 
-import os
 import pkgutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +14,7 @@ from kfm_dagster.versioning.reads.files import Files
 from kfm_dagster.versioning.reads.installed import library_version
 from kfm_dagster.versioning.reads.reach import Reach, reach
 from kfm_dagster.versioning.reads.recording import PathReads
-from kfm_dagster.versioning.reads.watch import Sureness, Watch
+from kfm_dagster.versioning.reads.watch import Sureness, Watch, environment_value
 
 
 @dataclass(kw_only=True)
@@ -57,7 +56,7 @@ class Surroundings:
             if kind in OF_PATHS or kind is Kind.PATH:
                 self._now[read.place] = self.files.read(kind, self.files.path(name), read)
             elif kind in (Kind.ENV, Kind.SECRET):
-                self._now |= {each.place: each for each in self._variable(name, _environment(name))}
+                self._now |= {each.place: each for each in self._variable(name, environment_value(name))}
                 self._now.setdefault(read.place, Read(kind, name, ABSENT))
             elif kind is Kind.TAG:
                 self._now[read.place] = read if self.tags is None else self._tag(name)
@@ -115,7 +114,7 @@ class Surroundings:
         )
         for kind, name in sorted(each for one in self.reaches for each in one.named):
             if kind is Kind.ENV:
-                watch.named_variables[name] = _environment(name)
+                watch.named_variables[name] = environment_value(name)
             else:
                 watch.read(kind, name, Sureness.NAMED, None)
         return watch
@@ -177,9 +176,3 @@ class Surroundings:
         objects = sorted(each for (kind, _), each in reached.reads.items() if kind is Kind.OBJECT)
         unwatched = [Read(*place) for place in reached.reads if place[0] in UNWATCHED]
         return [Read(Kind.IMPORTED, name, " ".join([reached.digest, *objects])), *unwatched]
-
-
-def _environment(name: str) -> object:
-    if name.endswith("*"):
-        return {key: value for key, value in sorted(os.environ.items()) if key.startswith(name[:-1])} or None
-    return os.environ.get(name)

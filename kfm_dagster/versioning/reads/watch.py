@@ -102,6 +102,8 @@ class Watch:
         self.variables_set: set[str] = set()
         # Each database file that was opened, with its stamp at that time.
         self.databases: dict[str, object] = {}
+        # Each folder that a script was told of, with the stamps of its files at that time.
+        self._handed: dict[str, dict[str, str]] = {}
         self._caches = caches
         self._caching = {id(each.__code__) for each in caches}
         self._roles: dict[object, Role] = {}
@@ -177,6 +179,23 @@ class Watch:
         if self.counts(path):
             (self.appended if appends else self.written).add(path)
 
+    def hand_over(self, folder: str) -> None:
+        """Note a folder or a glob that a subprocess may read or write."""
+        if self.counts(folder) and folder not in self._handed:
+            self._handed[folder] = self.files.stamps(folder)
+
+    def take_back(self) -> None:
+        """An unchanged folder counts whole. Any other is a place for output, which slots may share."""
+        for folder, before in self._handed.items():
+            if (after := self.files.stamps(folder)) == before:
+                self.read(Kind.FILES, folder, Sureness.NAMED, None)
+                continue
+            for path, stamp in after.items():
+                if stamp != before.get(path) and not path.removesuffix(".wal").endswith(DATABASES):
+                    self.write(path)
+                elif not self.files.written_by_another(self.files.name(path), None):
+                    self.read(Kind.FILE, path, Sureness.NAMED, None)
+
     def database(self, path: str, frame: FrameType | None) -> None:
         if self.counts(path) and path not in self.written:
             self.databases.setdefault(path, _content_stamp(path))
@@ -205,6 +224,13 @@ def absolute(path: Any) -> str | None:
             return None
         path = os.fsdecode(path)
     return os.path.normpath(path if path[:1] == "/" else f"{os.getcwd()}/{path}")
+
+
+def environment_value(name: str) -> object:
+    """A name that ends in `*` stands for all that begin so."""
+    if name.endswith("*"):
+        return {key: value for key, value in sorted(os.environ.items()) if key.startswith(name[:-1])} or None
+    return os.environ.get(name)
 
 
 def _content_stamp(path: str) -> object:

@@ -1,0 +1,1 @@
+{% macro rounded(number) %}round({{ number }}, 1){% endmacro %}

@@ -1,0 +1,3 @@
+select station, count(*) as faults
+from {{ source('gauges', 'faults') }}
+group by all
