@@ -30,6 +30,8 @@ class Surroundings:
     keyed: Callable[[object], str]
     ledger: str
     head: Callable[[str], str]
+    # The digest of one of the user's codecs, by its name.
+    codec: Callable[[str], str | None] = lambda _: None
     ignore: Sequence[str] = ()
     tags: Mapping[str, str] | None = None
     _now: dict[Place, Read] = field(default_factory=dict)
@@ -60,6 +62,8 @@ class Surroundings:
                 self._now.setdefault(read.place, Read(kind, name, ABSENT))
             elif kind is Kind.TAG:
                 self._now[read.place] = read if self.tags is None else self._tag(name)
+            elif kind is Kind.CODEC:
+                self._now[read.place] = Read(kind, name, self.codec(name) or ABSENT)
             elif kind is Kind.HEAD:
                 self._now[read.place] = Read(kind, name, self.head(name))
             else:
@@ -146,6 +150,8 @@ class Surroundings:
                 return self._imported(name)
             case Kind.TAG:
                 return [self._tag(name)]
+            case Kind.CODEC:
+                return [self.now(Read(kind, name))]
             case Kind.HEAD:
                 return [Read(kind, name, first.version or ABSENT)]
         return [Read(kind, name)]

@@ -36,6 +36,7 @@ _MACHINERY = (
     ),
     *("zoneinfo.", "ctypes.util.", "sysconfig."),
 )
+_FOR_THE_BODY = "kfm_dagster.versioning.reads.deferred"
 _NOT_MACHINERY = ("dagster._core.pipes.subprocess.", "dagster._core.definitions.utils.")
 
 
@@ -64,6 +65,8 @@ class First(NamedTuple):
 # The watch of each thread that runs a body, and for a thread that a body started, that body's thread.
 active: dict[int, "Watch"] = {}
 started_by: WeakKeyDictionary[threading.Thread, int] = WeakKeyDictionary()
+# The watch that threads which Python did not start report to, while a lazy result is collected.
+lent: list["Watch"] = []
 # What each caching function has ever read in this process.
 _cached: WeakKeyDictionary[FunctionType, dict[Place, Any]] = WeakKeyDictionary()
 
@@ -71,7 +74,11 @@ _cached: WeakKeyDictionary[FunctionType, dict[Place, Any]] = WeakKeyDictionary()
 def current() -> "Watch | None":
     if not active:
         return None
-    return active.get(threading.get_ident()) or active.get(started_by.get(threading.current_thread(), 0))
+    if watch := active.get(threading.get_ident()):
+        return watch
+    if isinstance(thread := threading.current_thread(), threading._DummyThread):
+        return next(iter(lent), None)
+    return active.get(started_by.get(thread, 0))
 
 
 def note(kind: Kind, name: str, value: Any = None) -> None:
@@ -131,7 +138,7 @@ class Watch:
         name = frame.f_globals.get("__name__")
         if (role := self._roles.get(name)) is None:
             dotted = f"{name}."
-            if name and self.owns(frame.f_globals):
+            if name == _FOR_THE_BODY or (name and self.owns(frame.f_globals)):
                 role = Role.OWN
             elif dotted.startswith(_MACHINERY) and not dotted.startswith(_NOT_MACHINERY):
                 role = Role.MACHINERY
