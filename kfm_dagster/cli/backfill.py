@@ -15,8 +15,10 @@ from kfm_dagster.engine.current import record_current
 from kfm_dagster.engine.plan import Action, Plan
 from kfm_dagster.engine.planner import Planner
 from kfm_dagster.engine.source_check import remember
-from kfm_dagster.model.errors import NotPublished, UsageError
+from kfm_dagster.model.errors import ArtifactDamaged, NotPublished, UsageError
 from kfm_dagster.model.records import Slot
+from kfm_dagster.plugin import tags
+from kfm_dagster.plugin.carrying import Given
 from kfm_dagster.plugin.graph import Edge
 from kfm_dagster.plugin.planning import ProjectGraph
 from kfm_dagster.plugin.sensing.unreported import report_heads
@@ -135,7 +137,20 @@ class Backfill:
                 self._endings |= {idle[each].slot: current(idle[each]) for each in ready}
                 continue
             for consecutive in [batch] if ready == batch else self._ranges(key, ready):
-                self._endings |= {each.slot: each for each in self.launcher.launch(key, consecutive)}
+                self._endings |= {each.slot: each for each in self._launch(key, consecutive)}
+
+    def _launch(self, key: dg.AssetKey, partitions: Sequence[str]) -> list[Ending]:
+        if isinstance(given := self._carried(key, partitions[0]), str):
+            return [failed(Slot(self._project.graph.dataset(key), each), given) for each in partitions]
+        return self.launcher.launch(key, partitions, given)
+
+    def _carried(self, key: dg.AssetKey, partition: str) -> Given | str:
+        """The config that the slot's run carries on, or why it cannot. A replay has the recorded one."""
+        slot = Slot(self._project.graph.dataset(key), partition)
+        try:
+            return {} if tags.REPLAY in self.launcher.tags else self._graph.carried(slot)
+        except (UsageError, ArtifactDamaged) as error:
+            return str(error)
 
     def _pass_over(self, plans: Sequence[Plan]) -> None:
         """Do for current slots what their steps would have done."""
@@ -188,14 +203,8 @@ class Backfill:
         return True
 
     def _ranges(self, key: dg.AssetKey, partitions: Sequence[str]) -> Iterator[list[str]]:
-        project, chosen = self._project, set(partitions)
-        # Other bodies and other IO managers may not expect a range, and one in two dimensions is a rectangle.
-        ranged = (
-            project.graph.is_decorated(key)
-            and not isinstance(project.graph.spec(key).partitions_def, dg.MultiPartitionsDefinition)
-            and all(edge.dataset in project.keys and edge.key != key for edge in project.graph.edges(key))
-        )
-        most = _MOST_IN_A_RUN if ranged else 1
-        for wanted, group in groupby(self._partitions(key), key=chosen.__contains__):
-            keys = list(group) if wanted else []
+        chosen = {each: self._carried(key, each) for each in partitions}
+        most = _MOST_IN_A_RUN if self._project.walks_ranges(key) else 1
+        for given, group in groupby(self._partitions(key), key=chosen.get):
+            keys = [] if given is None else list(group)
             yield from (keys[start : start + most] for start in range(0, len(keys), most))

@@ -22,6 +22,7 @@ from kfm_dagster.model.commands import verbatim
 from kfm_dagster.model.records import Attempt, Outcome, Slot
 from kfm_dagster.model.state import SlotState
 from kfm_dagster.plugin import tags
+from kfm_dagster.plugin.carrying import Given, with_carried
 from kfm_dagster.plugin.internals import RANGE_END, RANGE_START, on_event
 from kfm_dagster.plugin.steps import config
 
@@ -88,10 +89,15 @@ class Launcher:
     verbose: bool = False
     interrupts: Interrupts = field(default_factory=Interrupts)
 
-    def launch(self, key: dg.AssetKey, partitions: Sequence[str]) -> list[Ending]:
-        """`partitions` are consecutive."""
+    def launch(
+        self, key: dg.AssetKey, partitions: Sequence[str], carried: Given | None = None
+    ) -> list[Ending]:
+        """`partitions` are consecutive. `carried` is config beside the command's own."""
         self.interrupts.check()
         graph = self.workspace.project.graph
+        if carried:
+            run_config = with_carried(self.run_config, graph.assets(key).node_def.name, carried)
+            return replace(self, run_config=run_config).launch(key, partitions)
         wanted = [
             Slot(graph.dataset(each), name)
             for each in self.workspace.project.graph.inseparable(key)

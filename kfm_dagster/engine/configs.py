@@ -1,12 +1,13 @@
 """The config that a replay needs. The ledger and its WAL cannot be erased, so they hold only digests."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.ledger import attempts, history
 from kfm_dagster.model.errors import ArtifactDamaged
-from kfm_dagster.model.records import Operation
+from kfm_dagster.model.records import Attempt, Operation, Slot
 
 
 def keep(engine: Engine, config: Mapping[str, Any]) -> str | None:
@@ -29,3 +30,15 @@ def of(engine: Engine, operation: Operation) -> Mapping[str, Any]:
             f"Put {engine.store.private.url(operation.config_file)} back from a backup."
         ) from None
     return config
+
+
+def heads(engine: Engine, slots: Iterable[Slot]) -> dict[Slot, Operation]:
+    """The operation behind each slot's head."""
+    with engine.session() as session:
+        return history.head_operations(session, slots)
+
+
+def attempted(engine: Engine, dataset: str) -> dict[Slot, Attempt]:
+    """The latest attempt at each of the dataset's slots that was no replay."""
+    with engine.session() as session:
+        return attempts.latest(session, dataset, replays=False)

@@ -6,14 +6,14 @@ It writes nothing and takes no lock, and it sees the orchestrator only through `
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
-from dataclasses import dataclass, field
-from functools import cache, cached_property, partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.dataset_plan import DatasetPlan, Dependencies
 from kfm_dagster.engine.plan import Action, Plan
-from kfm_dagster.engine.source_check import SourceCheck, check_source
+from kfm_dagster.engine.source_check import SourceCheck, SourceFile, check_source
 from kfm_dagster.engine.work import Definition
 from kfm_dagster.ledger import slots
 from kfm_dagster.model.errors import NoSource, SourceError, describe
@@ -44,8 +44,11 @@ class Graph(Protocol):
 
     def dependencies(self, dataset: str, partitions: Sequence[str]) -> Mapping[str, Dependencies]: ...
 
-    def config(self, dataset: str) -> Mapping[str, Any]:
-        """The config that a step would get. Raises UsageError if there is no valid one."""
+    def config(self, dataset: str, partition: str | None) -> Mapping[str, Any]:
+        """The config that a step would get. Raises UsageError if there is no valid one.
+
+        With a partition, that includes what was given for its head.
+        """
 
 
 @dataclass(kw_only=True)
@@ -112,8 +115,8 @@ class Planner:
                 session,
                 self.graph.definition(dataset),
                 dependencies=dependencies,
-                source=self.sources.get(dataset, SourceCheck()),
-                config=cache(partial(self.graph.config, dataset)),
+                source=self._source_of(dataset, asked),
+                config=lambda partition=None: self.graph.config(dataset, None if self.quick else partition),
                 keep_config=self.quick,
                 resources=resources,
                 stored=self.stored or self._has_size,
@@ -124,6 +127,14 @@ class Planner:
                     self._expected[plan.slot] = plan
         left = known.states.keys() - {each.slot for each in plans} if partitions is None else ()
         return [*plans, *_orphans({slot: known.states[slot] for slot in sorted(left)})]
+
+    def _source_of(self, dataset: str, partitions: Sequence[str]) -> SourceCheck:
+        """A partition that another file has added since the check had no file then."""
+        check = self.sources.get(dataset)
+        if check is None or check.error:
+            return check or SourceCheck()
+        none = SourceFile(error=NoSource("No file has arrived for it yet."))
+        return replace(check, files={**dict.fromkeys(partitions, none), **check.files})
 
     def forget(self, dataset: str) -> None:
         """The dataset will not be run after all, so its readers are planned on its present heads."""

@@ -15,11 +15,11 @@ from kfm_dagster.engine.work import Definition
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.records import Slot
 from kfm_dagster.plugin import internals
+from kfm_dagster.plugin.carrying import Carrier, Given
 from kfm_dagster.plugin.declaration import LAZY, declaration_of
 from kfm_dagster.plugin.project import Project
 from kfm_dagster.plugin.steps import config
 from kfm_dagster.plugin.upstreams import Upstreams
-from kfm_dagster.sources.order import natural
 
 
 class ProjectGraph:
@@ -39,11 +39,13 @@ class ProjectGraph:
         if project.io_manager_key in (run_config or {}).get("resources", ()):
             raise UsageError(f"Configure {project.io_manager_key} in the definitions, not in the run config.")
         self._definitions: dict[str, Definition] = {}
+        self._configs: dict[tuple[str, str], Mapping[str, Any]] = {}
+        self._carrier = Carrier(project, instance, self.partitions)
         self.store = internals.AssumedPartitions(instance)
         # A temporary instance knows no dynamic partition, but the ledger does.
         for dataset in filter(self.is_dynamic, project.keys if instance.is_ephemeral else ()):
             self.assume_partitions(
-                dataset, [slot.partition for slot in versions.latest(project.engine, dataset)]
+                dataset, [slot.partition for slot in versions.states(project.engine, dataset)]
             )
 
     @cached_property
@@ -67,14 +69,16 @@ class ProjectGraph:
         } & self.keys.keys()
 
     def partitions(self, dataset: str) -> Sequence[str]:
+        if dataset in self._project.keys:
+            return self._project.partitions(dataset, self.store)
         return self._graph.partition_keys(self.keys[dataset], self.store)
 
     def is_dynamic(self, dataset: str) -> bool:
-        return self._project.dynamic_name(dataset) is not None
+        return self._project.is_dynamic(dataset)
 
     def assume_partitions(self, dataset: str, partitions: Collection[str]) -> None:
-        if name := self._project.dynamic_name(dataset):
-            self.store.assume(name, sorted(filter(None, partitions), key=natural))
+        for name, keys in self._project.dynamic_keys(dataset, partitions).items():
+            self.store.assume(name, keys)
 
     def add_assumed_partitions(self) -> None:
         """Tell Dagster, so that runs can name them."""
@@ -119,11 +123,25 @@ class ProjectGraph:
             found[partition] = Dependencies([each for _, along in edges for each in along], requirements)
         return found
 
-    def config(self, dataset: str) -> Mapping[str, Any]:
+    def config(self, dataset: str, partition: str | None) -> Mapping[str, Any]:
+        if dataset not in self._project.keys:
+            return {}
         assets = self._graph.assets(self.keys[dataset])
         if (declared := declaration_of(assets)) is None:
             return {}
-        return config.planned(assets, declared.config_type, self._ops.get(assets.node_def.name) or {})
+        carried = {} if partition is None else self.carried(Slot(dataset, partition))
+        given = {"config": carried[""]} if "" in carried else self._ops.get(assets.node_def.name) or {}
+        if (name := (dataset, repr(given))) not in self._configs:
+            self._configs[name] = config.planned(assets, declared.config_type, given)
+        return self._configs[name]
+
+    def carried(self, slot: Slot) -> Given:
+        """What a command carries on for the slot: all but the op and resources that its config names."""
+        if slot.dataset not in self._project.keys:
+            return {}
+        op = self._project.op_name(slot.dataset)
+        named = [*self._resources, *([""] if op in self._ops else [])]
+        return self._carrier.carried(slot, lambda part, _: part in named)
 
 
 def plan_project(

@@ -1,8 +1,10 @@
 """A code location's datasets, for those who work on them outside a step: commands, sensors and jobs."""
 
 import difflib
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -14,8 +16,9 @@ from kfm_dagster.engine.work import Definition
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.records import Slot
 from kfm_dagster.model.rules import Owner
+from kfm_dagster.plugin.declaration import declaration_of
 from kfm_dagster.plugin.graph import Graph
-from kfm_dagster.plugin.internals import Partitions
+from kfm_dagster.plugin.internals import Partitions, partitions_of
 from kfm_dagster.sources.order import natural
 
 if TYPE_CHECKING:
@@ -96,16 +99,76 @@ class Project:
         """The assets on other IO managers that are built from these datasets."""
         return [each for each in self.beyond(datasets) if each not in self.keys]
 
+    def op_name(self, dataset: str) -> str:
+        return self.graph.assets(self.keys[dataset]).node_def.name
+
+    def is_automatic(self, dataset: str) -> bool:
+        """Whether our sensor may start it. It leaves alone what the user has said how to start."""
+        assets = self.graph.assets(key := self.keys[dataset])
+        declared = declaration_of(assets)
+        conditions = (assets.specs_by_key[each].automation_condition for each in self.graph.inseparable(key))
+        return (declared is None or declared.definition.auto) and all(each is None for each in conditions)
+
+    def walks_ranges(self, key: dg.AssetKey) -> bool:
+        """Whether a run can take a range of the asset's partitions, whatever its backfill policy.
+
+        Other bodies and other IO managers may not expect one, and one in two dimensions is a rectangle.
+        """
+        return (
+            self.graph.is_decorated(key)
+            and not isinstance(self.graph.spec(key).partitions_def, dg.MultiPartitionsDefinition)
+            and all(edge.dataset in self.keys for edge in self.graph.edges(key) if edge.argument)
+        )
+
     def partitions(self, dataset: str, store: Partitions) -> Sequence[str]:
         """The dataset's partition keys in order, or `[""]` if it has none."""
-        return self.graph.partition_keys(self.keys[self.dataset(dataset)], store)
+        key = self.keys.get(dataset) or self.keys[self.dataset(dataset)]
+        partitions = self.graph.spec(key).partitions_def
+        if not isinstance(partitions, dg.MultiPartitionsDefinition):
+            return self.graph.partition_keys(key, store)
+        # Dagster caches these by the time, which stands still for a whole tick while we add keys.
+        with partitions_of(store):
+            return [str(each) for each in partitions.get_partition_keys(datetime.now(UTC))]
+
+    def is_dynamic(self, dataset: str) -> bool:
+        """Whether its partitions, or one of their dimensions, can be added to."""
+        return any(map(_dynamic_name, self._dimensions(dataset)))
 
     def dynamic_name(self, dataset: str) -> str | None:
-        partitions = self.graph.spec(self.keys[dataset]).partitions_def if dataset in self.keys else None
-        return partitions.name if isinstance(partitions, dg.DynamicPartitionsDefinition) else None
+        return next(filter(None, map(_dynamic_name, self._dimensions(dataset))), None)
+
+    def dynamic_keys(self, dataset: str, keys: Iterable[str]) -> dict[str, list[str]]:
+        """What each dynamic definition needs, in order, for those of the keys that can be partitions."""
+        dimensions = self._dimensions(dataset)
+        names, found = [_dynamic_name(each) for each in dimensions], defaultdict[str, set[str]](set)
+        if not any(names):
+            return {}
+        fixed = [
+            None if name else set(each.get_partition_keys())
+            for name, each in zip(names, dimensions, strict=True)
+        ]
+        for parts in (key.split("|") if len(dimensions) > 1 else [key] for key in keys):
+            if len(parts) == len(fixed) and all(
+                part if known is None else part in known for part, known in zip(parts, fixed, strict=True)
+            ):
+                for name, part in zip(names, parts, strict=True):
+                    found[name or ""].add(part)
+        return {name: sorted(each, key=natural) for name, each in found.items() if name}
 
     def add_partitions(self, instance: dg.DagsterInstance, dataset: str, keys: Iterable[str]) -> None:
         """Tell Dagster of the dynamic partitions that files, envelopes or the ledger name."""
-        name = self.dynamic_name(dataset)
-        if name and (new := set(keys) - {"", *instance.get_dynamic_partitions(name)}):
-            instance.add_dynamic_partitions(name, sorted(new, key=natural))
+        for name, needed in self.dynamic_keys(dataset, keys).items():
+            known = set(instance.get_dynamic_partitions(name))
+            if new := [each for each in needed if each not in known]:
+                instance.add_dynamic_partitions(name, new)
+
+    def _dimensions(self, dataset: str) -> list[dg.PartitionsDefinition[str]]:
+        """In the order in which a key names them."""
+        partitions = self.graph.spec(self.keys[dataset]).partitions_def if dataset in self.keys else None
+        if isinstance(partitions, dg.MultiPartitionsDefinition):
+            return [each.partitions_def for each in partitions.partitions_defs]
+        return [partitions] if partitions else []
+
+
+def _dynamic_name(partitions: dg.PartitionsDefinition[str]) -> str | None:
+    return partitions.name if isinstance(partitions, dg.DynamicPartitionsDefinition) else None

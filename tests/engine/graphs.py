@@ -28,7 +28,7 @@ class Graph:
         reads = self.upstreams.get(dataset, ())
         return {"": Dependencies(reads, [Requirement([each.slot], True, False) for each in reads])}
 
-    def config(self, dataset):
+    def config(self, dataset, partition):
         return self.configs.get(dataset, {})
 
     def plan(self, engine):

@@ -59,7 +59,7 @@ def test_a_conflict_names_ids_that_end_it_and_a_withdrawn_envelope_does_not_come
         lab.write(f"in/{name}", name)
         send(lab, "v1", name)
     watch = Watch(lab, [raw])
-    assert (watch.settle(), "Two envelopes give version v1" in watch.last.skip_message) == ([], True)
+    assert (watch.settle(), "Two envelopes give version v1" in watch.said) == ([], True)
     identifier = re.search(r"in/a, id (\w+)", lab.run(raw, ok=False).error)[1]
     intake.withdraw(lab.engine, identifier[:8], ASKED)
     assert send(lab, "v1", "a").status == "withdrawn"
@@ -96,7 +96,7 @@ def test_a_listed_file_can_be_withdrawn_unless_no_other_could_take_its_place(lab
     watch = watching("in/{revision}")
     watch.tick()
     mistake.unlink()
-    assert (watch.settle(), "needs in/99, which has gone" in watch.last.skip_message) == ([], True)
+    assert (watch.settle(), "needs in/99, which has gone" in watch.said) == ([], True)
     intake.withdraw(
         lab.engine, next(each.id for each in on_record(lab) if each.revision.uri == "in/99"), ASKED
     )

@@ -272,7 +272,7 @@ def test_an_asset_that_reads_its_previous_partition_catches_up_in_order(lab):
         return (before or 0) + 1
 
     drop(lab, "2020-01-03", "2020-01-02", "2020-01-01")
-    assert Watch(lab, [total]).settle() == [f"total[2020-01-0{day}]" for day in (1, 2, 3)]
+    assert Watch(lab, [total]).settle() == ["total[2020-01-01..2020-01-03]"]
     assert lab.io.load("total", "2020-01-03") == 3
 
 
@@ -303,7 +303,8 @@ def test_objects_in_s3_are_watched_and_a_bad_bucket_stops_no_other(lab, s3, buck
     for text in ("one", "two"):
         s3.put_object(Bucket=bucket, Key="a", Body=text.encode())
         assert (watch.settle(), lab.io.load("raw")) == (["raw"], text)
-    assert "lost: The source" in watch.last.skip_message
+    assert watch.failed
+    assert "lost: The source" in watch.said
 
 
 def test_a_source_that_hangs_stops_no_other(lab, monkeypatch):
@@ -338,7 +339,7 @@ def test_an_asset_that_lacks_its_config_is_named_and_stops_no_other(lab):
     assets = [reader("in/a.txt"), longer]
     watch = Watch(lab, assets)
     assert watch.settle() == ["raw"]
-    assert "longer: Its run config is missing" in watch.last.skip_message
+    assert "longer: Its run config is missing" in watch.said
     config = dg.RunConfig(ops={"longer": Suffix(text="!")})
     assert Watch(lab, assets, run_config=config).settle() == ["longer"]
     assert lab.io.load("longer") == "a!"

@@ -4,17 +4,20 @@ import dagster as dg
 
 import kfm_dagster as kfm
 from kfm_dagster.plugin.internals import RANGE_END, RANGE_START, partitions_of
+from kfm_dagster.plugin.sensing.telling import TickFailed
 from tests.lab import SILENT
 
 
 class Watch:
-    def __init__(self, lab, assets, watched=None, **options):
+    def __init__(self, lab, assets, watched=None, resources=None, **options):
         self.lab, self.cursors = lab, {}
         self.sensors = kfm.sensors(watched or assets, **options)
-        defs = dg.Definitions(assets=assets, sensors=self.sensors, resources={"io_manager": lab.io})
+        resources = {"io_manager": lab.io, **(resources or {})}
+        defs = dg.Definitions(assets=assets, sensors=self.sensors, resources=resources)
         self.repository = defs.get_repository_def()
 
     def tick(self, job="sources"):
+        """`said` is its message. If it `failed`, its cursor is not saved."""
         with (
             dg.build_sensor_context(
                 instance=self.lab.instance,
@@ -24,8 +27,12 @@ class Watch:
             ) as context,
             partitions_of(self.lab.instance),
         ):
-            self.last = self.repository.get_sensor_def(f"kfm_{job}").evaluate_tick(context)
-        self.cursors[job] = self.last.cursor
+            try:
+                self.last = self.repository.get_sensor_def(f"kfm_{job}").evaluate_tick(context)
+            except TickFailed as error:
+                self.last, self.said, self.failed = None, str(error), True
+                return []
+        self.cursors[job], self.said, self.failed = self.last.cursor, self.last.skip_message, False
         return self.last.run_requests
 
     def launch(self, request):

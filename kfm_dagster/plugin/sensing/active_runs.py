@@ -1,11 +1,13 @@
 """The slots that Dagster is working on, or is about to."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 
 import dagster as dg
 
 from kfm_dagster.model import clock
+from kfm_dagster.model.records import Slot
 from kfm_dagster.plugin.internals import RANGE_END, RANGE_START, asset_keys_of, partitions_of
 from kfm_dagster.plugin.project import Project
 
@@ -33,14 +35,21 @@ def busy(
 ) -> dict[str, set[str]]:
     """The partitions of each dataset that an active run covers."""
     found = defaultdict(set)
-    datasets = {key: dataset for dataset, key in project.keys.items()}
     for run in active_runs(instance):
-        keys = run.asset_selection
-        if keys is None and repository.has_job(run.job_name):
-            keys = asset_keys_of(repository.get_job(run.job_name))
-        for key in datasets.keys() & (keys or ()):
-            found[datasets[key]].update(_partitions(run, project.graph.spec(key), instance))
+        for slot in slots_of(run, project, instance, repository):
+            found[slot.dataset].add(slot.partition)
     return found
+
+
+def slots_of(
+    run: dg.DagsterRun, project: Project, instance: dg.DagsterInstance, repository: dg.RepositoryDefinition
+) -> Iterator[Slot]:
+    keys = run.asset_selection
+    if keys is None and repository.has_job(run.job_name):
+        keys = asset_keys_of(repository.get_job(run.job_name))
+    for key in keys or ():
+        if project.keys.get(dataset := project.graph.dataset(key)) == key:
+            yield from (Slot(dataset, each) for each in _partitions(run, project.graph.spec(key), instance))
 
 
 def _partitions(run: dg.DagsterRun, spec: dg.AssetSpec, instance: dg.DagsterInstance) -> list[str]:

@@ -17,11 +17,10 @@ class Reception:
 
     def __init__(self, project: Project, instance: dg.DagsterInstance) -> None:
         self._definitions = {dataset: project.definition(dataset) for dataset in project.keys}
-        # None where any key will do.
+        self._project = project
+        # None where new keys may come.
         self._partitions = cache(
-            lambda dataset: (
-                None if project.dynamic_name(dataset) else {*project.partitions(dataset, instance)}
-            )
+            lambda dataset: None if project.is_dynamic(dataset) else {*project.partitions(dataset, instance)}
         )
 
     def admit(self, envelope: Envelope) -> intake.Admitted:
@@ -56,4 +55,4 @@ class Reception:
 
     def _has(self, dataset: str, partition: str) -> bool:
         known = self._partitions(dataset)
-        return bool(partition) if known is None else partition in known
+        return bool(self._project.dynamic_keys(dataset, [partition])) if known is None else partition in known

@@ -10,39 +10,53 @@ from typing import Any
 import dagster as dg
 
 from kfm_dagster.model.records import Slot
+from kfm_dagster.plugin.carrying import Given, with_carried
 from kfm_dagster.plugin.internals import RANGE_END, RANGE_START
 from kfm_dagster.plugin.project import Project
 
 
 @dataclass(frozen=True, slots=True)
 class Shape:
-    """Assets of one shape can share a run. `span` is the most partitions that it may take."""
+    """Assets of one shape can share a run. `span` is the most partitions that it may take.
+
+    An op that reads its own earlier partitions is a `chain`, and shares its runs with no other.
+    """
 
     partitions: dg.PartitionsDefinition[str] | None
     span: int
+    chain: str | None = None
 
     @classmethod
     def of(cls, project: Project, key: dg.AssetKey) -> "Shape":
-        partitions, policy = project.graph.spec(key).partitions_def, project.graph.assets(key).backfill_policy
+        graph = project.graph
+        partitions, assets = graph.spec(key).partitions_def, graph.assets(key)
+        chain = assets.node_def.name if graph.readable(key) & set(graph.inseparable(key)) else None
         # A range of keys with two dimensions is a rectangle, not a stretch of their list.
-        if policy is None or partitions is None or isinstance(partitions, dg.MultiPartitionsDefinition):
-            return cls(partitions, 1)
-        return cls(partitions, policy.max_partitions_per_run or sys.maxsize)
+        if partitions is None or isinstance(partitions, dg.MultiPartitionsDefinition):
+            return cls(partitions, 1, chain)
+        if policy := assets.backfill_policy:
+            return cls(partitions, policy.max_partitions_per_run or sys.maxsize, chain)
+        # Its partitions cannot run side by side, so nothing is gained by a run for each.
+        return cls(partitions, sys.maxsize if chain and project.walks_ranges(key) else 1, chain)
 
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    datasets: Sequence[str]
+    """`given` has the config that is carried on for each of the run's datasets."""
+
+    given: Mapping[str, Given]
     partitions: Sequence[str]
 
     @property
     def slots(self) -> list[Slot]:
-        return [Slot(dataset, partition) for dataset in self.datasets for partition in self.partitions]
+        return [Slot(dataset, partition) for dataset in self.given for partition in self.partitions]
 
     def request(self, project: Project, run_config: Mapping[str, Any]) -> dg.RunRequest:
         first, last = self.partitions[0], self.partitions[-1]
+        for dataset, given in self.given.items():
+            run_config = with_carried(run_config, project.op_name(dataset), given)
         return dg.RunRequest(
-            asset_selection=sorted(selection(project, self.datasets)),
+            asset_selection=sorted(selection(project, self.given)),
             partition_key=first if first and first == last else None,
             tags={RANGE_START: first, RANGE_END: last} if first != last else None,
             run_config=run_config,
@@ -54,18 +68,19 @@ def selection(project: Project, datasets: Iterable[str]) -> set[dg.AssetKey]:
     return {key for dataset in datasets for key in project.graph.inseparable(project.keys[dataset])}
 
 
-def batches(project: Project, instance: dg.DagsterInstance, slots: Iterable[Slot]) -> Iterator[Batch]:
-    by_dataset: dict[str, set[str]] = defaultdict(set)
-    for slot in slots:
-        by_dataset[slot.dataset].add(slot.partition)
-    by_shape = defaultdict(list)
-    for dataset in by_dataset:
-        by_shape[Shape.of(project, project.keys[dataset])].append(dataset)
-    for shape, datasets in by_shape.items():
-        wanted = {
-            key: [dataset for dataset in datasets if key in by_dataset[dataset]]
-            for key in project.partitions(datasets[0], instance)
-        }
-        for together, stretch in groupby(wanted, key=wanted.__getitem__):
+def for_resources(given: Given) -> str:
+    """All the steps of a run have the same resources, so slots share one only if this is the same."""
+    return repr({part: each for part, each in given.items() if part})
+
+
+def batches(project: Project, instance: dg.DagsterInstance, slots: Mapping[Slot, Given]) -> Iterator[Batch]:
+    shapes = {each: Shape.of(project, project.keys[each]) for each in {slot.dataset for slot in slots}}
+    alike: dict[tuple[Shape, str], dict[str, dict[str, Given]]] = defaultdict(lambda: defaultdict(dict))
+    for slot, given in slots.items():
+        alike[shapes[slot.dataset], for_resources(given)][slot.partition][slot.dataset] = given
+    for (shape, _), wanted in alike.items():
+        first, *_ = next(iter(wanted.values()))
+        for together, stretch in groupby(project.partitions(first, instance), key=wanted.get):
             keys = list(stretch) if together else []
-            yield from (Batch(together, keys[at : at + shape.span]) for at in range(0, len(keys), shape.span))
+            for at in range(0, len(keys), shape.span):
+                yield Batch(together or {}, keys[at : at + shape.span])

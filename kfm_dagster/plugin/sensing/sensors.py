@@ -8,12 +8,13 @@ from typing import Any
 import dagster as dg
 
 from kfm_dagster.engine.maintenance.drain import drain
-from kfm_dagster.engine.queries import versions
+from kfm_dagster.engine.queries import health, versions
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.keys import sha256
 from kfm_dagster.plugin import internals
 from kfm_dagster.plugin.declaration import declaration_of
 from kfm_dagster.plugin.graph import Graph
+from kfm_dagster.plugin.hints import with_jobs
 from kfm_dagster.plugin.io_manager import engine_in
 from kfm_dagster.plugin.project import Project
 from kfm_dagster.plugin.sensing import unreported
@@ -21,6 +22,7 @@ from kfm_dagster.plugin.sensing.active_runs import active_runs
 from kfm_dagster.plugin.sensing.backoff import Backoff
 from kfm_dagster.plugin.sensing.queue import consume
 from kfm_dagster.plugin.sensing.reception import Reception
+from kfm_dagster.plugin.sensing.telling import TickFailed
 from kfm_dagster.plugin.sensing.watching import Tick
 
 # How long a tick goes on with work that the next one can finish.
@@ -122,10 +124,13 @@ class _Watched:
             backoff=Backoff(context.cursor),
         )
         requests = tick.requests()
-        for problem in tick.problems:
-            context.log.error(problem)
-        idle = None if requests else " ".join(tick.problems) or "Nothing is due."
-        return dg.SensorResult(requests, skip_reason=idle, cursor=tick.backoff.cursor)
+        problems, said = tick.notes.problems, self._for_the_ui(tick.notes.text())
+        # A failed tick launches nothing and saves no cursor, so the other datasets' work goes first.
+        if problems and not (requests or tick.backoff.must_be_saved):
+            raise TickFailed(said)
+        if problems or (requests and tick.notes.waits):
+            (context.log.error if problems else context.log.info)(said)
+        return dg.SensorResult(requests, skip_reason=None if requests else said, cursor=tick.backoff.cursor)
 
     def read_queue(self, context: dg.SensorEvaluationContext) -> dg.SkipReason:
         """Puts a queue's envelopes and S3 notifications on record."""
@@ -133,13 +138,29 @@ class _Watched:
         reception = Reception(project, context.instance)
         counts = consume(project.engine, reception, self.queue_url, TICK_SECONDS)
         if counts["set aside"]:
-            context.log.warning(f"{counts['set aside']} messages were set aside. See: kfm events list")
+            context.log.warning(
+                self._for_the_ui(f"{counts['set aside']} messages were set aside. See: kfm events list")
+            )
         return dg.SkipReason(", ".join(f"{count} {what}" for what, count in counts.items()) or "Nothing new.")
 
     def deliver(self, context: dg.SensorEvaluationContext) -> dg.SkipReason:
         """Delivers what steps have left in the outbox."""
-        drain(self._project(context).engine, TICK_SECONDS)
-        return dg.SkipReason("Delivered what was due. For what is left, see: kfm outbox list")
+        engine = self._project(context).engine
+        lines = [f"Delivered: {drain(engine, TICK_SECONDS).delivered:,}."]
+        ours, failing = {each.name for each in engine.receivers}, False
+        for each in health.backlog(engine):
+            lines.append(f"{each.sink}: {each.pending:,} pending, {each.failed:,} failed.")
+            if each.sink not in ours:
+                # It may be another project's, which delivers it.
+                lines[-1] += " It is not a sink of these definitions. See: kfm outbox list"
+            elif each.failed or each.last_error:
+                step = "Mend the cause, then run: kfm outbox retry" if each.failed else "See: kfm outbox list"
+                lines[-1] += f" {each.last_error} {step}"
+                failing = True
+        said = self._for_the_ui("\n".join(lines))
+        if failing:
+            raise TickFailed(said)
+        return dg.SkipReason(said)
 
     def report_heads(self, context: dg.SensorEvaluationContext) -> dg.SensorResult:
         """Reports each published version that Dagster has not heard of."""
@@ -158,6 +179,9 @@ class _Watched:
                 if time.monotonic() > deadline:
                     return dg.SensorResult(skip_reason=f"Reported {count} heads. More follow.")
         return dg.SensorResult(skip_reason=f"Reported {count} heads.", cursor=" ".join(marks))
+
+    def _for_the_ui(self, text: str) -> str:
+        return with_jobs(text, io_manager_key=self.io_manager_key)
 
     def _project(self, context: dg.SensorEvaluationContext) -> Project:
         engine = engine_in(context.resources, self.io_manager_key, "kfm.sensors")

@@ -1,7 +1,8 @@
 """A step's config: all of it enters the key, and all but its secrets is recorded for replay."""
 
+import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -13,7 +14,11 @@ from kfm_dagster.model.keys import config_digests
 from kfm_dagster.model.secrets import holds_a_secret, names_a_secret
 from kfm_dagster.plugin import internals
 
-_ENVIRONMENT, _WITHHELD = "kfm/env", "kfm/withheld"
+_ENVIRONMENT, WITHHELD = "kfm/env", "kfm/withheld"
+# Beside the fields of a record: what its run was given, in the form of run config.
+GIVEN = "kfm/given"
+# Shorter values, such as "1" or "prod", are in the environment by chance.
+_SHORTEST_SECRET = 8
 
 
 def resolved(values: Any, config: object) -> Mapping[str, Any]:
@@ -76,7 +81,87 @@ def recorded(context: dg.AssetExecutionContext, config: object) -> Mapping[str, 
         to_jsonable_python(resolved(context.op_execution_context.op_config, config), serialize_unknown=True),
         written,
     )
-    return hidden
+    step = internals.step_of(context)
+    assert step
+    chosen = given_to(step)
+    return {**hidden, GIVEN: chosen} if hidden or chosen else {}
+
+
+def given_to(step: internals.StepInfo) -> dict[str, Any]:
+    """What the step's run was given for it."""
+    assert step.assets
+    found = given_in(step.config, step.assets, step.job.resource_defs)
+    # A job's own config may have been made from variables, whose values Dagster does not show.
+    shown = set(_texts(step.run.run_config))
+    hidden = {each for each in os.environ.values() if len(each) >= _SHORTEST_SECRET} - shown
+    return {part: withheld("", each, hidden.__contains__) for part, each in found.items()}
+
+
+def given_in(
+    run_config: Mapping[str, Any], assets: dg.AssetsDefinition, resources: Mapping[str, dg.ResourceDefinition]
+) -> dict[str, Any]:
+    """The config of the asset's op under "", and that of its resources by key. Defaults are left out."""
+    if not isinstance(op := assets.node_def, dg.OpDefinition):
+        return {}
+    stores = {assets.get_io_manager_key_for_asset_key(key) for key in assets.keys}
+    parts = {"": (op.config_field, (run_config.get("ops") or {}).get(op.name))} | {
+        key: (resources[key].config_field, (run_config.get("resources") or {}).get(key))
+        for key in sorted((op.required_resource_keys - stores) & resources.keys())
+    }
+    found = {
+        part: _beyond_defaults(field, (each or {}).get("config")) for part, (field, each) in parts.items()
+    }
+    return {part: each for part, each in found.items() if each not in (None, {})}
+
+
+def _beyond_defaults(field: dg.Field | None, value: Any) -> Any:
+    """`dg.RunConfig` and the Launchpad write defaults out, and those must follow the code."""
+
+    def is_default(of: dg.Field | None, item: Any) -> bool:
+        return (
+            of is not None
+            and of.default_provided
+            and json.dumps(of.default_value, default=repr) == json.dumps(item, default=repr)
+        )
+
+    if field and isinstance(field.config_type, dg.Shape | dg.Permissive) and isinstance(value, Mapping):
+        fields = field.config_type.fields
+        return {name: item for name, item in value.items() if not is_default(fields.get(name), item)}
+    return None if is_default(field, value) else value
+
+
+def withheld(name: str, value: Any, also: Callable[[str], bool] = lambda _: False) -> Any:
+    """Run config with a mark in place of each secret. The name of an EnvVar is none."""
+    if isinstance(value, Mapping):
+        if set(value) == {"env"} and isinstance(value["env"], str):
+            return dict(value)
+        secret = name if names_a_secret(name) else ""
+        return {key: withheld(secret or str(key), item, also) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [withheld(name, item, also) for item in value]
+    if isinstance(value, str) and (names_a_secret(name) or holds_a_secret(value) or also(value)):
+        return {WITHHELD: True}
+    # What is not JSON cannot be given again.
+    return value if isinstance(value, str | int | float | None) else {WITHHELD: True}
+
+
+def as_given(record: Any) -> Any:
+    """A record that does not say what was given, as run config. Its text may have come from a variable."""
+    if isinstance(record, Mapping):
+        if _ENVIRONMENT in record:
+            return {"env": record[_ENVIRONMENT]}
+        return {key: as_given(item) for key, item in record.items()}
+    if isinstance(record, list):
+        return [as_given(item) for item in record]
+    return {WITHHELD: True} if isinstance(record, str) else record
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts(item)
 
 
 def _hide(name: str, value: Any, written: Any) -> Any:
@@ -90,7 +175,7 @@ def _hide(name: str, value: Any, written: Any) -> Any:
         items = written if isinstance(written, list) and len(written) == len(value) else [None] * len(value)
         return [_hide(name, *pair) for pair in zip(value, items, strict=True)]
     if isinstance(value, str) and (names_a_secret(name) or holds_a_secret(value)):
-        return {_WITHHELD: True}
+        return {WITHHELD: True}
     return value
 
 
@@ -103,7 +188,7 @@ def restored(record: Any, today: Any) -> Any:
         return record
     if _ENVIRONMENT in record and (value := os.environ.get(record[_ENVIRONMENT])) is not None:
         return value if record["text"] else int(value) if value.lstrip("-").isdigit() else bool(value)
-    if _ENVIRONMENT in record or _WITHHELD in record:
+    if _ENVIRONMENT in record or WITHHELD in record:
         return today
     given = today if isinstance(today, Mapping) else {}
-    return {key: restored(item, given.get(key)) for key, item in record.items()}
+    return {key: restored(item, given.get(key)) for key, item in record.items() if key != GIVEN}
