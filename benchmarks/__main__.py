@@ -11,7 +11,7 @@ from benchmarks.measure import HEADER, Bench
 from tests.servers import QUIET
 
 # Each is a module with a function `rows`.
-NAMES = ("operations", "watching", "steps", "ranges", "tables", "files", "ledgers", "example")
+NAMES = ("operations", "watching", "steps", "ranges", "tables", "lazy", "files", "ledgers", "example")
 
 
 def main() -> None:
