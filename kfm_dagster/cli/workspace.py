@@ -93,7 +93,7 @@ class Workspace:
     def partitions(self, name: str) -> Sequence[str]:
         """In order. A temporary instance knows no dynamic partition, so the ledger's count too."""
         defined = self.project.partitions(name, self.instance)
-        if not (self.project.dynamic_name(name) and self.instance.is_ephemeral):
+        if not (self.project.is_dynamic(name) and self.instance.is_ephemeral):
             return defined
         return sorted((each.partition for each in versions.states(self.engine, name)), key=natural)
 
