@@ -6,7 +6,7 @@ import click
 
 from kfm_dagster.cli import options
 from kfm_dagster.cli.output import print_json, say
-from kfm_dagster.cli.reliability import pipelines
+from kfm_dagster.cli.survey import pipelines
 from kfm_dagster.cli.workspace import Workspace
 from kfm_dagster.engine import admission
 from kfm_dagster.engine.admin import decisions

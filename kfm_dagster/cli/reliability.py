@@ -6,27 +6,18 @@ import click
 
 from kfm_dagster.cli import options
 from kfm_dagster.cli.output import print_json, print_table, say
+from kfm_dagster.cli.survey import Survey, pipelines
 from kfm_dagster.cli.workspace import Workspace
 from kfm_dagster.engine.queries import health
-from kfm_dagster.model.errors import UsageError
-from kfm_dagster.model.journal import Decided
+from kfm_dagster.engine.queries.attention import named_late
+from kfm_dagster.model.commands import verbatim
+from kfm_dagster.model.names import listed
+from kfm_dagster.model.records import Slot
 from kfm_dagster.plugin.planning import quick_plans
 from kfm_dagster.telemetry import tracing
 from kfm_dagster.telemetry.budget import Standing, budget_left, percent
-from kfm_dagster.telemetry.objectives import by_pipeline
 
 _BUDGET_FIELDS = ("name", "target", "events", "bad", "ratio", "remaining", "burn_rate", "band", "enforced")
-
-
-def pipelines(workspace: Workspace) -> list[str]:
-    project = workspace.project
-    found = sorted({project.definition(dataset).pipeline for dataset in project.keys})
-    if unknown := sorted(by_pipeline(project.engine.objectives).keys() - set(found)):
-        raise UsageError(
-            f"There are Objectives for {', '.join(unknown)}, but no such asset group. "
-            f"There is: {', '.join(found) or 'none at all'}."
-        )
-    return found
 
 
 @click.command("slo")
@@ -34,13 +25,15 @@ def pipelines(workspace: Workspace) -> list[str]:
 @options.workspace
 def slo_command(workspace: Workspace, as_json: bool) -> None:
     """Show each objective, its remaining budget and its burn rate."""
-    found = [health.pipeline(workspace.engine, name) for name in pipelines(workspace)]
+    pipelines(workspace)
+    survey = Survey(workspace)
+    found = survey.pipelines
     standings, overrides = [each.standing for each in found], [each.override for each in found]
     for standing in standings:
         tracing.report_standing(standing)
     tracing.flush()
     if as_json:
-        print_json([_as_json(*each) for each in zip(standings, overrides, strict=True)])
+        print_json([_as_json(each, _unresolved(survey, each)) for each in found])
         return
     print_table(
         [
@@ -61,7 +54,21 @@ def slo_command(workspace: Workspace, as_json: bool) -> None:
     for stop in filter(None, (each.stopped for each in found)):
         say(f"Nothing new is published: {stop}")
     for each in filter(None, overrides):
-        say(f"{each.who} overrode {each.subject} until {each.until:%Y-%m-%d %H:%M} UTC: {each.reason}")
+        until = f"{each.until:%Y-%m-%d %H:%M} UTC"
+        say(f"{each.who} overrode {each.subject} until {until}: {verbatim(each.reason)}")
+    for pipeline in found:
+        if (last := pipeline.standing.last_deadline) and last.late:
+            when = f"{last.at:%Y-%m-%d %H:%M} UTC"
+            say(f"{pipeline.name} missed its deadline of {when}. Not up to date: {named_late(last.late)}.")
+        if slots := _unresolved(survey, pipeline):
+            say(f"Unresolved in {pipeline.name}: {listed(slots)}. See: kfm status")
+
+
+def _unresolved(survey: Survey, pipeline: health.Pipeline) -> list[Slot]:
+    """The pipeline's slots that need a person."""
+    return [
+        slot for slot, each in survey.findings.items() if each.command and slot.dataset in pipeline.datasets
+    ]
 
 
 def _rows(standing: Standing) -> list[list[object]]:
@@ -72,24 +79,28 @@ def _rows(standing: Standing) -> list[list[object]]:
         if budget.name == "latency":
             target = f"P95 {objectives.p95_seconds:g} s"
             actual = "-" if standing.p95_seconds is None else f"{standing.p95_seconds:.2f} s"
+        left = (budget_left(budget), f"{budget.burn_rate:.1f}x", budget.band)
         pending = f"from {budget.enforce_after} events" if budget.enforce_after else "no"
         rows.append(
             [
                 *(objectives.pipeline, budget.name, target, actual, budget.events, budget.bad),
-                *(budget_left(budget), f"{budget.burn_rate:.1f}x", budget.band),
+                *(left if budget.events else ("-", "-", "-")),
                 "yes" if budget.enforced else pending,
             ]
         )
     return rows
 
 
-def _as_json(standing: Standing, override: Decided | None) -> dict[str, Any]:
+def _as_json(pipeline: health.Pipeline, unresolved: list[Slot]) -> dict[str, Any]:
+    standing, override, last = pipeline.standing, pipeline.override, pipeline.standing.last_deadline
     return {
         "pipeline": standing.objectives.pipeline,
         "enforced_band": standing.band,
         "override_until": override and override.until,
         "p95_seconds": standing.p95_seconds,
         "objectives": [{name: getattr(each, name) for name in _BUDGET_FIELDS} for each in standing.budgets],
+        "last_deadline": last and {"at": last.at, "late": last.late},
+        "unresolved": unresolved,
     }
 
 

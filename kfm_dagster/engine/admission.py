@@ -44,9 +44,9 @@ def override_of(controls: SlotState, pipeline: str) -> Decided | None:
     return next((each for each in standing if each.until and each.until > clock.now()), None)
 
 
-def spent_budget(engine: Engine, session: Session, controls: SlotState, pipeline: str) -> str | None:
-    """Which budget stops the pipeline and how to get out, or None."""
-    budget = binding_budget(engine, session, pipeline)
+def spent_budget(engine: Engine, session: Session, controls: SlotState, definition: Definition) -> str | None:
+    """Which budget stops the dataset's pipeline and how to get out, or None."""
+    budget, pipeline = binding_budget(engine, session, definition), definition.pipeline
     if budget is None or budget.band is not Band.RED or override_of(controls, pipeline):
         return None
     return (
@@ -61,7 +61,7 @@ def why_stopped(
 ) -> str | None:
     """Why the dataset may publish nothing new now, or None. No budget stops the `repair` of a head."""
     freeze = why_frozen(controls, definition.dataset)
-    return freeze or (None if repair else spent_budget(engine, session, controls, definition.pipeline))
+    return freeze or (None if repair else spent_budget(engine, session, controls, definition))
 
 
 def frozen(slot: Slot, cause: str) -> Frozen:
@@ -87,7 +87,7 @@ def declared_policy(engine: Engine, work: Work, protection: Protection) -> Retry
 def retry_policy(writer: Writer, work: Work, protection: Protection) -> Retry:
     """The declared policy, with half its attempts while the error budget is low."""
     retry = declared_policy(writer.engine, work, protection)
-    low = retry.attempts > 1 and is_low(writer.engine, writer.session, writer.definition.pipeline)
+    low = retry.attempts > 1 and is_low(writer.engine, writer.session, writer.definition)
     return replace(retry, attempts=(retry.attempts + 1) // 2) if low else retry
 
 
@@ -124,6 +124,6 @@ def _needs_canary(writer: Writer) -> bool:
     backfill = writer.run.backfill
     return bool(
         backfill
-        and is_low(writer.engine, writer.session, writer.definition.pipeline)
+        and is_low(writer.engine, writer.session, writer.definition)
         and not statistics.has_succeeded(writer.session, backfill, writer.slot.dataset)
     )

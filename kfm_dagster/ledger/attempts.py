@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from kfm_dagster.ledger.schema import at_slot, attempts, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.ledger.slots import named
-from kfm_dagster.model.records import Attempt, Slot
+from kfm_dagster.model.records import Attempt, Outcome, Slot
 from kfm_dagster.model.text import from_text, to_text
 
 _ADD = attempts.insert().inline()
@@ -16,6 +16,13 @@ _RECORDS = sa.select(attempts.c.record)
 _OTHER = attempts.alias()
 _NEWEST = sa.select(sa.func.max(_OTHER.c.id)).where(
     _OTHER.c.dataset == slots.c.dataset, _OTHER.c.partition == slots.c.partition
+)
+
+
+# A quotation mark inside a record's text is escaped, so these find only the fields.
+IS_REPLAY = attempts.c.record.contains('"replay":true')
+WAS_TERMINATED = sa.and_(
+    attempts.c.outcome == Outcome.FAILED.value, attempts.c.record.contains('"terminated":true')
 )
 
 
@@ -50,6 +57,23 @@ def latest(session: Session, dataset: str, *, replays: bool = True) -> dict[Slot
     newest = _NEWEST if replays else _NEWEST.where(~_OTHER.c.record.contains('"replay":true'))
     ids = sa.select(newest.scalar_subquery()).select_from(slots).where(slots.c.dataset == dataset)
     return {each.slot: each for each in _read(session, _RECORDS.where(attempts.c.id.in_(ids)))}
+
+
+def unresolved(session: Session, dataset: str, *, replays: bool) -> dict[Slot, Attempt]:
+    """Each slot's latest replay, or latest other attempt, where that failed or diverged.
+
+    An attempt that was frozen or blocked never got far enough to show whether a failure is over.
+    """
+    outcome = attempts.c.outcome
+    newest = (
+        sa.select(sa.func.max(attempts.c.id))
+        .where(attempts.c.dataset == dataset, IS_REPLAY if replays else ~IS_REPLAY)
+        .where(outcome.not_in([Outcome.FROZEN.value, Outcome.BLOCKED.value]))
+        .group_by(attempts.c.partition)
+        .correlate(None)
+    )
+    failed = outcome.in_([Outcome.FAILED.value, Outcome.DIVERGED.value])
+    return {each.slot: each for each in _read(session, _RECORDS.where(attempts.c.id.in_(newest), failed))}
 
 
 def of_run(session: Session, run_id: str) -> list[Attempt]:

@@ -3,16 +3,19 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from kfm_dagster.ledger.schema import attempts
+from kfm_dagster.ledger.attempts import IS_REPLAY, WAS_TERMINATED
+from kfm_dagster.ledger.schema import attempts, publications
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.records import Outcome, Slot
 
 GOOD = (Outcome.PUBLISHED, Outcome.UNCHANGED, Outcome.REUSED, Outcome.REBUILT)
 BAD = (Outcome.FAILED, Outcome.REJECTED, Outcome.DIVERGED)
+# These give a slot other bytes.
+MOVING = (Outcome.PUBLISHED, Outcome.REUSED)
 
 _A = attempts.c
 
@@ -45,6 +48,16 @@ class Successes:
 class Failure:
     at: float
     rejected: bool
+
+
+class Tried(NamedTuple):
+    """An attempt in brief."""
+
+    dataset: str
+    partition: str
+    outcome: Outcome
+    at: float
+    has_key: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +103,7 @@ def failures(session: Session, window: Window) -> list[Failure]:
     failing_slots = sa.select(*slot).where(window.where, _among(BAD)).correlate(None)
     failed = (
         sa.select(*slot, _A["key"], _A.run_id, _A.at, _A.outcome, following.label("following"))
-        .where(window.where, sa.tuple_(*slot).in_(failing_slots))
+        .where(window.where, sa.tuple_(*slot).in_(failing_slots), ~WAS_TERMINATED)
         .subquery()
     )
     finished = sa.and_(
@@ -112,16 +125,24 @@ def p95(session: Session, window: Window, timed: int) -> float | None:
     return session.execute(query.order_by(_A.seconds).offset(rank - 1).limit(1)).scalar()
 
 
-def arrivals(session: Session, window: Window) -> list[tuple[str, Outcome, float]]:
-    """When a dataset first had an outcome, in each minute in which it had it. The earliest come first."""
-    first = sa.func.min(_A.at)
-    query = sa.select(_A.dataset, _A.outcome, first).where(window.where).order_by(first)
-    rows = session.execute(query.group_by(_A.dataset, _A.outcome, sa.func.floor(_A.at / 60)))
-    return [(dataset, Outcome(outcome), at) for dataset, outcome, at in rows]
+def tried(session: Session, pipeline: str, after: float) -> list[Tried]:
+    """The pipeline's attempts, in order. A replay brings nothing up to date, so none is among them."""
+    query = sa.select(_A.dataset, _A.partition, _A.outcome, _A.at, _A["key"].is_not(None))
+    rows = session.execute(query.where(_A.pipeline == pipeline, _A.at >= after, ~IS_REPLAY).order_by(_A.id))
+    return [Tried(row[0], row[1], Outcome(row[2]), row[3], bool(row[4])) for row in rows]
 
 
-def first_attempt(session: Session, pipeline: str) -> float | None:
-    return session.execute(sa.select(sa.func.min(_A.at)).where(_A.pipeline == pipeline)).scalar()
+def first_attempts(session: Session, pipeline: str) -> dict[str, float]:
+    """When each of the pipeline's datasets was first tried."""
+    query = sa.select(_A.dataset, sa.func.min(_A.at)).where(_A.pipeline == pipeline).group_by(_A.dataset)
+    return {row[0]: row[1] for row in session.execute(query)}
+
+
+def first_published(session: Session, dataset: str) -> dict[str, float]:
+    """When each of the dataset's partitions first had a head."""
+    query = sa.select(publications.c.partition, sa.func.min(publications.c.at))
+    rows = session.execute(query.where(publications.c.dataset == dataset).group_by(publications.c.partition))
+    return {row[0]: row[1] for row in rows}
 
 
 def last_id(session: Session) -> int:
@@ -150,6 +171,7 @@ def _first_of_backfill(
     session: Session, backfill: str, dataset: str, outcomes: Iterable[Outcome]
 ) -> Slot | None:
     query = sa.select(_A.partition).where(_A.backfill == backfill, _A.dataset == dataset, _among(outcomes))
+    query = query.where(~WAS_TERMINATED)
     partition = session.execute(query.order_by(_A.id).limit(1)).scalar()
     return None if partition is None else Slot(dataset, partition)
 

@@ -1,11 +1,13 @@
 """The arithmetic of error budgets. It is exact, so that a band's edge is where the manual says."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import datetime
 from enum import StrEnum
 from fractions import Fraction
 from itertools import accumulate
 
+from kfm_dagster.model.records import Slot
 from kfm_dagster.telemetry.objectives import Objectives
 
 # A window is counted in this many equal periods: days, for the default one.
@@ -20,8 +22,20 @@ class Band(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Count:
+    """`uncertain` are those of the bad events that are reported, but stop nothing."""
+
     events: int = 0
     bad: int = 0
+    uncertain: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Deadline:
+    """`late` are some of the slots that missed it. The miss is `certain` if the ledger proves it."""
+
+    at: datetime
+    late: tuple[Slot, ...]
+    certain: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +84,11 @@ class Budget:
     def enforced(self) -> bool:
         return self.enforce_after is not None and self.events >= self.enforce_after
 
+    @property
+    def certain(self) -> "Budget":
+        """The budget that is enforced."""
+        return replace(self, periods=tuple(Count(p.events, p.bad - p.uncertain) for p in self.periods))
+
     def _spent(self, bad: int, events: int) -> Fraction:
         return Fraction(bad, events) / (1 - Fraction(str(self.target))) if events else Fraction(0)
 
@@ -81,11 +100,12 @@ class Standing:
     objectives: Objectives
     budgets: tuple[Budget, ...]
     p95_seconds: float | None
+    last_deadline: Deadline | None = None
 
     @property
     def binding(self) -> Budget | None:
         """The enforced budget that has least left."""
-        enforced = (each for each in self.budgets if each.enforced)
+        enforced = (each.certain for each in self.budgets if each.enforced)
         return min(enforced, key=lambda each: each.remaining, default=None)
 
     @property

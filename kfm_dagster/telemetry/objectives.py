@@ -71,6 +71,9 @@ class Objectives:
         due = (tick + self.allowance for tick in self._ticks(start - self.allowance))
         return takewhile(lambda deadline: deadline <= end, due)
 
+    def next_deadline(self, after: datetime) -> datetime:
+        return next(self._ticks(after - self.allowance)) + self.allowance
+
     def _ticks(self, after: datetime) -> Iterator[datetime]:
         from kfm_dagster.telemetry.cron import ticks
 

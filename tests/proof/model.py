@@ -29,20 +29,41 @@ class Model:
     public: set = field(default_factory=set)
     announced: list = field(default_factory=list)
     bodies: int = 0
+    # How the last result was refused, until something has taken its place.
+    refused: str | None = None
+
+    @property
+    def trouble(self):
+        """Why the slot needs a person, if it does. A run that is merely due needs nobody."""
+        key, value = self._wanted()
+        return self.refused or ("rolled_back" if key in self.keys and self._taken_back(key, value) else None)
 
     def run(self):
+        outcome = self._run()
+        if outcome != "frozen":
+            self.refused = outcome if outcome in ("held", "rejected") else None
+        return outcome
+
+    def _wanted(self):
+        revision = max(self.files)
+        key = (revision, self.files[revision], self.code, self.config, self.invalidations)
+        return key, self.files[revision] + self.code + self.config
+
+    def _taken_back(self, key, value):
+        given = [(*each[:2], each[3]) for each, gave, _ in self.versions if gave == value]
+        return value in self.revoked - self.overtaken and (*key[:2], key[3]) in given
+
+    def _run(self):
         relabelled = self.head is not None and self.declared == "restricted" != self.label
         if relabelled:
             self._move(self.head_key, self.head, "restricted", keep_held=True)
-        revision = max(self.files)
-        key = (revision, self.files[revision], self.code, self.config, self.invalidations)
-        value, known = self.files[revision] + self.code + self.config, key in self.keys
+        key, value = self._wanted()
+        known = key in self.keys
         if not known and (self.held is None or self.held[0] != key):
             if self.frozen:
                 return "frozen"
             self.bodies += 1
-        given = [(*each[:2], each[3]) for each, gave, _ in self.versions if gave == value]
-        if value in self.revoked - self.overtaken and (*key[:2], key[3]) in given:
+        if self._taken_back(key, value):
             self.keys.add(key)
             if self.head is None:
                 self.held = None
@@ -78,9 +99,10 @@ class Model:
         self.approved.add((value, label))
         if (key, label) != (self.head_key, self.label):
             self._move(key, value, label)
-        self.held = None
+        self.held = self.refused = None
 
     def rollback(self):
+        self.refused = None
         self.revoked.add(self.head)
         self.overtaken.discard(self.head)
         self.public.discard(self.head)

@@ -1,4 +1,4 @@
-"""Random histories: after every action, the engine and the model agree, and each plan foretells its run."""
+"""Random histories: the engine and the model agree, each plan foretells its run, and the report is true."""
 
 import json
 import shutil
@@ -16,14 +16,19 @@ from kfm_dagster.engine import lifecycle
 from kfm_dagster.engine.admin import approvals, decisions
 from kfm_dagster.engine.admin.rollback import rollback
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.deadlines import Planned
 from kfm_dagster.engine.maintenance import gc
 from kfm_dagster.engine.maintenance.restore import restore
 from kfm_dagster.engine.maintenance.verify import verify
+from kfm_dagster.engine.planner import Planner
+from kfm_dagster.engine.queries import attention, health
+from kfm_dagster.engine.queries.conditions import findings
 from kfm_dagster.engine.work import Definition, Produced, Upstream, Work
 from kfm_dagster.gates.function import as_gate
 from kfm_dagster.model.records import Slot
 from tests.engine.graphs import Graph
 from tests.proof.model import Model
+from tests.proof.operator import paste
 
 SLOT, ASKED = Slot("d"), decisions.Asked("a test", "by chance")
 READER, READS = Definition(dataset="e"), [Upstream(argument="d", slot=SLOT)]
@@ -76,9 +81,11 @@ class OneSlot(RuleBasedStateMachine):
         self.engine, self.model, self.bodies = Engine(home=self.folder / "home"), Model(), 0
         self.table, self.loads, self.offset = [], 0, self.folder / "offset"
         self.offset.write_text("0")
+        self.loader_failed, self.listed = False, []
 
     def teardown(self):
         try:
+            self.the_operator_follows_the_report()
             assert verify(self.engine, deep=True) == []
         finally:
             shutil.rmtree(self.folder)
@@ -170,6 +177,7 @@ class OneSlot(RuleBasedStateMachine):
         )
         assert loaded in ("published", "duplicate", "relabelled", "failed", "frozen")
         if loaded != "frozen":
+            self.loader_failed = loaded == "failed"
             added = run(SUM, add_up, OF_THE_TABLE)
         if loaded.ok:
             loads = self.loads
@@ -177,6 +185,12 @@ class OneSlot(RuleBasedStateMachine):
         assert loaded != "failed" or added == "blocked"
         if added and added.ok:
             assert self.engine.load(self.engine.artifact(Slot("sum"))) == sum(wanted)
+
+    @precondition(lambda self: self.loader_failed)
+    @rule()
+    def replay_the_loader(self):
+        work = Work(definition=LOADER, body=None, upstreams=lambda: READS, replay=True)
+        assert not lifecycle.run(self.engine, [work])[0].attempt.body_ran
 
     def parity(self, step, inputs, config):
         return Produced(value=int(self.engine.load(inputs[0].artifact)) % 2)
@@ -225,6 +239,36 @@ class OneSlot(RuleBasedStateMachine):
             if path.is_file():
                 path.unlink()
         restore(self.engine)
+
+    @precondition(lambda self: self.listed)
+    @rule()
+    def the_operator_follows_the_report(self):
+        """Each command runs as it is printed, in a real command line, and does what the model expects."""
+        for item in self.listed:
+            verb = paste(item.command, self.folder, self.model.declared)
+            if verb == "unfreeze":
+                self.model.frozen = False
+            elif verb == "approve":
+                self.model.approve()
+        self.listed = []
+
+    @invariant()
+    def the_report_lists_something_exactly_when_a_person_is_needed(self):
+        self.listed, model = [], self.model
+        definitions = {"d": self.definition(), "e": READER, "loader": LOADER, "sum": SUM}
+        graph = Graph(
+            definitions, {"e": READS, "loader": READS, "sum": OF_THE_TABLE}, {"d": {"n": model.config}}
+        )
+        planner = Planner(engine=self.engine, graph=graph, expects=lambda plan: plan.due)
+        plans = [each for [each] in planner.plan_all(list(definitions), definitions).values()]
+        found = findings(self.engine, plans, {})
+        listed = attention.items(
+            self.engine, definitions, found, [health.pipeline(self.engine, SUM, Planned())]
+        )
+        assert bool(listed) == bool(model.frozen or model.trouble or self.loader_failed), listed
+        assert (found[SLOT].condition if found[SLOT].command else None) == model.trouble
+        assert (found[Slot("loader")].condition == "failed") == self.loader_failed
+        self.listed = listed
 
     @invariant()
     def heads_announcements_and_public_files_agree(self):

@@ -6,7 +6,7 @@ import click
 
 from kfm_dagster.cli import options
 from kfm_dagster.cli.output import print_json, say
-from kfm_dagster.cli.reliability import pipelines
+from kfm_dagster.cli.survey import Survey, pipelines
 from kfm_dagster.cli.workspace import Workspace
 
 
@@ -25,7 +25,9 @@ def report_command(workspace: Workspace, output: Path, as_json: bool) -> None:
     from kfm_dagster.cli.report.overview import overview
     from kfm_dagster.cli.report.page import render
 
-    found = overview(workspace.project, workspace.instance, pipelines(workspace))
+    # Objectives under a misspelt name would be left out of the page.
+    pipelines(workspace)
+    found = overview(Survey(workspace))
     output.parent.mkdir(parents=True, exist_ok=True)
     output.write_text(render(found), encoding="utf-8")
     if as_json:

@@ -2,7 +2,8 @@
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from kfm_dagster.cli.report.heat import Condition
+from kfm_dagster.cli.output import pasteable
+from kfm_dagster.cli.report.heat import LEGEND
 from kfm_dagster.cli.report.overview import Overview
 from kfm_dagster.model.names import counted, duration
 from kfm_dagster.telemetry.budget import Budget, budget_left, percent
@@ -16,9 +17,9 @@ def render(overview: Overview) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    for each in (percent, budget_left, duration, counted, _burn_line):
+    for each in (pasteable, percent, budget_left, duration, counted, _burn_line):
         pages.filters[each.__name__.lstrip("_")] = each
-    return pages.get_template("page.html").render(overview=overview, conditions=list(Condition))
+    return pages.get_template("page.html").render(overview=overview, legend=LEGEND)
 
 
 def _burn_line(budget: Budget) -> str:

@@ -32,8 +32,8 @@ def causes(
     definitions = [definition for definition, _ in planned]
     with engine.session() as session:
         controls = slots.controls(session)
-        pipelines = sorted({each.pipeline for each in definitions})
-        spent = [spent_budget(engine, session, controls, each) for each in pipelines]
+        pipelines = {each.pipeline: each for each in definitions}
+        spent = [spent_budget(engine, session, controls, pipelines[name]) for name in sorted(pipelines)]
     everything = why_frozen(controls, "")
     found = [Cause("freeze", f"Everything is frozen: {everything}")] if everything else []
     for dataset in (each.dataset for each in definitions):

@@ -1,16 +1,22 @@
 """How the pipelines are doing: budgets, deliveries and recent decisions."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from pathlib import Path
 
 from kfm_dagster.engine.admission import override_of, spent_budget
 from kfm_dagster.engine.budgets import measure, objectives_of, window_of
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.ledger import attempts, journal, outbox, slots, statistics
+from kfm_dagster.engine.deadlines import Planned
+from kfm_dagster.engine.plan import Action, Plan
+from kfm_dagster.engine.work import Definition
+from kfm_dagster.ledger import journal, outbox, slots, statistics
 from kfm_dagster.model.journal import Decided
-from kfm_dagster.model.records import Attempt, Outcome, Slot
+from kfm_dagster.model.records import Outcome, Revision, Slot
 from kfm_dagster.model.state import SlotState
 from kfm_dagster.telemetry.budget import Standing
 
@@ -19,9 +25,11 @@ _MOST_EVENTS = 20
 
 @dataclass(frozen=True, slots=True)
 class Pipeline:
-    """`stopped` says which budget stops it, if one does."""
+    """It is `promised` if it has objectives of its own. `stopped` says which budget stops it, if one does."""
 
     name: str
+    datasets: Collection[str]
+    promised: bool
     standing: Standing
     override: Decided | None
     stopped: str | None
@@ -45,18 +53,42 @@ class GovernanceEvent:
     reason: str
 
 
-def pipeline(engine: Engine, name: str) -> Pipeline:
-    objectives = objectives_of(engine, name)
+def pipeline(engine: Engine, definition: Definition, planned: Planned) -> Pipeline:
+    """The one that this dataset belongs to."""
+    name, objectives = definition.pipeline, objectives_of(engine, definition.pipeline)
     with engine.session() as session:
-        controls, saved = slots.controls(session), statistics.savings(session, window_of(objectives))
-        stopped = spent_budget(engine, session, controls, name)
-        return Pipeline(name, measure(session, objectives), override_of(controls, name), stopped, saved)
+        controls = slots.controls(session)
+        return Pipeline(
+            name=name,
+            datasets=definition.members.keys(),
+            promised=objectives in engine.objectives,
+            standing=measure(session, objectives, definition.members, planned),
+            override=override_of(controls, name),
+            stopped=spent_budget(engine, session, controls, definition),
+            savings=statistics.savings(session, window_of(objectives)),
+        )
 
 
-def failed_attempts(engine: Engine, dataset: str) -> dict[Slot, Attempt]:
-    """The latest attempt at each slot, replays included, where that failed its step."""
-    with engine.session() as session:
-        return {slot: each for slot, each in attempts.latest(session, dataset).items() if not each.outcome.ok}
+def as_planned(engine: Engine, plans: Iterable[Plan]) -> Planned:
+    """What the plans add to the record of attempts, for judging deadlines."""
+    current, waiting = {}, {}
+    for plan in plans:
+        source = plan.recipe.source if plan.recipe else None
+        had = plan.head.recipe.source if plan.head else None
+        if plan.action is Action.CURRENT:
+            current[plan.slot] = plan.last.at.timestamp() if plan.last else -math.inf
+        elif plan.due and source and (had is None or _content(had) != _content(source)):
+            # Only a file on a disk tells when it came.
+            with suppress(OSError, ValueError):
+                places = (
+                    Path(engine.folder or "", each.root or each.uri) for each in source.parts or [source]
+                )
+                waiting[plan.slot] = max(each.stat().st_ctime for each in places)
+    return Planned(current, waiting)
+
+
+def _content(source: Revision) -> object:
+    return source.snapshot, source.files, [_content(each) for each in source.parts]
 
 
 def backlog(engine: Engine) -> Iterator[Backlog]:
