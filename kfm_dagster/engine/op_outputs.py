@@ -33,14 +33,14 @@ def save(engine: Engine, identifier: Sequence[str], value: Any) -> None:
         retry.call(lambda: store.keep(staged))
 
 
-def load(engine: Engine, identifier: Sequence[str]) -> Any:
+def load(engine: Engine, identifier: Sequence[str], annotation: Any = Any) -> Any:
     try:
         named = (engine.retry or Retry()).call(lambda: engine.store.private.read(_key(identifier)))
     except FileNotFoundError:
         raise NotPublished(
             f"The op output {'/'.join(identifier)} is not in the store. Run that op again."
         ) from None
-    return engine.load(from_text(Artifact, named))
+    return engine.load(from_text(Artifact, named), annotation)
 
 
 def _key(identifier: Sequence[str]) -> str:

@@ -13,7 +13,8 @@ class Candidate:
     """A result that waits to be published, or a head under audit."""
 
     _slot: Slot
-    _load: Callable[[], Any]
+    # It may be given an annotation, which chooses how a table loads.
+    _load: Callable[..., Any]
     _load_baseline: Callable[[], Any] | None = None
     checksum: str
     # Whether it is sensitive, restricted or sovereign, and the authorities that it stands under.
