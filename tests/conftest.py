@@ -11,6 +11,8 @@ os.environ.update(servers.QUIET)
 for name in [name for name in os.environ if name.startswith(("KFM_", "OTEL_", "OPENLINEAGE"))]:
     del os.environ[name]
 os.environ.pop("DAGSTER_HOME", None)
+# Tests write a whole file and run at once. Those of the wait itself give quiet_seconds, or remove this.
+os.environ["KFM_QUIET_SECONDS"] = "0"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")

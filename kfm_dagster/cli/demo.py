@@ -21,6 +21,7 @@ from kfm_dagster.cli.slot_runs import Ending, Launcher
 from kfm_dagster.cli.workspace import Workspace
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.records import Outcome, Revision
+from kfm_dagster.sources import quiet
 from kfm_dagster.sources.order import natural
 from kfm_dagster.sources.source import Source
 
@@ -84,9 +85,12 @@ def _without_settings() -> Iterator[None]:
     """The demo must reach neither the user's own ledger and store nor their lineage and telemetry servers."""
     names = [name for name in os.environ if name.startswith(("KFM_", "OPENLINEAGE", "OTEL_"))]
     hidden = {name: os.environ.pop(name) for name in names}
+    # It has written each file whole before it runs.
+    os.environ[quiet.VARIABLE] = "0"
     try:
         yield
     finally:
+        del os.environ[quiet.VARIABLE]
         os.environ.update(hidden)
 
 

@@ -1,12 +1,14 @@
-"""A step's work on its source: list the files, choose one, and keep a copy of it."""
+"""A step's work on its source: list the files, choose among them, and keep copies."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 
 from kfm_dagster.engine.admission import declared_policy, refuse_purged
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.folders import snapshot_files
 from kfm_dagster.engine.work import Work
 from kfm_dagster.engine.writer import Writer
 from kfm_dagster.ledger import revisions, slots
@@ -16,8 +18,21 @@ from kfm_dagster.model.errors import KfmError, SourceGone
 from kfm_dagster.model.keys import revision_id
 from kfm_dagster.model.records import Revision, Slot
 from kfm_dagster.model.retries import Retry
+from kfm_dagster.model.snapshots import joined, parts
 from kfm_dagster.sources.base import SourceKind
+from kfm_dagster.sources.files import Files
+from kfm_dagster.sources.named import AnySource, parts_of
 from kfm_dagster.sources.order import natural
+from kfm_dagster.sources.remote import through_fsspec
+from kfm_dagster.sources.source import Source
+
+
+class Listing(list[Revision]):
+    """A slot's files, each with its source's name. A glob is listed later, among the `known` partitions."""
+
+    def __init__(self, found: Iterable[Revision], known: frozenset[str]) -> None:
+        super().__init__(found)
+        self.known = known
 
 
 def by_slot(found: Iterable[Revision]) -> dict[Slot, list[Revision]]:
@@ -34,18 +49,50 @@ def put_on_record(engine: Engine, listed: Sequence[Revision]) -> None:
 
 
 def choose(
-    source: SourceKind, slot: Slot, on_record: Sequence[OnRecord], listed: Sequence[Revision]
+    source: AnySource, slot: Slot, on_record: Sequence[OnRecord], listed: Sequence[Revision]
 ) -> Revision:
     """The revision that a step reads, among those on record and those that were just listed."""
+    return joined(
+        {
+            name: files_on_record(each, slot, on_record)
+            if isinstance(each, Files)
+            else choose_file(each, slot, on_record, named(listed, name))
+            for name, each in parts_of(source).items()
+        }
+    )
+
+
+def named(listed: Iterable[Revision], name: str) -> list[Revision]:
+    return [each for each in listed if each.name == name]
+
+
+def choose_file(
+    source: SourceKind, slot: Slot, on_record: Sequence[OnRecord], listed: Sequence[Revision]
+) -> Revision:
     withdrawn = {each.id for each in on_record if each.withdrawn}
-    candidates = [each.revision for each in on_record if not each.withdrawn]
+    candidates = [each.revision for each in on_record if not each.withdrawn and each.revision.files is None]
     candidates += [each for each in unrecorded(on_record, listed) if revision_id(each) not in withdrawn]
     return source.choose(slot, candidates, {each.uri for each in listed})
 
 
+def files_on_record(source: Files, slot: Slot, on_record: Sequence[OnRecord]) -> Revision:
+    """The glob with the files that a step last read, if any has."""
+    glob = source.unread(slot)
+    identifier = revision_id(glob)
+    found = (replace(each.revision, folder=glob.folder) for each in on_record if each.id == identifier)
+    return next(found, glob)
+
+
 def unrecorded(on_record: Sequence[OnRecord], listed: Sequence[Revision]) -> list[Revision]:
-    known = {(each.revision.uri, each.revision.revision) for each in on_record if not each.revision.envelope}
+    found = (each.revision for each in on_record)
+    known = {(each.uri, each.revision) for each in found if not each.envelope and each.files is None}
     return [replace(each, stamp=None) for each in listed if (each.uri, each.revision) not in known]
+
+
+def for_reading(engine: Engine, source: SourceKind, *, in_step: bool) -> SourceKind:
+    if not isinstance(source, Source):
+        return source
+    return source.for_reading(partial(engine.store.keyed_digest, create=in_step), waits=in_step)
 
 
 def on_the_web(revision: Revision) -> bool:
@@ -67,9 +114,25 @@ def stand_in(chosen: Revision, listed: Collection[Revision]) -> str:
 
 
 def snapshot(
+    writer: Writer, policy: Retry, source: AnySource, chosen: Revision, listed: Collection[Revision]
+) -> tuple[Revision, str | None]:
+    """The chosen revision as it is now, with its bytes in the store, and a warning if a file has gone."""
+    read, warnings = {}, []
+    for (name, kind), part in zip(parts_of(source).items(), parts(chosen), strict=True):
+        part = replace(part, name="")
+        if isinstance(kind, Files):
+            known = listed.known if isinstance(listed, Listing) else ()
+            read[name] = snapshot_files(writer, policy, kind, part, known)
+        else:
+            ready = for_reading(writer.engine, kind, in_step=True)
+            read[name], warning = _snapshot_file(writer, policy, ready, part, named(listed, name))
+            warnings += [warning] if warning else []
+    return joined(read), " ".join(warnings) or None
+
+
+def _snapshot_file(
     writer: Writer, policy: Retry, source: SourceKind, chosen: Revision, listed: Collection[Revision]
 ) -> tuple[Revision, str | None]:
-    """The chosen revision as it is now, with its bytes in the store, and a warning if the file has gone."""
     engine, store = writer.engine, writer.engine.store
     if chosen.snapshot and not store.intact(chosen.snapshot):
         chosen = replace(chosen, stamp=None, snapshot=None)
@@ -77,6 +140,8 @@ def snapshot(
     if on_the_web(chosen):
         with suppress(KfmError):
             validator = source.probe(chosen, engine.s3_client)
+    elif through_fsspec(chosen.uri):
+        validator = next((each.stamp for each in listed if each.uri == chosen.uri), None)
     try:
         stamp, staged = writer.retrying(
             policy, lambda: source.read(chosen, store.stage_stream, engine.s3_client)
@@ -105,12 +170,18 @@ def list_source(
         return {}
     definition, source = works[0].definition, engine.anchored(declared)
 
+    partitions, rivals = [each.partition for each in works], frozenset(known)
+
     def listing() -> Mapping[Slot, Sequence[Revision]]:
-        found = source.scan(
-            definition.dataset, [each.partition for each in works], engine.s3_client, known=known
-        )
+        found = [
+            replace(each, name=name)
+            for name, kind in parts_of(source).items()
+            if not isinstance(kind, Files)
+            for each in kind.scan(definition.dataset, partitions, engine.s3_client, known=rivals)
+        ]
         put_on_record(engine, found)
-        return by_slot(found)
+        grouped = by_slot(found)
+        return {each.slot: Listing(grouped[each.slot], rivals) for each in works}
 
     try:
         return declared_policy(engine, works[0], definition.protection).call(listing)

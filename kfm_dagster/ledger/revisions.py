@@ -73,7 +73,8 @@ def of_dataset(session: Session, dataset: str | None) -> list[OnRecord]:
 
 
 def _row(revision: Revision) -> dict[str, str]:
-    return named(revision.slot) | {"id": revision_id(revision), "record": to_text(revision)}
+    # A file is the same under whatever name an asset reads it.
+    return named(revision.slot) | {"id": revision_id(revision), "record": to_text(replace(revision, name=""))}
 
 
 def _read(session: Session, query: sa.Executable, parameters: object) -> list[OnRecord]:

@@ -5,7 +5,9 @@ from typing import Any
 
 from kfm_dagster.model.keys import digest, input_content, input_place, recipe_event_key
 from kfm_dagster.model.reads import ABSENT, FOUND, UNKNOWN, Kind, Read
-from kfm_dagster.model.records import Operation, Recipe, Slot
+from kfm_dagster.model.records import Operation, Recipe, Revision, Slot
+from kfm_dagster.model.snapshots import each_file
+from kfm_dagster.model.urls import redacted
 
 _MOST_NAMED = 8
 
@@ -17,8 +19,8 @@ def changes(earlier: Operation, new: Recipe, code: Mapping[str, str]) -> tuple[s
         found.append(f"the source is now {new.source_uri or 'none'}")
     elif old.version == new.version and recipe_event_key(old) != recipe_event_key(new):
         found.append("a credential in the source's URL changed")
-    elif old.source and new.source and old.source.snapshot != new.source.snapshot:
-        found.append(f"the content of {new.source_uri} changed")
+    else:
+        found += _file_changes(old.source, new.source)
     if old.version != new.version or old.dataset_version != new.dataset_version:
         found.append(f"the version is now {new.version}")
     if old.code_version != new.code_version:
@@ -35,6 +37,20 @@ def changes(earlier: Operation, new: Recipe, code: Mapping[str, str]) -> tuple[s
     if len(moved) > 5:
         found.append(f"{len(moved) - 5} more inputs changed")
     return tuple(found)
+
+
+def _file_changes(old: Revision | None, new: Revision | None) -> list[str]:
+    before, after = ({redacted(each.uri): each.snapshot for each in each_file(one)} for one in (old, new))
+    found = [
+        f"{uri} was removed"
+        if uri not in after
+        else f"{uri} was added"
+        if uri not in before
+        else f"the content of {uri} changed"
+        for uri in sorted(before | after)
+        if uri not in before or uri not in after or before[uri] != after[uri]
+    ]
+    return found[:5] + [f"{len(found) - 5:,} more files changed"] * (len(found) > 5)
 
 
 def code_change(old: Mapping[str, str], new: Mapping[str, str]) -> str:

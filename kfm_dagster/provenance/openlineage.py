@@ -7,9 +7,10 @@ from typing import Any
 from urllib.parse import unquote
 
 from kfm_dagster.model.journal import Began, Entry, Run, Settled
-from kfm_dagster.model.keys import normal_uri, recipe_event_key
+from kfm_dagster.model.keys import normal_uri, recipe_event_key, source_content
 from kfm_dagster.model.labels import Protection
 from kfm_dagster.model.records import Input, Operation, Outcome, Recipe, Revision, Slot
+from kfm_dagster.model.snapshots import each_file, parts
 from kfm_dagster.model.urls import redacted
 
 Json = dict[str, Any]
@@ -30,6 +31,7 @@ _SCHEMAS = {
     "kfm_run": f"{_OURS}#/$defs/KfmRunFacet",
     "kfm_dataset": f"{_OURS}#/$defs/KfmDatasetFacet",
 }
+_MOST_FILES = 200
 
 
 def head_key(event: Settled) -> str | None:
@@ -113,13 +115,18 @@ def _inputs(recipe: Recipe | None, protection: Protection, namespace: str) -> li
         (each.slot, each.version): each for each in recipe.all_inputs
     }
     return [
-        *([_source(recipe.source, protection)] if recipe.source else []),
+        *(_source(each, protection) for part in parts(recipe.source) for each in _named(part)),
         *(_dataset(each.slot, each.version, each.protection, namespace) for each in read.values()),
     ]
 
 
+def _named(part: Revision) -> list[Revision]:
+    """A glob with more files than an event has room for stands for them all."""
+    return [part] if len(part.files or ()) > _MOST_FILES else list(each_file(part))
+
+
 def _source(source: Revision, protection: Protection) -> Json:
-    uri = redacted(normal_uri(source.uri))
+    uri = source.uri if source.files else redacted(normal_uri(source.uri))
     scheme, separator, rest = uri.partition("://")
     host, _, path = rest.partition("/")
     if not separator:
@@ -131,7 +138,7 @@ def _source(source: Revision, protection: Protection) -> Json:
     # A file has no label of its own. What is public may come from a file that is not.
     label = source.care_label
     facets = _facets(
-        version={"datasetVersion": source.snapshot.checksum} if source.snapshot else None,
+        version={"datasetVersion": content} if (content := source_content(source)) else None,
         kfm_dataset={
             "revision": source.revision or None,
             **_governed(None, Protection(label, protection.sovereignty)),

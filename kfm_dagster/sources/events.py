@@ -13,12 +13,13 @@ from kfm_dagster.model.keys import digest, event_key, of_envelope, revision_id
 from kfm_dagster.model.labels import strictest
 from kfm_dagster.model.records import Envelope, Revision, Slot
 from kfm_dagster.model.urls import REDACTED, Withheld, is_credential, parameters, redacted, with_values
-from kfm_dagster.sources import local, s3, web
+from kfm_dagster.sources import checksums, local, s3, web
 from kfm_dagster.sources.base import S3Client, Stage, Staged, trusted_stamp
 from kfm_dagster.sources.limits import DEFAULT, WEB_SECONDS, Limits
 from kfm_dagster.sources.order import one_of_each_shape
 
 _PORTS = {"http": 80, "https": 443, "s3": None}
+_COMPARED = "compared "
 
 
 class EventSource:
@@ -159,19 +160,30 @@ class EventSource:
             return local.probe(str(self._start / path))
         if revision.uri.startswith("s3:"):
             return s3.probe(revision.uri, s3_client())
-        return web.probe(self._url(revision.uri), self._guard_redirect)
+        return web.probe(self._url(revision.uri), web.Asking(guard=self._guard_redirect))
 
     def read(
         self, revision: Revision, stage: Stage[Staged], s3_client: S3Client
     ) -> tuple[str | None, Staged | None]:
         self._guard(revision.uri)
         trusted = trusted_stamp(revision)
+        if not checksums.given(revision):
+            return self._read(revision, trusted, stage, s3_client)
+        # A snapshot whose stamp lacks the mark was never compared.
+        trusted = trusted.removeprefix(_COMPARED) if trusted and trusted.startswith(_COMPARED) else None
+        stamp, staged = self._read(revision, trusted, checksums.comparing(stage, revision), s3_client)
+        return stamp and _COMPARED + stamp, staged
+
+    def _read(
+        self, revision: Revision, trusted: str | None, stage: Stage[Staged], s3_client: S3Client
+    ) -> tuple[str | None, Staged | None]:
         if path := _path(revision.uri):
             stage = self._limits.counting(stage, path)
             return local.read(str(self._start / path), trusted, stage, self._guard)
         if revision.uri.startswith("s3:"):
             return s3.read(revision.uri, trusted, self._limits.counting(stage, revision.uri), s3_client())
-        return web.read(self._url(revision.uri), trusted, stage, self._limits, self._guard_redirect)
+        asking = web.Asking(guard=self._guard_redirect)
+        return web.read(self._url(revision.uri), trusted, stage, self._limits, asking)
 
     def _guard(self, uri: str) -> None:
         if problem := self._problem(uri):

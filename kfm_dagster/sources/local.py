@@ -6,32 +6,75 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from kfm_dagster.model.errors import SourceError, SourceGone
 from kfm_dagster.model.records import Revision, Slot
 from kfm_dagster.model.stamps import is_settled, stamp_of
+from kfm_dagster.sources import quiet
 from kfm_dagster.sources.base import CHUNK, SourceUnavailable, Stage, Staged
-from kfm_dagster.sources.pattern import PLACEHOLDER
+from kfm_dagster.sources.pattern import Pattern
+from kfm_dagster.sources.places import Seen
 
 
-def names(pattern: str, start: Path) -> list[str]:
-    """Paths that may fit the pattern, spelled as it is. Only folders that hold a placeholder are listed."""
-    found = [""]
-    for index, segment in enumerate(pattern.split("/")):
-        folders = [f"{path}/" if index else "" for path in found]
-        first, *rest = PLACEHOLDER.split(segment)
-        found = []
-        for folder in folders:
-            listed = _entries(str(start / folder)) if rest else [segment]
-            found += [folder + name for name in listed if name.startswith(first)]
-    return found
+class Disk:
+    """The place of paths, which begin at `start` unless they are absolute."""
+
+    def __init__(self, start: Path) -> None:
+        self._start = start
+
+    def list(self, pattern: Pattern, wanted: Callable[[str], object]) -> dict[str, Seen]:
+        found = {}
+        for name in filter(wanted, pattern.names(cache(self._entries))):
+            path = self._start / name
+            try:
+                with _explained(str(path)):
+                    status = path.stat()
+            except SourceError as error:
+                if os.path.islink(path) and not os.path.exists(path):  # noqa: PTH110, PTH114
+                    found[name] = Seen("", 0, kind="broken link")
+                elif not isinstance(error, SourceGone):
+                    raise
+                continue
+            regular = stat.S_ISREG(status.st_mode)
+            found[name] = Seen(
+                stamp_of(status), status.st_size, _changed(status), "file" if regular else "other"
+            )
+        return found
+
+    def _entries(self, name: str) -> dict[str, bool]:
+        folder = self._start / name
+        with suppress(SourceGone), _explained(str(folder)), os.scandir(folder) as entries:
+            return {
+                each.name: _leads_on(each, folder) if each.is_symlink() else each.is_dir() for each in entries
+            }
+        return {}
+
+    def probe(self, uri: str) -> str:
+        return probe(str(self._start / uri))
+
+    def read(self, uri: str, trusted: str | None, stage: Stage[Staged]) -> tuple[str | None, Staged | None]:
+        return read(str(self._start / uri), trusted, stage)
 
 
-def _entries(folder: str) -> list[str]:
-    with suppress(SourceGone), _explained(folder):
-        return os.listdir(folder)  # noqa: PTH208
-    return []
+def _leads_on(link: os.DirEntry[str], folder: Path) -> bool:
+    """Whether a link leads to a folder, other than one that we came through."""
+    with suppress(OSError):
+        return link.is_dir() and not any(each.samefile(link.path) for each in (folder, *folder.parents))
+    return False
+
+
+def look(path: str) -> tuple[str, float]:
+    """The file's stamp, and when it last changed."""
+    with _explained(path):
+        status = Path(path).stat()
+    return stamp_of(status), _changed(status)
+
+
+def _changed(status: os.stat_result) -> float:
+    # A copy may keep its original's modification time, and anyone may set one in the future.
+    return max(status.st_ctime, status.st_mtime if status.st_mtime <= time.time() else 0)
 
 
 def require_folder(folder: Path, slot: Slot) -> None:
@@ -49,20 +92,27 @@ def placed(revision: Revision, start: Path) -> Revision:
 
 
 def probe(path: str) -> str:
-    with _explained(path):
-        return stamp_of(Path(path).stat())
+    return look(path)[0]
 
 
 def read(
-    path: str, trusted: str | None, stage: Stage[Staged], guard: Callable[[str], None] | None = None
+    path: str,
+    trusted: str | None,
+    stage: Stage[Staged],
+    guard: Callable[[str], None] | None = None,
+    *,
+    quiet_seconds: float = 0,
 ) -> tuple[str | None, Staged | None]:
     """`guard` is shown where the open file really lies, so that a link swapped in late is caught too."""
+    settled = quiet.wait(lambda: look(path), quiet_seconds, path) if quiet_seconds else None
     now = time.time_ns()
     with _explained(path):
         before = Path(path).stat()
     if not stat.S_ISREG(before.st_mode):
         kind = "a directory" if stat.S_ISDIR(before.st_mode) else "a pipe, socket or device"
-        raise SourceError(f"The source {path} is {kind}. A source must be one regular file.")
+        raise SourceError(
+            f"The source {path} is {kind}. A source must be one regular file; for several, use kfm.Files."
+        )
     if stamp_of(before) == trusted:
         return trusted, None
 
@@ -75,7 +125,7 @@ def read(
             real = Path(path).resolve()
             if guard:
                 guard(str(real))
-            if stamp_of(real.lstat()) != stamp_of(before):
+            if stamp_of(real.lstat()) != stamp_of(before) or settled not in (None, stamp_of(before)):
                 raise changed
             while stamp_of(os.fstat(file.fileno())) == stamp_of(before):
                 if not (chunk := file.read(CHUNK)):

@@ -1,24 +1,39 @@
 """Objects in S3. A URI holds the key as it is, with no percent-encoding."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from kfm_dagster.model.errors import SourceError, SourceGone
 from kfm_dagster.model.retries import Retry, retry_after
-from kfm_dagster.sources.base import CHUNK, SourceUnavailable, Stage, Staged
+from kfm_dagster.sources.base import CHUNK, S3Client, SourceUnavailable, Stage, Staged
+from kfm_dagster.sources.pattern import Pattern
+from kfm_dagster.sources.places import Seen
 from kfm_dagster.store.aws import Download, ask, pages
 
 
-def stamps(prefix: str, client: Any) -> dict[str, str]:
-    """The URI and stamp of every object under a prefix."""
-    bucket, _, start = prefix.removeprefix("s3://").partition("/")
-    with _explained(prefix):
-        return {
-            f"s3://{bucket}/{entry['Key']}": _stamp(entry)
-            for page in pages(client.list_objects_v2, Bucket=bucket, Prefix=start)
-            for entry in page.get("Contents", ())
-        }
+class Buckets:
+    """The place of `s3://` URIs."""
+
+    def __init__(self, client: S3Client) -> None:
+        self._client = client
+
+    def list(self, pattern: Pattern, wanted: Callable[[str], object]) -> dict[str, Seen]:
+        prefix = pattern.before()
+        bucket, _, start = prefix.removeprefix("s3://").partition("/")
+        with _explained(prefix):
+            return {
+                uri: Seen(_stamp(entry), entry["Size"])
+                for page in pages(self._client().list_objects_v2, Bucket=bucket, Prefix=start)
+                for entry in page.get("Contents", ())
+                if wanted(uri := f"s3://{bucket}/{entry['Key']}")
+            }
+
+    def probe(self, uri: str) -> str:
+        return probe(uri, self._client())
+
+    def read(self, uri: str, trusted: str | None, stage: Stage[Staged]) -> tuple[str | None, Staged | None]:
+        return read(uri, trusted, stage, self._client())
 
 
 def probe(uri: str, client: Any) -> str:

@@ -3,8 +3,9 @@
 import re
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import unquote, urljoin, urlsplit
 
@@ -17,30 +18,40 @@ from kfm_dagster.sources.base import CHUNK, SourceUnavailable, Stage, Staged
 from kfm_dagster.sources.limits import Limits
 
 if TYPE_CHECKING:
-    from requests import Response
+    from requests import PreparedRequest, Response
 
 T = TypeVar("T")
-Guard = Callable[[str], None] | None
 
 # Seconds to connect, and seconds of silence while reading.
 TIMEOUT = (10.0, 60.0)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Asking:
+    """`guard` sees each redirect first. `digest` stands for the `headers`, which may select the file."""
+
+    guard: Callable[[str], None] | None = None
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    digest: str = ""
 
 
 def shown(url: str) -> str:
     return redacted(normal_uri(url))
 
 
-def probe(url: str, guard: Guard = None) -> str | None:
+def probe(url: str, asking: Asking) -> str | None:
     """Where the URL leads, and what the server says of the file there."""
-    response = _request("HEAD", url, {}, guard)
+    response = _request("HEAD", url, {}, asking)
     # Servers that know no HEAD refuse it with any status, and a signature is for one method only.
     if response.status_code >= 400 and response.status_code != 429:
         response.close()
-        response = _request("GET", url, {}, guard)
+        response = _request("GET", url, {}, asking)
     with closing(response):
         _explained(url, response.raise_for_status)
         token = response.headers.get("ETag") or response.headers.get("Last-Modified")
-        return f"{_place(response)} {response.headers.get('Content-Length')} {token}" if token else None
+        return (
+            f"{_place(response, asking)} {response.headers.get('Content-Length')} {token}" if token else None
+        )
 
 
 def without_place(probed: str | None) -> str | None:
@@ -49,14 +60,18 @@ def without_place(probed: str | None) -> str | None:
 
 
 def read(
-    url: str, trusted: str | None, stage: Stage[Staged], limits: Limits, guard: Guard = None
+    url: str, trusted: str | None, stage: Stage[Staged], limits: Limits, asking: Asking
 ) -> tuple[str | None, Staged | None]:
     place, _, etag = (trusted or "").partition(" ")
     deadline = time.monotonic() + limits.max_seconds
-    with closing(_request("GET", url, {"If-None-Match": etag} if etag else {}, guard)) as response:
+    with closing(_request("GET", url, {"If-None-Match": etag} if etag else {}, asking)) as response:
         if etag and response.status_code == 304:
             # An ETag speaks for one URL, and a redirect may now lead to another.
-            return (trusted, None) if place == _place(response) else read(url, None, stage, limits, guard)
+            return (
+                (trusted, None)
+                if place == _place(response, asking)
+                else read(url, None, stage, limits, asking)
+            )
         _explained(url, response.raise_for_status)
         if response.status_code != 200:
             raise SourceError(
@@ -68,7 +83,7 @@ def read(
         chunks: Iterator[bytes] = iter(lambda: _explained(url, lambda: next(body, b"")), b"")
         etag = response.headers.get("ETag", "")
         staged = limits.counting(stage, shown(url), web=True)(chunks, _name(url))
-        return f"{_place(response)} {etag}" if etag.startswith('"') else None, staged
+        return f"{_place(response, asking)} {etag}" if etag.startswith('"') else None, staged
 
 
 def _file(url: str, response: "Response", limits: Limits, deadline: float) -> Iterator[bytes]:
@@ -101,35 +116,44 @@ def _name(url: str) -> str:
     return name if name.strip(".") else "download"
 
 
-def _place(response: "Response") -> str:
+def _place(response: "Response", asking: Asking) -> str:
     # An ETag also speaks for one encoding only.
     encoding = str(response.request.headers["Accept-Encoding"]).removeprefix("identity")
-    return sha256(normal_uri(response.url) + encoding)[-16:]
+    return sha256(normal_uri(response.url) + encoding + asking.digest)[-16:]
 
 
-def _request(method: str, url: str, headers: dict[str, str], guard: Guard) -> "Response":
+def _request(method: str, url: str, headers: dict[str, str], asking: Asking) -> "Response":
     import requests
 
     def before_redirect(response: "Response", **_: Any) -> None:
         if response.is_redirect:
             # Otherwise its body would be read, with no limit.
             response.close()
-            if guard:
-                guard(urljoin(response.url, response.headers["Location"]))
+            if asking.guard:
+                asking.guard(urljoin(response.url, response.headers["Location"]))
+
+    class Session(requests.Session):
+        def rebuild_auth(self, prepared_request: "PreparedRequest", response: "Response") -> None:
+            """The user's headers go no further than the library lets `Authorization` go."""
+            if self.should_strip_auth(response.url, prepared_request.url or ""):
+                for name in asking.headers:
+                    prepared_request.headers.pop(name, None)
+            super().rebuild_auth(prepared_request, response)
 
     # Some servers unpack a gzip file for a client that does not accept gzip.
     encoding = "gzip" if encodings.is_named_for("gzip", _explained(url, lambda: _name(url))) else "identity"
-    return _explained(
-        url,
-        lambda: requests.request(
-            method,
+    with Session() as session:
+        return _explained(
             url,
-            headers={"Accept-Encoding": encoding, **headers},
-            hooks={"response": before_redirect},
-            stream=True,
-            timeout=TIMEOUT,
-        ),
-    )
+            lambda: session.request(
+                method,
+                url,
+                headers={"Accept-Encoding": encoding, **asking.headers, **headers},
+                hooks={"response": before_redirect},
+                stream=True,
+                timeout=TIMEOUT,
+            ),
+        )
 
 
 def _explained(url: str, action: Callable[[], T]) -> T:

@@ -30,7 +30,7 @@ MUTATIONS = {
     ),
     "the source's checksum in the key": (
         "model/keys.py",
-        '"source": snapshot.checksum if snapshot else None,',
+        '"source": source_content(recipe.source) if recipe.source else None,',
         "",
         "tests/proof/test_state_machine.py",
     ),

@@ -68,7 +68,7 @@ def test_the_choice_ignores_what_an_earlier_pattern_recorded():
 
 
 @pytest.mark.parametrize(
-    "pattern", ["", "{year}.csv", "ftp://h/a", "http://h/{revision}", "s3://{partition}/a"]
+    "pattern", ["", "{a b.csv", "{partition:Y}", "file://h/a", "http://h/{revision}", "s3://{partition}/a"]
 )
 def test_a_bad_pattern_is_refused(pattern):
     with pytest.raises(UsageError, match="source pattern"):
@@ -119,7 +119,7 @@ def test_s3_objects_are_listed_matched_and_read_only_when_changed(s3, bucket, st
         s3.put_object(Bucket=bucket, Key=key, Body=b"old")
     assert len(source.scan("d", None, lambda: s3)) == 3
     revision = chosen(source, "a", lambda: s3)
-    assert source.match("d", revision.uri) == replace(revision, stamp=None)
+    assert source.matches("d", revision.uri) == [replace(revision, stamp=None)]
     revision = kept(revision, source.read(revision, stage, lambda: s3)[0])
     assert source.read(revision, None, lambda: s3) == (revision.stamp, None)
     s3.put_object(Bucket=bucket, Key="in/a #10.csv", Body=b"new")

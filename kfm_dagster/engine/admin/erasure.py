@@ -3,6 +3,8 @@
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
+from blake3 import blake3
+
 from kfm_dagster.engine.derivations import Derivations, Flows
 from kfm_dagster.ledger import journal, maintenance, revisions, slots
 from kfm_dagster.ledger.session import Session
@@ -10,11 +12,13 @@ from kfm_dagster.model.journal import Began
 from kfm_dagster.model.labels import Protection
 from kfm_dagster.model.records import Operation, Recipe, Slot
 from kfm_dagster.model.rules import versions_by_bytes
+from kfm_dagster.model.snapshots import snapshots
 
 # Checksums, by the slot that has them.
 Bytes = Mapping[Slot, set[str]]
 # For more checksums than this, reading every slot once is cheaper than a search for each.
 _SOUGHT_APART = 8
+_NO_BYTES = f"blake3:{blake3().hexdigest()}"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -32,24 +36,33 @@ class Holdings:
 
     def __init__(self, session: Session, derivations: Derivations) -> None:
         self._session, self.derivations = session, derivations
-        self._snapshots: dict[Slot, set[str]] = {}
+        self._snapshots: dict[Slot, tuple[set[str], set[str]]] = {}
 
     def results(self, slot: Slot) -> set[str]:
         return {each.artifact.checksum for each in self.derivations.past(slot).results}
 
-    def snapshots(self, slot: Slot) -> set[str]:
+    def _sources(self, slot: Slot) -> tuple[set[str], set[str]]:
+        """All its snapshots, and those that it only read beside others."""
         if slot not in self._snapshots:
-            found = {each.revision.snapshot for each in revisions.of_slot(self._session, slot)}
             events = (each.entry.event for each in journal.entries(self._session, slot, kind="began"))
-            recipes = [
-                each.recipe
-                for each in (*self.derivations.past(slot).results, *events)
-                if isinstance(each, Operation | Began)
-            ]
-            self._snapshots[slot] = {each.checksum for each in found if each}.union(
-                *map(snapshot_of, recipes)
+            made = (*self.derivations.past(slot).results, *events)
+            read = [each.recipe.source for each in made if isinstance(each, Operation | Began)]
+            on_record = [each.revision for each in revisions.of_slot(self._session, slot)]
+            found = {each.checksum for one in (*read, *on_record) for each in snapshots(one)}
+            several = (one for one in (*read, *on_record) if len(snapshots(one)) > 1)
+            alone = {only[0].checksum for only in map(snapshots, read) if len(only) == 1}
+            self._snapshots[slot] = (
+                found,
+                {each.checksum for one in several for each in snapshots(one)} - alone,
             )
         return self._snapshots[slot]
+
+    def snapshots(self, slot: Slot) -> set[str]:
+        return self._sources(slot)[0]
+
+    def among_several(self, slot: Slot) -> set[str]:
+        """Snapshots that it only read beside others. Unrelated data may share a lookup table or a .prj."""
+        return self._sources(slot)[1] - self.results(slot)
 
     def behind(self, slot: Slot, checksum: str) -> set[str]:
         """The snapshots that a result was made from."""
@@ -60,12 +73,12 @@ class Holdings:
         return self.results(slot) | self.snapshots(slot)
 
     def empty(self, slot: Slot) -> set[str]:
-        """Its results that hold nothing."""
+        """Its results and files that hold nothing."""
         made = self.derivations.past(slot).results
         nothing = (
             each for each in made if each.artifact.is_effect or (each.profile and not each.profile.rows)
         )
-        return {each.artifact.checksum for each in nothing}
+        return {each.artifact.checksum for each in nothing} | (self.snapshots(slot) & {_NO_BYTES})
 
     def current(self, slot: Slot) -> set[str]:
         """The head, and a result that waits to replace it, with their snapshots."""
@@ -145,7 +158,7 @@ class Holdings:
 
 
 def snapshot_of(recipe: Recipe) -> set[str]:
-    return {recipe.source.snapshot.checksum} if recipe.source and recipe.source.snapshot else set()
+    return {each.checksum for each in snapshots(recipe.source)}
 
 
 def merged(*some: Bytes) -> dict[Slot, set[str]]:

@@ -17,7 +17,8 @@ from kfm_dagster.model.keys import of_envelope, revision_id
 from kfm_dagster.model.labels import Label, Protection, combined, strictest
 from kfm_dagster.model.names import check_limits
 from kfm_dagster.model.records import Envelope, Revision, Slot
-from kfm_dagster.sources.events import EventSource
+from kfm_dagster.model.snapshots import parts
+from kfm_dagster.sources.named import event_source
 
 SHORTEST_PREFIX = 4
 
@@ -40,12 +41,12 @@ class Receipt:
 
 
 def admit(definition: Definition, envelope: Envelope) -> Admitted:
-    if not isinstance(definition.source, EventSource):
+    if (source := event_source(definition.source)) is None:
         raise BadEnvelope(
             f"dataset_id is refused: {definition.dataset} takes no envelopes. "
             "Give it source=kfm.EventSource(allow=[...])."
         )
-    envelope = definition.source.admit(envelope)
+    envelope = source.admit(envelope)
     slot = Slot(definition.dataset, envelope.partition)
     try:
         check_limits(slot, definition.pipeline)
@@ -101,7 +102,7 @@ def _relabel(
         [
             Reached(each, combined([each.protection, Protection(label)]), public=False)
             for each in spread.versions(slot)
-            if (source := sources[each.key]) and revision_id(source) == revision
+            if revision in map(revision_id, parts(sources[each.key]))
         ]
     )
     spread.apply(Run(), f"An envelope has labelled {slot} {label}.")

@@ -75,6 +75,8 @@ def _plan(
 ) -> Purge:
     own = definitions.get(slot.dataset)
     holdings = Holdings(session, Derivations(session, {slot.dataset: own.beyond} if own else {}))
+    common = _common_files(holdings, slot, checksums)
+    checksums = [each for each in checksums if each not in common]
     roots: dict[Slot, set[str]] = {}
     for checksum, holders in holdings.holders(checksums).items():
         for holder in holders:
@@ -92,9 +94,18 @@ def _plan(
         )
     more = [each for each in checksums_in(derived) if each not in checksums] if downstream else []
     reached = merged(roots, derived) if downstream else roots
-    kept = holdings.shared(reached, more)
+    kept = holdings.shared(reached, more) | common
     erased = [*checksums, *(each for each in more if each not in kept)]
     return Purge(holdings.erasures(erased, derived), sorted(derived), kept, runs_behind(holdings, reached))
+
+
+def _common_files(holdings: Holdings, slot: Slot, checksums: Sequence[str]) -> dict[str, list[Slot]]:
+    """Of several files behind the bytes that were named, those stay which unrelated slots read too."""
+    behind = holdings.among_several(slot).intersection(checksums[1:])
+    if not behind:
+        return {}
+    roots = {slot: set(checksums)}
+    return holdings.shared(merged(roots, holdings.derived(roots)), sorted(behind))
 
 
 def runs_behind(holdings: Holdings, reached: Bytes) -> set[str]:
@@ -167,6 +178,7 @@ def finish(engine: Engine, session: Session, touched: Collection[Slot], found: P
             "Mend the store, then finish it with: kfm outbox drain"
         ) from None
     engine.store.erase_staged([each.checksum for each in found.erasures])
+    engine.store.sweep_copies()
     erase_outputs(engine, session, found.runs)
     places.catch_up(engine, session, {each.dataset for each in touched}, Run())
     # This comes last, so that a bucket which refuses it keeps nothing in public view.

@@ -26,6 +26,7 @@ from kfm_dagster.model.errors import LedgerError, Refused
 from kfm_dagster.model.journal import CONTROLS, Began, Decided, Entry, Event, Run, Sealed, Settled
 from kfm_dagster.model.pairing import Gap, Mirrored, Pair, Restore
 from kfm_dagster.model.records import Outcome, Recipe, Slot
+from kfm_dagster.model.snapshots import parts, unstamped
 from kfm_dagster.model.state import SlotState
 from kfm_dagster.model.text import to_text
 from kfm_dagster.outbox.mirror import MIRROR, WAL_PREFIX, read_wal, write_key
@@ -177,9 +178,9 @@ def _put_on_record(session: Session, entry: Entry) -> None:
     event = entry.event
     if isinstance(event, Decided) and event.action == "withdraw" and event.subject:
         maintenance.keep_withdrawn(session, entry.slot, event.subject)
-    if (recipe := _freshly_read(event)) and recipe.source:
-        # Without its stamp, the file is read again before its snapshot is trusted.
-        revisions.remember(session, replace(recipe.source, stamp=None))
+    if recipe := _freshly_read(event):
+        for each in parts(recipe.source):
+            revisions.remember(session, unstamped(each))
 
 
 def _freshly_read(event: Event) -> Recipe | None:

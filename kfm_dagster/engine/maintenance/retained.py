@@ -13,6 +13,7 @@ from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.errors import NotPublished, Refused
 from kfm_dagster.model.journal import Settled
 from kfm_dagster.model.records import Artifact, Operation, Outcome, Publication, Recipe, Revision, Slot
+from kfm_dagster.model.snapshots import snapshots
 from kfm_dagster.model.state import SlotState
 from kfm_dagster.model.text import from_text
 from kfm_dagster.store.blobs import Blob
@@ -42,8 +43,7 @@ class Retained:
         # Any revision on record is chosen once the greater ones are withdrawn.
         for text in set(maintenance.revisions_in_force(self._session)) - self._revisions:
             self._revisions.add(text)
-            if snapshot := from_text(Revision, text).snapshot:
-                self.needed.add(snapshot.checksum)
+            self.needed.update(each.checksum for each in snapshots(from_text(Revision, text)))
         for blob in self._store.private.list(op_outputs.PREFIX):
             if blob.key not in expired_outputs and (
                 blob not in self._outputs or blob.modified >= self._since
@@ -98,6 +98,5 @@ def _made_from(operation: Operation) -> Iterator[str]:
 
 
 def _read_by(recipe: Recipe) -> Iterator[str]:
-    if recipe.source and recipe.source.snapshot:
-        yield recipe.source.snapshot.checksum
+    yield from (each.checksum for each in snapshots(recipe.source))
     yield from (each.artifact.checksum for each in recipe.all_inputs if each.artifact)

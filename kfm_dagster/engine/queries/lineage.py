@@ -11,6 +11,7 @@ from kfm_dagster.model.errors import LedgerError
 from kfm_dagster.model.keys import digest
 from kfm_dagster.model.labels import Protection, combined
 from kfm_dagster.model.records import Input, Publication, Revision, Slot
+from kfm_dagster.model.snapshots import each_file
 from kfm_dagster.provenance.derivation import Derivation, Node
 from kfm_dagster.sources.web import shown
 
@@ -47,7 +48,7 @@ def _trace(session: Session, heads: Sequence[Publication]) -> Derivation:
         if operation is None:
             raise LedgerError(f"The ledger has lost operation {read.key} of {read.slot}. See: kfm verify")
         recipe = operation.recipe
-        files = [_file(recipe.source, node)] if recipe.source else []
+        files = [_file(each, node) for each in each_file(recipe.source)]
         nodes[node.id] = replace(
             node,
             code_version=recipe.code_version,

@@ -7,6 +7,7 @@ from kfm_dagster.engine.maintenance.faults.ledger import Reading
 from kfm_dagster.ledger import maintenance, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.records import Artifact, Outcome
+from kfm_dagster.model.snapshots import snapshots
 from kfm_dagster.outbox.receivers import PUBLIC_COPIES
 from kfm_dagster.store.store import Store
 
@@ -49,7 +50,8 @@ class Artifacts:
         for each in reversed(reading.publications if self._deep else reading.publications[-1:]):
             add(each.artifact, f"Version {each.sequence}")
             source = reading.operations[each.key].recipe.source if each.key else None
-            add(source.snapshot if source else None, f"The source snapshot of version {each.sequence}")
+            for snapshot in snapshots(source):
+                add(snapshot, f"The source snapshot of version {each.sequence}")
         return list(found.values())
 
     def _excused(self, reading: Reading, artifact: Artifact) -> bool:
