@@ -17,7 +17,7 @@ from kfm_dagster.plugin import internals, tags
 from kfm_dagster.plugin.declaration import dataset_id
 from kfm_dagster.plugin.graph import Graph
 from kfm_dagster.plugin.placement import refuse_if_misplaced
-from kfm_dagster.plugin.steps import metadata, reporting
+from kfm_dagster.plugin.steps import config, metadata, reporting
 from kfm_dagster.plugin.upstreams import Upstreams
 
 # What a step has loaded from the ledger, by argument and slot.
@@ -60,12 +60,14 @@ def publish(engine: Engine, context: dg.OutputContext, value: Any, reads: Reads)
             run_id=run.run_id,
         )
         read = {slot: each for loaded in reads.values() for slot, each in loaded.items()}
+        given = config.given_to(step)
         works = [
             Work(
                 definition=definition,
                 partition=partition,
                 body=partial(_give, item),
                 upstreams=partial(_as_read, upstreams, partition, read),
+                recorded_config={config.GIVEN: given} if given else {},
                 run=tags.run_of(run),
                 owner=engine.owner(graph.io_manager_key(key) or "", tags.location_of(run)),
                 replay=tags.is_set(run, tags.REPLAY),
