@@ -192,6 +192,7 @@ class Writer:
             reads=tuple(self.read),
             no_result=isinstance(error, NoResult),
             error_withheld=not is_quotable(error),
+            terminated=not isinstance(error, Exception | SystemExit),
         )
         if attempt.error_withheld:
             with suppress(Exception):
