@@ -69,6 +69,7 @@ def _temporary(home: Path, like: IdempotentIOManager) -> IdempotentIOManager:
         store_url=home / "store",
         public_url=home / "public",
         allow_pickle=like.allow_pickle,
+        codecs=like.codecs,
         ignore_reads=like.ignore_reads,
         s3=like.s3,
     )
