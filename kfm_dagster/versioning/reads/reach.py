@@ -63,6 +63,13 @@ class Reach:
     variables: set[str] = field(default_factory=set)
     modules: set[str] = field(default_factory=set)
 
+    def include(self, other: "Reach") -> None:
+        """Take in what other code shows, such as a resource's."""
+        self.reads |= other.reads
+        self.caches += other.caches
+        for name in ("packages", "mentions", "texts", "object_texts", "outputs", "variables", "modules"):
+            getattr(self, name).update(getattr(other, name))
+
     @property
     def may_write_sql(self) -> bool:
         return bool(self.mentions & signs.WRITING_METHODS) or any(

@@ -111,6 +111,8 @@ class Watch:
         self.databases: dict[str, object] = {}
         # Each folder that a script was told of, with the stamps of its files at that time.
         self._handed: dict[str, dict[str, str]] = {}
+        # What loading a slot gives instead of its head, by the name of that read.
+        self.stand_ins: dict[str, Callable[[], Any]] = {}
         self._caches = caches
         self._caching = {id(each.__code__) for each in caches}
         self._roles: dict[object, Role] = {}
