@@ -9,9 +9,12 @@ import dagster as dg
 from kfm_dagster.plugin.declaration import text
 
 CHECKSUM = "kfm/checksum"
-_VERSION = "dagster/data_version"
-_INPUT = "dagster/input_data_version/"
-_PAGE = 500
+SEQUENCE = "kfm/sequence"
+PUBLIC_COPY = "kfm/public_copy"
+VERSION, OWN_VERSION = "dagster/data_version", "dagster/data_version_is_user_provided"
+CODE_VERSION = "dagster/code_version"
+INPUT_VERSION, INPUT_EVENT = "dagster/input_data_version/", "dagster/input_event_pointer/"
+_PAGE, _RECENT = 500, 50
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +26,15 @@ class Logged:
     tags: Mapping[str, str]
     metadata: Mapping[str, Any]
     observed: bool
+    id: int
+
+    @property
+    def sequence(self) -> int | None:
+        return int(found) if (found := text(self.metadata, SEQUENCE)).isdecimal() else None
+
+    @property
+    def data_version(self) -> str:
+        return self.tags.get(VERSION, "")
 
     @property
     def checksum(self) -> str:
@@ -31,21 +43,21 @@ class Logged:
 
     @property
     def has_own_version(self) -> bool:
-        return _VERSION in self.tags and (self.observed or f"{_VERSION}_is_user_provided" in self.tags)
+        return VERSION in self.tags and (self.observed or OWN_VERSION in self.tags)
 
     @property
     def version(self) -> str:
         """The data version if its author supplied it. Dagster's own follows the code and not the data."""
         if self.has_own_version:
-            return f"version:{self.tags[_VERSION]}"
+            return f"version:{self.data_version}"
         return self.checksum or f"materialization:{self.run_id}:{self.at!r}"
 
     @property
     def inputs(self) -> set[dg.AssetKey]:
         return {
-            dg.AssetKey.from_user_string(tag.removeprefix(_INPUT))
+            dg.AssetKey.from_user_string(tag.removeprefix(INPUT_VERSION))
             for tag in self.tags
-            if tag.startswith(_INPUT)
+            if tag.startswith(INPUT_VERSION)
         }
 
 
@@ -56,15 +68,39 @@ def materializations(
     return _latest(instance.fetch_materializations, key, partitions)
 
 
+def observations(
+    instance: dg.DagsterInstance, key: dg.AssetKey, partitions: Collection[str]
+) -> dict[str, Logged]:
+    """The latest of each partition that has a data version."""
+    return _latest(instance.fetch_observations, key, partitions)
+
+
+def recent(instance: dg.DagsterInstance, key: dg.AssetKey, partition: str) -> list[Logged]:
+    """The last few materializations of one partition, newest first, and then its last few observations."""
+    chosen = dg.AssetRecordsFilter(key, asset_partitions=[partition] if partition else None)
+    fetches = (instance.fetch_materializations, instance.fetch_observations)
+    return [_logged(record) for fetch in fetches for record in fetch(chosen, limit=_RECENT).records]
+
+
 def versions(
     instance: dg.DagsterInstance, key: dg.AssetKey, partitions: Collection[str]
 ) -> dict[str, Logged]:
     """The latest word on each partition, be it a materialization or an observation."""
     found = materializations(instance, key, partitions)
-    for partition, seen in _latest(instance.fetch_observations, key, partitions).items():
+    for partition, seen in observations(instance, key, partitions).items():
         if partition not in found or seen.at > found[partition].at:
             found[partition] = seen
     return found
+
+
+def _logged(record: Any) -> Logged:
+    event, observed = (
+        record.asset_materialization or record.asset_observation,
+        not record.asset_materialization,
+    )
+    return Logged(
+        record.run_id, record.timestamp, event.tags or {}, event.metadata, observed, record.storage_id
+    )
 
 
 def _latest(fetch: Callable[..., Any], key: dg.AssetKey, partitions: Collection[str]) -> dict[str, Logged]:
@@ -78,10 +114,10 @@ def _latest(fetch: Callable[..., Any], key: dg.AssetKey, partitions: Collection[
             for record in page.records:
                 event = record.asset_materialization or record.asset_observation
                 partition = "" if "" in missing else event.partition
-                observed, tags = record.asset_materialization is None, event.tags or {}
-                if partition in missing and (_VERSION in tags or not observed):
+                logged = _logged(record)
+                if partition in missing and (logged.data_version or not logged.observed):
                     missing.remove(partition)
-                    found[partition] = Logged(record.run_id, record.timestamp, tags, event.metadata, observed)
+                    found[partition] = logged
             if not page.has_more:
                 break
             cursor = page.cursor

@@ -16,18 +16,28 @@ _UNSUPPORTED = (
 try:
     from dagster._check import CheckError
     from dagster._config import process_config
+    from dagster._core.definitions.asset_checks.asset_check_evaluation import (
+        AssetCheckEvaluationTargetMaterializationData,
+    )
     from dagster._core.definitions.assets.graph.asset_graph import AssetGraph, AssetNode
     from dagster._core.definitions.assets.job.asset_layer import AssetLayer
     from dagster._core.definitions.decorators.op_decorator import DecoratedOpFunction
     from dagster._core.definitions.partitions.context import partition_loading_context
     from dagster._core.definitions.utils import NoValueSentinel
+    from dagster._core.events import DagsterEventBatchMetadata, generate_event_batch_id
     from dagster._core.execution.build_resources import wrap_resource_for_execution
     from dagster._core.execution.context.compute import current_execution_context
+    from dagster._core.execution.context.metadata_logging import (
+        AssetMetadataHandle,
+        OutputMetadataAccumulator,
+    )
     from dagster._core.execution.context.system import PlanData, StepExecutionContext
     from dagster._core.execution.plan.compute_generator import construct_config_from_context
     from dagster._core.instance.config import dagster_instance_config as instance_settings
     from dagster._core.instance.ref import InstanceRef
     from dagster._core.instance.types import CachingDynamicPartitionsLoader
+    from dagster._core.storage.event_log.base import EventLogStorage
+    from dagster._core.storage.partition_status_cache import AssetPartitionStatus
 except ImportError as error:
     raise ImportError(_UNSUPPORTED % f"a private name ({error.msg})") from error
 
@@ -50,7 +60,13 @@ _MEMBERS: dict[Any, str] = {
         "get_attributes_dict get_io_manager_key_for_asset_key get_partition_mapping_for_dep hook_defs "
         "infer_partition_mapping node_def node_keys_by_input_name node_keys_by_output_name"
     ),
-    dg.DagsterInstance: "add_event_listener get_ref",
+    dg.DagsterInstance: (
+        "add_event_listener event_log_storage get_latest_planned_materialization_info get_ref"
+    ),
+    dg.DagsterEvent: "asset_materialization",
+    dg.MultiPartitionsDefinition: "get_partition_key_from_str",
+    dg.PartitionsDefinition: "has_partition_key",
+    EventLogStorage: "get_latest_asset_check_execution_by_key",
     dg.InputContext: "step_context",
     dg.JobDefinition: "asset_layer get_subset",
     dg.OpDefinition: "compute_fn config_field",
@@ -61,6 +77,7 @@ _MEMBERS: dict[Any, str] = {
 _FIELDS: list[tuple[Any, str]] = [
     (dg.OutputContext.has_asset_key, "_asset_key"),
     (StepExecutionContext.plan_data, "_plan_data"),
+    (property(StepExecutionContext.get_asset_metadata), "_metadata_accumulator"),
 ]
 
 
@@ -168,6 +185,73 @@ def as_current(context: dg.AssetExecutionContext) -> Iterator[None]:
 def without_materialization(context: dg.OutputContext) -> None:
     """Let an output start the steps that follow, without Dagster marking its whole range as materialized."""
     context._asset_key = None
+
+
+def in_one_batch(
+    context: dg.AssetExecutionContext, events: Sequence[dg.AssetMaterialization]
+) -> Iterator[dg.DagsterEvent]:
+    """Log a step's materializations as Dagster logs those of a range, which an instance may write at once."""
+    step, batch = context.get_step_execution_context(), generate_event_batch_id()
+    for number, event in enumerate(events, 1):
+        yield dg.DagsterEvent.asset_materialization(
+            step, event, DagsterEventBatchMetadata(batch, number == len(events))
+        )
+
+
+def add_partition_metadata(context: dg.OutputContext, shown: Mapping[str, Mapping[str, Any]]) -> None:
+    """Dagster's own method lists the whole range again for each partition."""
+    step = context.step_context
+    known = dict(step._metadata_accumulator.per_output_metadata)
+    for partition, ours in shown.items():
+        handle = AssetMetadataHandle(asset_key=context.asset_key, partition_key=partition)
+        theirs = known.get(handle, {})
+        known[handle] = {**ours, **theirs, **{k: v for k, v in ours.items() if k.startswith("kfm/")}}
+    step._metadata_accumulator = OutputMetadataAccumulator(per_output_metadata=known)
+
+
+def check_target(materialization: dg.EventLogRecord) -> Any:
+    return AssetCheckEvaluationTargetMaterializationData(
+        storage_id=materialization.storage_id,
+        run_id=materialization.run_id,
+        timestamp=materialization.timestamp,
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class LastCheck:
+    """The execution of a check that its asset's page goes by. Its run may have given no evaluation."""
+
+    run_id: str
+    at: float
+    evaluation: dg.AssetCheckEvaluation | None
+    running: bool
+
+
+def last_checks(
+    instance: dg.DagsterInstance, key: dg.AssetKey, names: Collection[str]
+) -> dict[str, LastCheck]:
+    keys = [dg.AssetCheckKey(key, name) for name in names]
+    found = {}
+    for check, record in instance.event_log_storage.get_latest_asset_check_execution_by_key(keys).items():
+        done = record.evaluation if isinstance(record.evaluation, dg.AssetCheckEvaluation) else None
+        run = None if done else instance.get_run_by_id(record.run_id)
+        at = record.event.timestamp if record.event else record.create_timestamp
+        found[check.name] = LastCheck(record.run_id, at, done, run is not None and not run.is_finished)
+    return found
+
+
+def failed_partitions(instance: dg.DagsterInstance, spec: dg.AssetSpec, among: Sequence[str]) -> set[str]:
+    """Those whose last run failed and left no materialization. An asset without partitions has ""."""
+    if spec.partitions_def is not None:
+        with partitions_of(instance):
+            statuses = instance.get_status_by_partition(spec.key, among, spec.partitions_def) or {}
+        return {each for each, status in statuses.items() if status is AssetPartitionStatus.FAILED}
+    planned = instance.get_latest_planned_materialization_info(spec.key)
+    made = instance.fetch_materializations(spec.key, limit=1).records
+    if planned is None or (made and made[0].storage_id > planned.storage_id):
+        return set()
+    run = instance.get_run_by_id(planned.run_id)
+    return set(among) if run and run.status is dg.DagsterRunStatus.FAILURE else set()
 
 
 def op_config(assets: dg.AssetsDefinition, given: Mapping[str, Any]) -> tuple[Any, Sequence[Any]]:

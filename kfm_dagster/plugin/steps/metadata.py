@@ -1,20 +1,22 @@
 """What a materialization shows in the UI."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import dagster as dg
 
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.queries import pages
 from kfm_dagster.engine.work import Result
-from kfm_dagster.model.keys import sha256
-from kfm_dagster.model.labels import combined
+from kfm_dagster.model.errors import Outage
+from kfm_dagster.model.names import listed
 from kfm_dagster.model.records import Artifact
 from kfm_dagster.outbox.public import published_uri
 from kfm_dagster.plugin.declaration import DATASET_ID, protection_metadata
-from kfm_dagster.plugin.event_log import CHECKSUM
+from kfm_dagster.plugin.event_log import CHECKSUM, PUBLIC_COPY, SEQUENCE
 from kfm_dagster.store.tables import as_pandas
 
 _SERIALIZED = "kfm/dagster"
@@ -35,7 +37,12 @@ def _plain(value: dg.MetadataValue[Any]) -> Any:
     return {_SERIALIZED: dg.serialize_value(value)}  # type: ignore[arg-type]
 
 
-def of_slot(engine: Engine, result: Result) -> dict[str, Any]:
+def of_slots(engine: Engine, results: Sequence[Result]) -> list[dict[str, Any]]:
+    absent = pages.absent_copies(engine, [each.head for each in results if each.head])
+    return [_of_slot(engine, each, absent.get(each.attempt.slot)) for each in results]
+
+
+def _of_slot(engine: Engine, result: Result, no_copy: str | None) -> dict[str, Any]:
     attempt, head, operation = result.attempt, result.head, result.operation
     shown: dict[str, Any] = {
         "kfm/outcome": attempt.outcome.value,
@@ -47,8 +54,9 @@ def of_slot(engine: Engine, result: Result) -> dict[str, Any]:
         return shown
     shown |= {
         CHECKSUM: head.artifact.checksum,
-        "kfm/uri": published_uri(head, engine.store),
-        "kfm/sequence": head.sequence,
+        "kfm/uri": engine.store.uri(head.artifact) if no_copy else published_uri(head, engine.store),
+        **({PUBLIC_COPY: no_copy} if no_copy else {}),
+        SEQUENCE: head.sequence,
         "kfm/bytes": head.artifact.size,
         **protection_metadata(head.protection),
     }
@@ -60,7 +68,8 @@ def of_slot(engine: Engine, result: Result) -> dict[str, Any]:
         # Only where the table's library is loaded anyway.
         shows = engine.preview and head.public and attempt.body_ran
         if shows and profile.rows and head.artifact.size <= _PREVIEW_BYTES:
-            shown["kfm/preview"] = _preview(engine, head.artifact)
+            with suppress(Outage):
+                shown["kfm/preview"] = _preview(engine, head.artifact)
     own = {
         name: dg.deserialize_value(value[_SERIALIZED]) if isinstance(value, dict) else value
         for name, value in operation.metadata.items()
@@ -82,31 +91,29 @@ def _preview(engine: Engine, artifact: Artifact) -> dg.TableMetadataValue:
 
 
 def of_range(results: Sequence[Result]) -> dict[str, Any]:
-    """Counts by outcome, and a digest of the slots' checksums."""
+    """What each slot of a range says of the whole step. Nothing for a single slot."""
+    if len(results) == 1:
+        return {}
     counts = Counter(result.attempt.outcome.value for result in results)
-    ordered = sorted((each.attempt for each in results), key=lambda attempt: attempt.slot)
     summary = ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common())
-    ran = sum(attempt.body_ran for attempt in ordered)
+    ran = sum(result.attempt.body_ran for result in results)
     return {
-        "kfm/outcome": next(iter(counts)) if len(counts) == 1 else "mixed",
-        "kfm/reason": f"Of {len(results)} partitions, the body ran for {ran}: {summary}.",
+        "kfm/range": f"Of {len(results)} partitions, the body ran for {ran}: {summary}.",
         "kfm/outcomes": dict(counts),
-        "kfm/key": sha256(" ".join(attempt.key or "" for attempt in ordered)),
-        CHECKSUM: sha256(" ".join(attempt.checksum or "" for attempt in ordered)),
-        "kfm/seconds_saved": round(sum(attempt.saved_seconds for attempt in ordered), 3),
-        DATASET_ID: ordered[0].slot.dataset,
-        **protection_metadata(combined(attempt.protection for attempt in ordered)),
     }
 
 
-def data_version(results: Sequence[Result]) -> str | None:
-    """What Dagster is told of effects, whose checksum never changes. None if there is no effect."""
-    operations = [each.operation for each in results if each.operation]
-    if not any(each.artifact.is_effect and each.effect for each in operations):
-        return None
-    versions = [(each.effect or each.artifact.checksum).removeprefix("version ") for each in operations]
-    return versions[0] if len(versions) == 1 else sha256(" ".join(versions))
+def data_version(result: Result) -> str:
+    """The head's checksum. That of an effect never changes, so its runs count."""
+    assert result.operation
+    effect = result.operation.effect if result.operation.artifact.is_effect else None
+    return effect.removeprefix("version ") if effect else result.operation.artifact.checksum
 
 
-def of_step(engine: Engine, results: Sequence[Result]) -> dict[str, Any]:
-    return of_slot(engine, results[0]) if len(results) == 1 else of_range(results)
+def warnings(results: Sequence[Result], shown: Sequence[Mapping[str, Any]]) -> list[str]:
+    """One line for each cause of an absent public copy."""
+    slots = defaultdict(list)
+    for result, each in zip(results, shown, strict=True):
+        if PUBLIC_COPY in each:
+            slots[each[PUBLIC_COPY]].append(str(result.attempt.slot))
+    return [f"{listed(names)}: published in the private store. {why}" for why, names in slots.items()]

@@ -29,7 +29,7 @@ class AlreadyPublished:
     """The output of a `@kfm.asset`'s step. Its value may never have been computed in this run."""
 
     dataset: str
-    # Only some slots of a range have a result, and the step has reported those itself.
+    # The step has reported each slot of its range by itself.
     reported: bool = False
 
     def __repr__(self) -> str:
@@ -82,10 +82,19 @@ def publish(engine: Engine, context: dg.OutputContext, value: Any, reads: Reads)
     for result in results:
         if result.attempt.outcome is Outcome.REVOKED:
             context.log.warning(f"{result.attempt.slot}: {result.attempt.reason}")
-    shown, own = metadata.of_step(engine, results), context.output_metadata or {}
-    context.add_output_metadata(
-        {name: item for name, item in shown.items() if name.startswith("kfm/") or name not in own}
-    )
+    own, slots = context.output_metadata or {}, metadata.of_slots(engine, results)
+    for line in metadata.warnings(results, slots):
+        context.log.warning(line)
+    shown = {
+        result.attempt.slot.partition: {k: v for k, v in each.items() if k.startswith("kfm/") or k not in own}
+        for result, each in zip(results, slots, strict=True)
+    }
+    if len(results) == 1:
+        context.add_output_metadata(*shown.values())
+    else:
+        context.add_output_metadata(metadata.of_range(results))
+        if step:
+            internals.add_partition_metadata(context, shown)
 
 
 def _by_partition(context: dg.OutputContext, value: Any) -> dict[str, Any]:

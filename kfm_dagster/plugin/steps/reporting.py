@@ -1,72 +1,17 @@
-"""Telling Dagster how slots ended: check results, partial successes and failures."""
+"""The error that a step raises for the slots that failed."""
 
 import traceback
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 
 import dagster as dg
 
 from kfm_dagster.engine import errors
-from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.work import Definition, Result
 from kfm_dagster.model.errors import KfmError, Outage, TransientError, is_quotable
-from kfm_dagster.model.records import Check, Slot
-from kfm_dagster.plugin.event_log import CHECKSUM
-from kfm_dagster.plugin.steps import metadata
+from kfm_dagster.model.records import Slot
 from kfm_dagster.versioning.project import installed
 
 _MOST_NAMED = 5
-
-
-def check_results(
-    judged: Iterable[tuple[Slot, str | None, Check]],
-) -> Iterator[tuple[str, dg.AssetCheckResult]]:
-    """One result for each gate, from (slot, its head's checksum, check). A range shows its worst slot."""
-    by_gate = defaultdict(list)
-    for each in judged:
-        by_gate[each[2].gate].append(each)
-    for gate, found in by_gate.items():
-        slot, head, check = min(
-            found, key=lambda each: (each[2].verdict.passed, each[2].verdict.action == "warn")
-        )
-        verdict = check.verdict
-        description = f"{slot}: {verdict.message or 'passed'}"
-        if check.checksum != head:
-            description += " (This is about a candidate that was not published.)"
-        shown = {
-            CHECKSUM: check.checksum,
-            "kfm/partition": slot.partition or None,
-            "kfm/failed_rows": verdict.failed_rows,
-            "kfm/gate_error": check.error or None,
-            "kfm/partitions_failed": sum(not c.verdict.passed for _, _, c in found)
-            if len(found) > 1
-            else None,
-        }
-        yield (
-            gate,
-            dg.AssetCheckResult(
-                passed=verdict.passed,
-                description=description,
-                severity=dg.AssetCheckSeverity.WARN
-                if verdict.action == "warn"
-                else dg.AssetCheckSeverity.ERROR,
-                metadata={name: value for name, value in shown.items() if value is not None},
-            ),
-        )
-
-
-def materialization(engine: Engine, key: dg.AssetKey, result: Result) -> dg.AssetMaterialization:
-    """One slot's head as an event of its own, for when no Output can carry it."""
-    version = {
-        "dagster/data_version": result.attempt.checksum or "",
-        "dagster/data_version_is_user_provided": "true",
-    }
-    return dg.AssetMaterialization(
-        key,
-        partition=result.attempt.slot.partition or None,
-        metadata=metadata.of_slot(engine, result),
-        tags=version,
-    )
 
 
 def failure(definition: Definition, failed: Sequence[Result]) -> Exception:
@@ -85,10 +30,16 @@ def failure(definition: Definition, failed: Sequence[Result]) -> Exception:
         str(each.error) if each.error and not isinstance(each.error, Outage) else each.attempt.reason
         for each in failed
     ]
-    more = [f"{len(reasons) - _MOST_NAMED} more partitions failed."] if len(reasons) > _MOST_NAMED else []
+    # After an outage, the rest of a range has nothing new to say.
+    down = (
+        number for number, each in enumerate(failed, 1) if isinstance(each.error, Outage) and each.error.down
+    )
+    named = min(next(down, _MOST_NAMED), _MOST_NAMED)
+    left = len(failed) - named
+    more = [f"{left} more partition{'s' if left > 1 else ''} failed."] if left > 0 else []
     first = failed[0]
     raised = dg.Failure(
-        "\n".join(reasons[:_MOST_NAMED] + more),
+        "\n".join(reasons[:named] + more),
         metadata={
             "kfm/outcome": first.attempt.outcome.value,
             "kfm/reason": reasons[0],
@@ -97,7 +48,7 @@ def failure(definition: Definition, failed: Sequence[Result]) -> Exception:
         allow_retries=any(isinstance(result.error, TransientError | Outage) for result in failed),
     )
     # Dagster logs the whole chain, even the errors that `from None` hides.
-    raised.__cause__ = None if private else first.error
+    raised.__cause__ = None if private or isinstance(first.error, Outage) else first.error
     return raised
 
 
