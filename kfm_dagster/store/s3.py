@@ -6,7 +6,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, cast
@@ -27,7 +27,7 @@ _THEN = "Then run kfm outbox retry, and kfm outbox drain."
 
 
 class S3Blobs:
-    def __init__(self, bucket: str, prefix: str, client: Callable[[], Any], half: str = "") -> None:
+    def __init__(self, bucket: str, prefix: str, client: Callable[[], Any], half: str) -> None:
         self._half = half
         self._bucket = bucket
         self._prefix = f"{prefix}/" if prefix else ""
@@ -137,7 +137,7 @@ class S3Blobs:
             ask(client.abort_multipart_upload, **address, UploadId=temporary.upload)
 
     def _explained(self) -> AbstractContextManager[None]:
-        return as_outage(f"The {self._half} store at {self.url('')}") if self._half else nullcontext()
+        return as_outage(f"The {self._half} store at {self.url('')}")
 
     def _pages(self, listing: str, **arguments: str) -> Iterator[Any]:
         with self._explained():

@@ -10,11 +10,11 @@ import dagster as dg
 from kfm_dagster.engine.queries import pages, versions
 from kfm_dagster.model.keys import sha256
 from kfm_dagster.model.records import Publication, Slot
-from kfm_dagster.plugin import event_log
+from kfm_dagster.plugin import event_log, outlived
 from kfm_dagster.plugin.declaration import protection_in, text
 from kfm_dagster.plugin.event_log import PUBLIC_COPY, SEQUENCE
+from kfm_dagster.plugin.hints import with_jobs
 from kfm_dagster.plugin.project import Project
-from kfm_dagster.plugin.sensing import outlived
 from kfm_dagster.plugin.sensing.active_runs import active_runs
 from kfm_dagster.plugin.steps import checks, materializations
 
@@ -96,7 +96,7 @@ def report(
             waiting.append(each)
     project.add_partitions(instance, dataset, (each.slot.partition for each in news))
     for each in (each for each in news if not each.artifact):
-        instance.report_runless_asset_event(_taken_back(key, each))
+        instance.report_runless_asset_event(_taken_back(project, key, each))
         yield each.slot
     heads = [each for each in news if each.artifact]
     yield from _in_batches(project, instance, key, heads, materializations.UNREPORTED)
@@ -145,9 +145,10 @@ def _heard(
     return logged.run_id == latest.run_id or logged.at >= latest.at.timestamp()
 
 
-def _taken_back(key: dg.AssetKey, latest: Publication) -> dg.AssetObservation:
+def _taken_back(project: Project, key: dg.AssetKey, latest: Publication) -> dg.AssetObservation:
     """Dagster cannot undo a materialization, and a new one would start whatever waits for this asset."""
     reason = f"There is no published version now. See: {latest.slot.command('why')}"
+    reason = with_jobs(reason, io_manager_key=project.io_manager_key)
     return dg.AssetObservation(
         key,
         partition=latest.slot.partition or None,

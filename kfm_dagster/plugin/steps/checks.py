@@ -13,6 +13,7 @@ from kfm_dagster.plugin import internals
 from kfm_dagster.plugin.declaration import text
 from kfm_dagster.plugin.event_log import CHECKSUM
 from kfm_dagster.plugin.graph import Graph
+from kfm_dagster.plugin.hints import with_jobs
 
 _PARTITION = "kfm/partition"
 
@@ -24,13 +25,16 @@ def by_gate(judged: Iterable[Judged]) -> dict[str, list[Judged]]:
     return found
 
 
-def result_of(judged: Sequence[Judged]) -> dg.AssetCheckResult:
+def result_of(judged: Sequence[Judged], io_manager_key: str) -> dg.AssetCheckResult:
     """One gate's result for some slots."""
     worst = min(judged, key=lambda each: (each.check.verdict.passed, each.check.verdict.action == "warn"))
     check, verdict = worst.check, worst.check.verdict
     description = f"{worst.slot}: {verdict.message or 'passed'}"
     if check.checksum != worst.head:
         description += " (This is about a candidate that was not published.)"
+    if check.fails("hold") and check.checksum != worst.head:
+        description += f" To publish it: {worst.slot.command('approve')} --reason REASON"
+        description = with_jobs(description, io_manager_key=io_manager_key, held={worst.slot: check.checksum})
     failed = sum(not each.check.verdict.passed for each in judged)
     shown = {
         CHECKSUM: check.checksum,
@@ -92,7 +96,7 @@ def correct(
     gates = {name: found for name, found in by_gate([*own, *others]).items() if name in names}
     latest, last = latest_materialization(instance, key), internals.last_checks(instance, key, gates)
     for name, found in gates.items():
-        result = result_of(found)
+        result = result_of(found, graph.io_manager_key(key) or "")
         if not (name in last and _may_stay(last[name], latest, result, found)):
             instance.report_runless_asset_event(evaluation(key, name, result, latest))
 

@@ -38,6 +38,7 @@ class AlreadyPublished:
 
 def publish(engine: Engine, context: dg.OutputContext, value: Any, reads: Reads) -> None:
     values = _by_partition(context, value)
+    manager = "io_manager"
     if (step := internals.step_of(context)) is None:
         # A context that a test has built belongs to no run.
         definition = Definition(
@@ -50,7 +51,7 @@ def publish(engine: Engine, context: dg.OutputContext, value: Any, reads: Reads)
     else:
         refuse_if_misplaced(engine, step.job, step.instance, context.log)
         graph, key, run = Graph.of_job(step.job), context.asset_key, step.run
-        definition = graph.definition(key)
+        definition, manager = graph.definition(key), graph.io_manager_key(key) or ""
         upstreams = Upstreams(
             engine=engine,
             graph=graph,
@@ -69,7 +70,7 @@ def publish(engine: Engine, context: dg.OutputContext, value: Any, reads: Reads)
                 upstreams=partial(_as_read, upstreams, partition, read),
                 recorded_config={config.GIVEN: given} if given else {},
                 run=tags.run_of(run),
-                owner=engine.owner(graph.io_manager_key(key) or "", tags.location_of(run)),
+                owner=engine.owner(manager, tags.location_of(run)),
                 replay=tags.is_set(run, tags.REPLAY),
                 retried_outside=step.retried,
                 warn=context.log.warning,
@@ -78,7 +79,7 @@ def publish(engine: Engine, context: dg.OutputContext, value: Any, reads: Reads)
         ]
     results = lifecycle.run(engine, works)
     if failed := [each for each in results if not each.attempt.outcome.ok]:
-        raise reporting.failure(definition, failed)
+        raise reporting.failure(definition, failed, manager)
     for result in results:
         if result.attempt.outcome is Outcome.REVOKED:
             context.log.warning(f"{result.attempt.slot}: {result.attempt.reason}")

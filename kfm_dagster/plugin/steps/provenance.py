@@ -3,13 +3,13 @@
 Dagster would take them from its log when the step starts. A slot reads its inputs later, under its lock.
 """
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import dagster as dg
 
-from kfm_dagster.model.keys import sha256
 from kfm_dagster.model.records import Input, Operation, Slot
 from kfm_dagster.plugin import event_log
 from kfm_dagster.plugin.declaration import DATASET_ID, text
@@ -93,7 +93,8 @@ class Provenance:
             known = event is not None and _shows(event, read)
             versions[partition] = (event.data_version if event and known else _version(read)) or _NO_VERSION
         # As Dagster does it, a partitioned input has one digest.
-        version = versions.get("") or sha256("".join(each for _, each in sorted(versions.items())))
+        joined = "".join(each for _, each in sorted(versions.items()))
+        version = versions.get("") or hashlib.sha256(joined.encode()).hexdigest()
         return version, min(replaced) if replaced else max(current, default=None)
 
 

@@ -8,13 +8,16 @@ import dagster as dg
 from kfm_dagster.engine import errors
 from kfm_dagster.engine.work import Definition, Result
 from kfm_dagster.model.errors import KfmError, Outage, TransientError, is_quotable
-from kfm_dagster.model.records import Slot
+from kfm_dagster.model.records import Outcome, Slot
+from kfm_dagster.plugin.hints import with_jobs
 from kfm_dagster.versioning.project import installed
 
 _MOST_NAMED = 5
 
 
-def failure(definition: Definition, failed: Sequence[Result]) -> Exception:
+def failure(
+    definition: Definition, failed: Sequence[Result], io_manager_key: str = "io_manager"
+) -> Exception:
     """A body's own error is raised as it is, unless the data is protected. Ours become failures."""
     private = any(errors.are_private(definition, each.attempt.protection) for each in failed)
     for result in failed:
@@ -38,8 +41,13 @@ def failure(definition: Definition, failed: Sequence[Result]) -> Exception:
     left = len(failed) - named
     more = [f"{left} more partition{'s' if left > 1 else ''} failed."] if left > 0 else []
     first = failed[0]
+    held = {
+        each.attempt.slot: each.checks[0].checksum
+        for each in failed
+        if each.attempt.outcome is Outcome.HELD and each.checks
+    }
     raised = dg.Failure(
-        "\n".join(reasons[:named] + more),
+        with_jobs("\n".join(reasons[:named] + more), io_manager_key=io_manager_key, held=held),
         metadata={
             "kfm/outcome": first.attempt.outcome.value,
             "kfm/reason": reasons[0],
