@@ -83,11 +83,11 @@ def recent(instance: dg.DagsterInstance, key: dg.AssetKey, partition: str) -> li
 
 
 def versions(
-    instance: dg.DagsterInstance, key: dg.AssetKey, partitions: Collection[str]
+    instance: dg.DagsterInstance, key: dg.AssetKey, partitions: Collection[str], before: float | None = None
 ) -> dict[str, Logged]:
     """The latest word on each partition, be it a materialization or an observation."""
-    found = materializations(instance, key, partitions)
-    for partition, seen in observations(instance, key, partitions).items():
+    found = _latest(instance.fetch_materializations, key, partitions, before)
+    for partition, seen in _latest(instance.fetch_observations, key, partitions, before).items():
         if partition not in found or seen.at > found[partition].at:
             found[partition] = seen
     return found
@@ -103,13 +103,17 @@ def _logged(record: Any) -> Logged:
     )
 
 
-def _latest(fetch: Callable[..., Any], key: dg.AssetKey, partitions: Collection[str]) -> dict[str, Logged]:
+def _latest(
+    fetch: Callable[..., Any], key: dg.AssetKey, partitions: Collection[str], before: float | None = None
+) -> dict[str, Logged]:
     found: dict[str, Logged] = {}
     wanted = list(partitions)
     for start in range(0, len(wanted), _PAGE):
         missing, cursor = set(wanted[start : start + _PAGE]), None
         while missing:
-            chosen = dg.AssetRecordsFilter(key, asset_partitions=None if "" in missing else list(missing))
+            chosen = dg.AssetRecordsFilter(
+                key, asset_partitions=None if "" in missing else list(missing), before_timestamp=before
+            )
             page = fetch(chosen, limit=_PAGE if cursor else len(missing), cursor=cursor)
             for record in page.records:
                 event = record.asset_materialization or record.asset_observation
