@@ -22,7 +22,7 @@ from kfm_dagster.plugin.carrying import Given
 from kfm_dagster.plugin.graph import Edge
 from kfm_dagster.plugin.planning import ProjectGraph
 from kfm_dagster.plugin.sensing.unreported import report_heads
-from kfm_dagster.sources.source import Source
+from kfm_dagster.sources.named import event_source, patterns
 
 # A longer range would leave the progress bar standing still.
 _MOST_IN_A_RUN = 100
@@ -181,7 +181,7 @@ class Backfill:
         else:
             reason = "No envelope has named a file for it yet." if source else "It has no partitions yet."
         ending = replace(failed(slot, reason, SKIPPED), ok=not named)
-        if isinstance(source, Source) and not parents:
+        if source and patterns(source) and not event_source(source) and not parents:
             ending = failed(slot, f"No file fits {source.describe()}. Deliver one, or correct the pattern.")
         self._endings.setdefault(slot, ending)
 

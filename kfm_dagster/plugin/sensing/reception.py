@@ -8,8 +8,7 @@ from kfm_dagster.engine.admin import intake
 from kfm_dagster.model.errors import BadEnvelope
 from kfm_dagster.model.records import Envelope, Revision
 from kfm_dagster.plugin.project import Project
-from kfm_dagster.sources.events import EventSource
-from kfm_dagster.sources.source import Source
+from kfm_dagster.sources.named import event_source, notified, patterns
 
 
 class Reception:
@@ -27,9 +26,7 @@ class Reception:
         """Raises BadEnvelope with the field and the cause."""
         dataset, partition = envelope.dataset_id, envelope.partition
         if dataset not in self._definitions:
-            takers = [
-                name for name, each in self._definitions.items() if isinstance(each.source, EventSource)
-            ]
+            takers = [name for name, each in self._definitions.items() if event_source(each.source)]
             raise BadEnvelope(
                 f"dataset_id is refused: there is no dataset {dataset!r}. "
                 f"These take envelopes: {', '.join(takers[:10]) or 'none'}."
@@ -47,11 +44,12 @@ class Reception:
     def revisions(self, uri: str) -> list[Revision]:
         """What a new object is to each dataset whose pattern it fits."""
         found = (
-            each.source.match(dataset, uri, known=self._partitions(dataset))
+            revision
             for dataset, each in self._definitions.items()
-            if isinstance(each.source, Source)
+            if patterns(each.source)
+            for revision in notified(each.source, dataset, uri, self._partitions(dataset))
         )
-        return [each for each in found if each and self._has(each.slot.dataset, each.slot.partition)]
+        return [each for each in found if self._has(each.slot.dataset, each.slot.partition)]
 
     def _has(self, dataset: str, partition: str) -> bool:
         known = self._partitions(dataset)

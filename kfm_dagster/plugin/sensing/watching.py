@@ -15,6 +15,7 @@ from kfm_dagster.engine.source_check import SourceFile, remember
 from kfm_dagster.model.errors import KfmError, Outage, UsageError, describe
 from kfm_dagster.model.keys import recipe_key, recipe_key_of, sha256
 from kfm_dagster.model.records import Artifact, Recipe, Slot
+from kfm_dagster.model.snapshots import unread
 from kfm_dagster.plugin.carrying import Carrier, Given, with_carried
 from kfm_dagster.plugin.planning import ProjectGraph
 from kfm_dagster.plugin.project import Project
@@ -152,9 +153,7 @@ class Tick:
             return True
         if not plan.due:
             return self._wait(plan, Wait.BACKOFF, until=self.backoff.ends(slot))
-        if (stamps := getattr(self._file(slot), "arriving", None)) and not self.backoff.has_rested(
-            slot, stamps
-        ):
+        if (stamps := self._file(slot).arriving) and not self.backoff.has_rested(slot, stamps):
             return self._wait(plan, Wait.ARRIVING)
         if any(each.slot.partition in self._busy[each.slot.dataset] for each in inputs):
             return self._wait(plan, Wait.INPUT)
@@ -230,7 +229,7 @@ class Tick:
 
     def _digest(self, plan: Plan, recipe: Recipe | None) -> str:
         if recipe and recipe.source:
-            recipe = replace(recipe, source=replace(recipe.source, snapshot=None))
+            recipe = replace(recipe, source=unread(recipe.source))
         key = recipe and recipe_key(replace(recipe, config={}))
         return sha256(f"{key} {self._file(plan.slot).seen} {plan.tightens} {plan.seen}")[-16:]
 
