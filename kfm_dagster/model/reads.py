@@ -30,6 +30,7 @@ class Kind(StrEnum):
     RESOURCE = "resource"
     NAME = "name"
     ORDER = "order"
+    WINDOW = "window"
     METADATA = "metadata"
     PATH = "path"
     PROBE = "probe"
@@ -77,6 +78,7 @@ _WORDS = {
     Kind.RESOURCE: "the resource setting {}",
     Kind.NAME: "the file name of input {}",
     Kind.ORDER: "the order of config {}",
+    Kind.WINDOW: "the order of the partitions of input {}",
     Kind.METADATA: "the asset's {}",
     Kind.PATH: "the path {}",
     Kind.PROBE: "the answer of the probe {}",
