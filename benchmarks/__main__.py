@@ -26,7 +26,7 @@ def main() -> None:
     for name in list(os.environ):
         if name.startswith(("KFM_", "OPENLINEAGE", "OTEL_", "DBOS", "AWS_", "PYTHONDONTWRITEBYTECODE")):
             del os.environ[name]
-    os.environ.update(QUIET, PYTHONWARNINGS="ignore")
+    os.environ.update(QUIET, PYTHONWARNINGS="ignore", KFM_QUIET_SECONDS="0")
     warnings.simplefilter("ignore")
     print(HEADER, flush=True)
     for name in arguments.names or NAMES:
