@@ -20,6 +20,7 @@ _MODULES = {
     "history": "versions",
     "why": "why",
     "get": "versions",
+    "checkout": "checkout",
     "diff": "versions",
     "invalidate": "decisions",
     "accept": "accept",
