@@ -54,7 +54,9 @@ def _examine(workspace: Workspace) -> Iterator[Finding]:
     yield from (ledger := list(check_ledger(engine, store_works=store[0].status == "ok")))
     yield from store
     if all(each.status != "fault" for each in (*ledger, *store)) and engine.has_ledger:
-        for each in (each for each in notices(engine, project.keys) if each.kind != "takedown"):
+        for each in (
+            each for each in notices(engine, project.keys) if each.kind not in ("takedown", "store")
+        ):
             part = "ledger" if each.kind == "pair" else "public"
             yield Finding(part, "note" if each.kind == "undeclared" else "fault", each.message, each.next)
     yield from sinks

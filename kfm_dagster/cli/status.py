@@ -115,7 +115,7 @@ def status_command(workspace: Workspace, dataset: str | None, partition: str | N
     for freeze in freezes:
         say(f"\n{freeze.subject or 'Everything'} is frozen by {freeze.who}: {verbatim(freeze.reason)}")
     for notice in told:
-        step = "Next" if notice.kind in ("place", "pair") else "To end that"
+        step = "Next" if notice.kind in ("place", "pair", "store") else "To end that"
         say(f"\n{notice.message}\n  {step}: {notice.next}")
     refused = {Condition(each.outcome) for each in waiting}
     for item in items:

@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from itertools import pairwise
+from itertools import chain, islice, pairwise
 
 from kfm_dagster.ledger import journal, statistics
 from kfm_dagster.ledger.session import Session
@@ -43,12 +43,18 @@ class _Debt:
 class _Progress:
     """Follows a pipeline's attempts in order, and knows which slots are behind."""
 
-    def __init__(self, members: Mapping[str, Cadence]) -> None:
+    def __init__(self, members: Mapping[str, Cadence], planned: Planned) -> None:
+        # Each dataset's, oldest first.
         self.debts: dict[str, dict[str, _Debt]] = defaultdict(dict)
         # When each dataset last had an attempt that ended well, and when each slot first had one.
         self.served: dict[str, float] = {}
         self.built: dict[str, dict[str, float]] = defaultdict(dict)
         self.refused = -math.inf
+        # The partitions whose new file is unread to this day, each with the time that it came, oldest first.
+        self.unread: dict[str, dict[str, float]] = defaultdict(dict)
+        for slot in sorted(planned.waiting, key=planned.waiting.__getitem__):
+            self.unread[slot.dataset][slot.partition] = planned.waiting[slot]
+        self.current = planned.current
         self._readers = defaultdict(list)
         for name, cadence in members.items():
             for parent in (*cadence.follows, *cadence.gathers):
@@ -57,11 +63,11 @@ class _Progress:
     def add(self, tried: statistics.Tried) -> None:
         dataset, partition, outcome, at, has_key = tried
         debts = self.debts[dataset]
+        debts.pop(partition, None)
         if not outcome.ok:
             debts[partition] = _Debt(at, outcome, has_key)
             self.refused = at if outcome in (Outcome.HELD, Outcome.FROZEN) else self.refused
         else:
-            debts.pop(partition, None)
             self.served[dataset] = at
             self.built[dataset].setdefault(partition, at)
             if not partition:
@@ -92,7 +98,7 @@ def deadlines(
     times.insert(0, times[0] - gap)
     tried = statistics.tried(session, objectives.pipeline, times[0] - allowance)
     due = objectives.datasets or list(members) or sorted({each.dataset for each in tried})
-    ahead, progress = deque(sorted(tried, key=lambda each: each.at)), _Progress(members)
+    ahead, progress = deque(sorted(tried, key=lambda each: each.at)), _Progress(members, planned)
     for name in (each for each in due if each in members and members[each].due):
         progress.built[name] = statistics.first_published(session, name)
     freezes = list(_freezes(session, due))
@@ -104,7 +110,7 @@ def deadlines(
         for name in due:
             if objectives.datasets or firsts.get(name, math.inf) <= deadline:
                 cadence = members.get(name, Cadence())
-                late |= _late(name, cadence, progress, planned, last, deadline, allowance)
+                late |= _late(name, cadence, progress, last, deadline, allowance)
             elif name not in firsts:
                 late[Slot(name)] = False
         tick, missed = deadline - allowance, [slot for slot, sure in late.items() if sure is not None]
@@ -114,36 +120,31 @@ def deadlines(
 
 
 def _late(
-    name: str,
-    cadence: Cadence,
-    progress: _Progress,
-    planned: Planned,
-    last: float,
-    deadline: float,
-    allowance: float,
-) -> Iterator[tuple[Slot, bool | None]]:
-    """The dataset's late slots, each with whether that is certain, or None if it waits for approval."""
-    tick, debts, built = deadline - allowance, progress.debts[name], progress.built[name]
+    name: str, cadence: Cadence, progress: _Progress, last: float, deadline: float, allowance: float
+) -> dict[Slot, bool | None]:
+    """Some of the dataset's late slots, each with whether that is certain, or None if it is only held."""
+    tick, debts, unread = deadline - allowance, progress.debts[name], progress.unread[name]
     due = cadence.due(_moment(last - allowance), _moment(tick)) if cadence.due else None
     if due and not due.partitions:
-        return
-    unread = [
-        slot.partition for slot, at in planned.waiting.items() if slot.dataset == name and at <= deadline
-    ]
-    debts = dict.fromkeys(unread, _Debt(-math.inf)) | debts
-    for partition in due.partitions if due else debts:
+        return {}
+    late: dict[Slot, bool | None] = {}
+    for partition in due.partitions if due else chain(reversed(debts), islice(unread, _MOST_NAMED)):
         slot, debt = Slot(name, partition), debts.get(partition)
+        failed = debt is not None and debt.outcome is not None and debt.since > last
         if debt and debt.outcome is Outcome.HELD:
-            yield slot, None
-        elif (debt and debt.outcome and debt.since > last) or (
-            due and built.get(partition, math.inf) > deadline
-        ):
-            yield slot, True
-        elif debt and debt.lasts and debt.since < planned.current.get(slot, math.inf):
+            late[slot] = None
+        elif failed or (due and progress.built[name].get(partition, math.inf) > deadline):
+            late[slot] = True
+        elif unread.get(partition, math.inf) <= deadline or (
             # Its cause may have gone away with no run to record that, which only the planner can tell.
-            yield slot, False
+            debt and debt.lasts and debt.since < progress.current.get(slot, math.inf)
+        ):
+            late[slot] = False
+            if not due and len(late) >= _MOST_NAMED and not (debt and debt.since > last):
+                break
     if not (due and due.new) and progress.served.get(name, -math.inf) < tick:
-        yield Slot(name), True
+        late[Slot(name)] = True
+    return late
 
 
 def _never_ran(

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from kfm_dagster.engine.pairing import PAIR_KEY
 from tests.cli.shell import PIPELINE, define, deliver, run
 
 ALL_CLEAR = "Nothing is frozen, failing or waiting"
@@ -18,7 +19,7 @@ def words(step: kfm.Step):
     if text == "die":
         os.kill(os.getpid(), signal.SIGKILL)
     if text == "stop":
-        raise KeyboardInterrupt
+        signal.raise_signal(signal.SIGINT)
     assert text != "bad"
     return text
 """
@@ -139,7 +140,7 @@ def test_a_body_is_running_only_while_its_lock_is_held(lab):
 def test_a_terminated_run_is_listed_and_burns_no_budget():
     define(WORDS)
     write("good")
-    write("stop", code=1)
+    write("stop", code=130)
     [item] = run("status --json")["attention"]
     assert (item["detail"], item["command"]) == ("Its run was terminated.", "kfm materialize words")
     success = run("slo --json")[0]["objectives"][0]
@@ -207,3 +208,12 @@ def test_a_fan_in_that_lacks_an_input_is_listed():
     deliver("b", 1)
     assert listed() == []
     assert "Still to be brought up to date: raw[b] and whole" in run("status")
+
+
+def test_a_store_that_cannot_be_read_is_listed():
+    define(WORDS)
+    write("good")
+    pair = Path("home/store/private", PAIR_KEY)
+    pair.unlink()
+    pair.symlink_to(pair.name)
+    assert listed() == ["The store cannot be read"]

@@ -175,3 +175,10 @@ def test_the_report_puts_trouble_first_stays_small_and_keeps_text_as_text(kfm, l
         ]
         signs = page.locator(".legend .cell").all_inner_texts()
         assert len(set(signs)) == len(signs)
+
+        page.set_viewport_size({"width": 375, "height": 700})
+        edges = page.locator("main *").evaluate_all("all => all.map(e => e.getBoundingClientRect().right)")
+        assert max(edges) <= 375
+        assert min(page.locator("td").evaluate_all("all => all.map(e => e.offsetWidth)")) > 300
+        tops = page.locator(".line .cell").evaluate_all("all => all.map(e => e.offsetTop)")
+        assert tops.count(tops[0]) == 20

@@ -15,7 +15,6 @@ from kfm_dagster.engine.queries.exposure import Notice, notices
 from kfm_dagster.ledger import dead_letters
 from kfm_dagster.model import clock
 from kfm_dagster.model.commands import verbatim
-from kfm_dagster.model.errors import Outage
 from kfm_dagster.model.journal import CONTROLS
 from kfm_dagster.model.names import counted, listed
 from kfm_dagster.model.records import Slot
@@ -36,7 +35,7 @@ _TROUBLES = {
 
 @dataclass(frozen=True, slots=True)
 class Item:
-    kind: Literal["store", "freeze", "notice", "budget", "slot", "delivery", "message"]
+    kind: Literal["freeze", "notice", "budget", "slot", "delivery", "message"]
     condition: Condition
     title: str
     detail: str
@@ -51,7 +50,6 @@ def items(
 ) -> list[Item]:
     """The whole project's. It is empty only if nothing needs a person."""
     return [
-        *_store(engine),
         *_freezes(engine),
         *map(_notice, notices(engine, declared)),
         *(item for each in pipelines for item in _budgets(each, found)),
@@ -77,14 +75,6 @@ def of_slots(found: Mapping[Slot, Finding]) -> Iterator[Item]:
             yield Item("slot", wanted, title, detail, found[first].command or "")
 
 
-def _store(engine: Engine) -> Iterator[Item]:
-    try:
-        engine.wrong_pair()
-    except Outage as error:
-        detail = f"{error.problem} Until it answers, every stored result is taken to be there."
-        yield Item("store", Condition.FAILED, "The store cannot be read", detail, "kfm doctor")
-
-
 def _freezes(engine: Engine) -> Iterator[Item]:
     if kill_switch_is_set():
         detail = f"{KILL_SWITCH} is set."
@@ -101,6 +91,7 @@ def _notice(each: Notice) -> Item:
     name = listed(each.datasets)
     condition, title, command = {
         "takedown": (Condition.FROZEN, f"A takedown of {name} is in force", each.next),
+        "store": (Condition.FAILED, "The store cannot be read", each.next),
         "pair": (Condition.FAILED, "The ledger does not fit its store", "kfm doctor"),
         "place": (Condition.FAILED, f"A former place may have copies of {name}", "kfm places"),
         "undeclared": (Condition.HELD, f"{name} is public and not declared here", each.next),

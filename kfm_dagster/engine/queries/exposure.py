@@ -1,7 +1,6 @@
 """What an operator must know about the store and its public copies, beyond each dataset's own state."""
 
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,13 +8,14 @@ from kfm_dagster.engine import places
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.ledger import slots
 from kfm_dagster.model.commands import verbatim
+from kfm_dagster.model.errors import Outage, describe
 from kfm_dagster.model.names import listed
 from kfm_dagster.model.records import Slot
 
 
 @dataclass(frozen=True, slots=True)
 class Notice:
-    kind: Literal["undeclared", "place", "takedown", "pair"]
+    kind: Literal["undeclared", "place", "takedown", "pair", "store"]
     datasets: list[str]
     message: str
     next: str
@@ -25,9 +25,13 @@ def notices(engine: Engine, declared: Collection[str], only: str | None = None) 
     """With `only`, those about that dataset. No other dataset's slots are read then."""
     found = []
     # Views must work while the store is down.
-    with suppress(Exception):
+    try:
         if wrong := engine.wrong_pair():
             found.append(Notice("pair", list(declared), wrong.problem, wrong.repair))
+    except Exception as error:
+        cause = error.problem if isinstance(error, Outage) else f"The store failed: {describe(error)}"
+        message = f"{cause} Until it answers, every stored result is taken to be there."
+        found.append(Notice("store", list(declared), message, "kfm doctor"))
     with engine.session() as session:
         records = slots.declared(session)
         for name in (each for each in ([only] if only else slots.datasets(session)) if each not in declared):
