@@ -8,9 +8,8 @@ from typing import Any
 import dagster as dg
 
 from kfm_dagster.engine.maintenance.drain import drain
-from kfm_dagster.engine.queries import health, versions
+from kfm_dagster.engine.queries import health
 from kfm_dagster.model.errors import UsageError
-from kfm_dagster.model.keys import sha256
 from kfm_dagster.plugin import internals
 from kfm_dagster.plugin.declaration import declaration_of
 from kfm_dagster.plugin.graph import Graph
@@ -18,7 +17,6 @@ from kfm_dagster.plugin.hints import with_jobs
 from kfm_dagster.plugin.io_manager import engine_in
 from kfm_dagster.plugin.project import Project
 from kfm_dagster.plugin.sensing import unreported
-from kfm_dagster.plugin.sensing.active_runs import active_runs
 from kfm_dagster.plugin.sensing.backoff import Backoff
 from kfm_dagster.plugin.sensing.queue import consume
 from kfm_dagster.plugin.sensing.reception import Reception
@@ -163,22 +161,13 @@ class _Watched:
         return dg.SkipReason(said)
 
     def report_heads(self, context: dg.SensorEvaluationContext) -> dg.SensorResult:
-        """Reports each published version that Dagster has not heard of."""
-        project, instance = self._project(context), context.instance
-        deadline = time.monotonic() + TICK_SECONDS
-        running = {run.run_id for run in active_runs(instance)}
-        # The cursor has a mark for each dataset on which both sides agreed, to spare reading the event log.
-        agreed, marks, count = (context.cursor or "").split(), [], 0
-        for dataset in self._datasets(project):
-            latest = versions.latest(project.engine, dataset)
-            settled = [each for _, each in sorted(latest.items()) if each.run_id not in running]
-            newest = instance.fetch_materializations(project.keys[dataset], limit=1).cursor
-            marks.append(sha256(repr((dataset, newest, [each.at for each in settled])))[-16:])
-            for _ in () if marks[-1] in agreed else unreported.report(project, instance, dataset, settled):
-                count += 1
-                if time.monotonic() > deadline:
-                    return dg.SensorResult(skip_reason=f"Reported {count} heads. More follow.")
-        return dg.SensorResult(skip_reason=f"Reported {count} heads.", cursor=" ".join(marks))
+        """Keeps the assets' pages true: reports the versions and verdicts that Dagster has not heard of."""
+        project, deadline = self._project(context), time.monotonic() + TICK_SECONDS
+        swept = unreported.sweep(
+            project, context.instance, self._datasets(project), context.cursor or "", deadline
+        )
+        more = " More follow." if swept.cursor is None else ""
+        return dg.SensorResult(skip_reason=f"Reported {swept.count} heads.{more}", cursor=swept.cursor)
 
     def _for_the_ui(self, text: str) -> str:
         return with_jobs(text, io_manager_key=self.io_manager_key)
