@@ -22,11 +22,14 @@ try:
     from dagster._core.definitions.assets.graph.asset_graph import AssetGraph, AssetNode
     from dagster._core.definitions.assets.job.asset_layer import AssetLayer
     from dagster._core.definitions.decorators.op_decorator import DecoratedOpFunction
+    from dagster._core.definitions.materialize import EPHEMERAL_JOB_NAME
     from dagster._core.definitions.partitions.context import partition_loading_context
+    from dagster._core.definitions.resource_requirement import OutputManagerRequirement
     from dagster._core.definitions.utils import NoValueSentinel
     from dagster._core.events import DagsterEventBatchMetadata, generate_event_batch_id
     from dagster._core.execution.build_resources import wrap_resource_for_execution
     from dagster._core.execution.context.compute import current_execution_context
+    from dagster._core.execution.context.invocation import BaseDirectExecutionContext
     from dagster._core.execution.context.metadata_logging import (
         AssetMetadataHandle,
         OutputMetadataAccumulator,
@@ -41,13 +44,13 @@ try:
 except ImportError as error:
     raise ImportError(_UNSUPPORTED % f"a private name ({error.msg})") from error
 
-__all__ = ["InstanceRef", "NoValueSentinel", "instance_settings"]
+__all__ = ["InstanceRef", "NoValueSentinel", "OutputManagerRequirement", "instance_settings"]
 
 RANGE_START, RANGE_END = "dagster/asset_partition_range_start", "dagster/asset_partition_range_end"
 
 # Members that Dagster does not mark as public. Those without an underscore are also used in other files.
 _MEMBERS: dict[Any, str] = {
-    AssetGraph: "from_assets has get toposorted_asset_keys",
+    AssetGraph: "assets_def_for_key from_assets has get toposorted_asset_keys",
     AssetNode: "check_keys io_manager_key is_executable is_materializable to_asset_spec",
     AssetLayer: "executable_asset_keys get_assets_def_for_node",
     DecoratedOpFunction: "decorated_fn",
@@ -58,7 +61,8 @@ _MEMBERS: dict[Any, str] = {
     dg.AssetExecutionContext: "get_step_execution_context set_data_version",
     dg.AssetsDefinition: (
         "get_attributes_dict get_io_manager_key_for_asset_key get_partition_mapping_for_dep hook_defs "
-        "infer_partition_mapping node_def node_keys_by_input_name node_keys_by_output_name"
+        "get_resource_requirements infer_partition_mapping node_def node_keys_by_input_name "
+        "node_keys_by_output_name"
     ),
     dg.DagsterInstance: (
         "add_event_listener event_log_storage get_latest_planned_materialization_info get_ref"
@@ -107,6 +111,16 @@ def graph_of_location(context: dg.OpExecutionContext) -> Any:
         return context.repository_def.asset_graph
     except CheckError:
         return None
+
+
+def is_materialize_call(job: dg.JobDefinition) -> bool:
+    """Whether `dg.materialize` or `dg.materialize_to_memory` made the job."""
+    return job.name == EPHEMERAL_JOB_NAME
+
+
+def is_built_context(value: object) -> bool:
+    """Whether it comes from `build_asset_context` or its like."""
+    return isinstance(value, BaseDirectExecutionContext)
 
 
 def asset_keys_of(job: dg.JobDefinition) -> set[dg.AssetKey]:
