@@ -292,3 +292,23 @@ def test_a_key_that_one_datasets_file_adds_starts_no_other_that_has_no_file_for_
     other = reader("other/{partition}.txt", name="other", partitions_def=keys)
     drop(lab, "x_1")
     assert Watch(lab, [reader(partitions_def=keys), other]).settle() == ["raw[x]"]
+
+
+def test_new_files_wait_one_tick_together_even_in_a_chain_and_beside_a_broken_source(lab):
+    yesterday = dg.TimeWindowPartitionMapping(start_offset=-1, end_offset=-1)
+
+    @kfm.asset(
+        source=kfm.Source("days/{partition}.txt", quiet_seconds=0.01),
+        partitions_def=DAYS,
+        ins={"before": dg.AssetIn("total", partition_mapping=yesterday)},
+    )
+    def total(before):
+        return (before or 0) + 1
+
+    drop(lab, "1", "stray")
+    for day in (1, 2, 3):
+        lab.write(f"days/2020-01-0{day}.txt", "")
+    watch = Watch(lab, [total, reader("in/{revision}.txt")])
+    assert watch.step() == []
+    assert "total[2020-01-01] waits. Its files may still be arriving." in watch.said
+    assert (watch.settle(), watch.failed) == (["total[2020-01-01..2020-01-03]"], True)

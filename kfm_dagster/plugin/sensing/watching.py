@@ -11,7 +11,7 @@ import dagster as dg
 
 from kfm_dagster.engine.plan import Action, Block, Plan
 from kfm_dagster.engine.planner import Planner
-from kfm_dagster.engine.source_check import SourceFile, remember
+from kfm_dagster.engine.source_check import SourceCheck, SourceFile, remember
 from kfm_dagster.model.errors import KfmError, Outage, UsageError, describe
 from kfm_dagster.model.keys import recipe_key, recipe_key_of, sha256
 from kfm_dagster.model.records import Artifact, Recipe, Slot
@@ -67,7 +67,9 @@ class Tick:
         self._wanted: dict[Slot, Plan] = {}
         self._given: dict[Slot, Given] = {}
         self._config_errors: dict[tuple[str, str], str | None] = {}
-        # Of the dataset that is being planned: the slots to check, and the last range of a chain.
+        # Of the dataset that is being planned: the slots to check, those whose files have not rested, and the
+        # last range of a chain.
+        self._arriving: set[str] = set()
         self._checked: set[str] = set()
         self._previous: dict[str, str] = {}
         self._range: dict[Slot, None] = {}
@@ -106,11 +108,16 @@ class Tick:
             *random.sample(defined, min(SPOT_CHECKS, len(defined))),
         }
         self._previous, self._range = dict(zip(defined[1:], defined, strict=False)), {}
+        source = self._planner.sources.get(dataset, SourceCheck())
+        # Also those of slots that are blocked now, so that a chain does not wait a tick for each day.
+        stamps = {key: each for key in defined if (each := self._file(Slot(dataset, key)).arriving)}
+        self._arriving = {
+            key for key in stamps if not self.backoff.has_rested(Slot(dataset, key), stamps[key])
+        }
         plans = self._planner.plan(dataset)
-        if source := self._planner.sources.get(dataset):
-            remember(self.project.engine, source)
+        remember(self.project.engine, source)
         unfinished = {each.slot.partition for each in plans if each.due or each.tightens}
-        self.backoff.keep_only(dataset, unfinished | self._busy[dataset])
+        self.backoff.keep_only(dataset, unfinished | self._busy[dataset] | stamps.keys())
 
     def _stored(self, slot: Slot, artifact: Artifact) -> bool:
         return slot.partition not in self._checked or self.project.engine.store.intact(artifact)
@@ -153,7 +160,7 @@ class Tick:
             return True
         if not plan.due:
             return self._wait(plan, Wait.BACKOFF, until=self.backoff.ends(slot))
-        if (stamps := self._file(slot).arriving) and not self.backoff.has_rested(slot, stamps):
+        if slot.partition in self._arriving:
             return self._wait(plan, Wait.ARRIVING)
         if any(each.slot.partition in self._busy[each.slot.dataset] for each in inputs):
             return self._wait(plan, Wait.INPUT)
