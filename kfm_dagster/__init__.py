@@ -37,8 +37,10 @@ if TYPE_CHECKING:
     from kfm_dagster.plugin.decorator import asset as asset
     from kfm_dagster.plugin.io_manager import IdempotentIOManager as IdempotentIOManager
     from kfm_dagster.plugin.jobs import jobs as jobs
+    from kfm_dagster.plugin.multi import multi_asset as multi_asset
     from kfm_dagster.plugin.sensing.sensors import sensors as sensors
     from kfm_dagster.sources.events import EventSource as EventSource
+    from kfm_dagster.sources.fetch import Fetch as Fetch
     from kfm_dagster.sources.source import Source as Source
     from kfm_dagster.telemetry.objectives import Objectives as Objectives
 
@@ -51,6 +53,7 @@ _HOMES = {
     "EventSource": "sources.events",
     "Expectations": "gates.expectations",
     "ExportSink": "outbox.sinks.export",
+    "Fetch": "sources.fetch",
     "Gate": "model.gate",
     "Governance": "governance.policy",
     "H3Mask": "governance.mask",
@@ -77,6 +80,7 @@ _HOMES = {
     "asset": "plugin.decorator",
     "event_key": "model.keys",
     "jobs": "plugin.jobs",
+    "multi_asset": "plugin.multi",
     "sensors": "plugin.sensing.sensors",
 }
 

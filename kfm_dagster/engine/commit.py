@@ -90,10 +90,10 @@ def commit(
     """
     group = str(uuid.uuid4()) if len(changes) > 1 else None
     with session.transaction(exclusive=any(each.reaches_downstream for each in changes)):
-        judged = next((each.terms for each in changes if each.terms), None)
-        now = judged and Terms.read(engine, session, judged.definition)
-        if now and judged and not now.same_as(judged):
-            raise InputsMoved(f"The rules or takedowns of {judged.definition.dataset} changed while it ran.")
+        now = None
+        for judged in (each.terms for each in changes if each.terms):
+            if not (now := Terms.read(engine, session, judged.definition)).same_as(judged):
+                raise InputsMoved(f"The rules or takedowns of {now.definition.dataset} changed while it ran.")
         controls = now.controls if now else slots.controls(session)
         states = {each.slot: _lock(session, each) for each in sorted(changes, key=lambda each: each.slot)}
         for change in changes:
@@ -110,6 +110,8 @@ def commit(
             if definition and definition.on_publish and event.publication and event.moved:
                 with session.lent() as connection:
                     definition.on_publish(connection, _shown(engine, event.publication))
+            if group:
+                failpoints.reached("one_of_several_written")
         failpoints.reached("before_commit")
     return states
 
@@ -151,7 +153,7 @@ def _admit(engine: Engine, session: Session, controls: SlotState, state: SlotSta
 
 def _check_inputs(session: Session, controls: SlotState, state: SlotState, change: Change) -> None:
     """Whatever changes an input in these ways excludes this transaction, so the answer holds to its end."""
-    ours = [each for each in change.inputs if each.artifact]
+    ours = [each for each in change.inputs if each.artifact and each.slot != change.slot]
     states = slots.states_of(session, (each.slot for each in ours))
     operation = change.event.operation
     replaces = operation is not None and (state.head is None or state.head.key != operation.key)

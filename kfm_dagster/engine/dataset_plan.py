@@ -1,5 +1,6 @@
 """Plan the slots of one dataset ahead of their steps: with inputs still to come, and files not yet read."""
 
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -7,9 +8,10 @@ from datetime import timedelta
 from functools import cache, partial
 from typing import Any
 
+from kfm_dagster.engine import copies, fetching
 from kfm_dagster.engine.admission import frozen, refuse_purged, why_stopped
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.inputs import inherited, read_inputs, with_effect
+from kfm_dagster.engine.inputs import inherited, read_inputs, why_waiting, with_effect
 from kfm_dagster.engine.plan import Action, Block, Decider, Plan
 from kfm_dagster.engine.reads import Reads, digest_of
 from kfm_dagster.engine.source_check import SourceCheck, SourceFile
@@ -72,6 +74,8 @@ class DatasetPlan:
         self._source, self._stored = source, stored
         self._config = cache(lambda: keys.config_digests(config()))
         self._keep_config = keep_config
+        # Of the slots that have been planned: their order, the stale ones, and the first that each waits for.
+        self._order, self._stale, self._behind = dict[Slot, int](), set[Slot](), dict[Slot, Slot]()
         wanted = [Slot(definition.dataset, each) for each in dependencies]
         self.states = slots.states(session, definition.dataset)
         self._terms = Terms.read(engine, session, definition)
@@ -92,6 +96,52 @@ class DatasetPlan:
 
     def plan(self, slot: Slot, expected: Mapping[Slot, Plan]) -> Plan:
         """`expected` are the plans of slots that are taken to be run before this one."""
+        plan = self._given_earlier(self._given_fetch(self._plan(slot, expected)), expected)
+        if not copies.is_behind(self._engine, self._definition, plan.state):
+            return plan
+        settled = plan.action in (Action.CURRENT, Action.ABSENT) or plan.blocked_by is Block.ROLLBACK
+        reason = f"Its copy in {self._definition.copy_to} is behind, until a run catches it up."
+        return replace(
+            plan,
+            action=Action.CHECK if settled else plan.action,
+            reasons=(reason, *(() if plan.action is Action.CURRENT else plan.reasons)),
+            due=True,
+            copies=True,
+        )
+
+    def _given_fetch(self, plan: Plan) -> Plan:
+        if not self._definition.fetch or plan.action is Action.ABSENT:
+            return plan
+        reasons = (*(() if plan.action is Action.CURRENT else plan.reasons), "Every step calls its Fetch.")
+        if plan.blocked_by:
+            return replace(plan, action=Action.ALWAYS)
+        return replace(plan, action=Action.ALWAYS, reasons=reasons, operation=None)
+
+    def _given_earlier(self, plan: Plan, expected: Mapping[Slot, Plan]) -> Plan:
+        """A slot that is built on its own earlier partitions waits while any of those is stale."""
+        slot, upstreams = plan.slot, self._dependencies[plan.slot.partition].upstreams
+        own = [each.slot for each in upstreams if each.slot.dataset == slot.dataset]
+        causes = [self._behind[each] for each in own if each in self._behind]
+        causes += [each for each in own if each in self._stale and each not in expected]
+        file = self._source.files.get(slot.partition)
+        if _is_stale(plan, touched=bool(file and file.touched)):
+            self._stale.add(slot)
+        self._order[slot] = len(self._order)
+        if not causes or plan.action is Action.ABSENT:
+            return plan
+        first = self._behind[slot] = min(causes, key=self._order.__getitem__)
+        span = shlex.join([slot.dataset, "--partition-range", f"{first.partition}...{slot.partition}"])
+        plan = (
+            replace(plan, action=Action.MAYBE, reasons=(), operation=None)
+            if plan.action is Action.CURRENT
+            else plan
+        )
+        return plan.blocked(
+            Block.EARLIER,
+            f"It is built on {first}, which is stale. Run the range from there: kfm materialize {span}",
+        )
+
+    def _plan(self, slot: Slot, expected: Mapping[Slot, Plan]) -> Plan:
         state, dependencies = self.states.get(slot, SlotState()), self._dependencies[slot.partition]
         file = self._source.files.get(slot.partition) or SourceFile(error=self._source.error)
         label = file.revision.care_label if file.revision else None
@@ -131,7 +181,8 @@ class DatasetPlan:
         decider = Decider(self._terms, self._reader, reads, partial(self._stored, slot))
         try:
             config = _last_config(bare) if keeps else self._config()
-            recipe = self._definition.recipe(slot, state, config, file.revision, inputs)
+            source = fetching.last(state, head) if self._definition.fetch else file.revision
+            recipe = self._definition.recipe(slot, state, config, source, inputs)
             volatile = self._definition.is_volatile(dependencies.upstreams)
             plan = decider.decide(
                 state, bare.head, recipe, volatile=volatile, tightens=stricter is not None or state.retired
@@ -222,6 +273,8 @@ class DatasetPlan:
         if failing := next((each for each in before.values() if _fails(each)), None):
             reason = f"Its input {failing.slot} is blocked. See: {failing.slot.command('plan')}"
             return plan if plan.blocked_by else plan.blocked(Block.INPUT, reason)
+        if waits := why_waiting([each for each in inputs if each.required and each.slot not in unknown]):
+            plan = plan if plan.blocked_by else plan.blocked(Block.INPUT, waits)
         present = {each.slot for each in inputs if each.version} | unknown
         for needed in dependencies.requirements if plan.runs_body else ():
             missing = [each for each in needed.slots if each not in present]
@@ -233,7 +286,7 @@ class DatasetPlan:
                 continue
             reason = f"Its input {missing[0]} has no published version. See: {missing[0].command('plan')}"
             if nothing and not plan.state.head and missing[0].dataset != plan.slot.dataset:
-                return replace(plan, action=Action.ABSENT, reasons=(reason,), due=False)
+                return replace(plan, action=Action.ABSENT, blocked_by=None, reasons=(reason,), due=False)
             plan = plan if plan.blocked_by else plan.blocked(Block.INPUT, reason)
         # Nothing tells when a new partition of an asset that reads nothing is due.
         fed = self._definition.source or present or not plan.slot.partition or plan.slot in self.states
@@ -296,6 +349,19 @@ def _last_config(plan: Plan) -> Mapping[str, str]:
     return operation.recipe.config if operation else {}
 
 
+def _is_stale(plan: Plan, *, touched: bool) -> bool:
+    """Whether a step could give other bytes, for a cause that can be seen."""
+    if plan.blocked_by is Block.ROLLBACK or plan.action in (Action.CURRENT, Action.CHECK, Action.ABSENT):
+        return False
+    if plan.action is Action.ALWAYS:
+        return (
+            plan.due
+            or plan.blocked_by is not None
+            or bool(plan.changes and not (plan.last and plan.last.outcome.ok))
+        )
+    return plan.action is not Action.MAYBE or touched or bool(plan.after)
+
+
 def _fails(plan: Plan) -> bool:
     """Whether the slot's step would fail. After a rollback it ends well, on the head that stays."""
     return plan.blocked_by not in (None, Block.ROLLBACK)
@@ -312,6 +378,8 @@ def _gives_nothing(plan: Plan) -> bool:
 
 def _as_expected(upstream: Upstream, now: Input, plan: Plan | None) -> Input:
     """The input as it will be once a plan that gives known bytes has been carried out."""
+    if plan and plan.copies and not _fails(plan):
+        now = replace(now, unfinished=False)
     if plan is None or plan.operation is None or plan.blocked_by:
         return replace(now, rejected=now.rejected and not (plan and not plan.blocked_by))
     operation, now = plan.operation, replace(now, rejected=False)

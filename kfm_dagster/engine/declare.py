@@ -119,7 +119,7 @@ def adopt(engine: Engine, definition: Definition, approved: Collection[Slot], ru
                 for slot in approved
                 if any(
                     each.action == "approve" and terms.ground in each.grounds
-                    for each in states[slot].standing
+                    for each in states.get(slot, SlotState()).standing
                 )
             }
             if not (done and terms.record):

@@ -18,7 +18,7 @@ from kfm_dagster.model.journal import Waiting
 from kfm_dagster.model.keys import sha256
 from kfm_dagster.model.labels import Protection, combined
 from kfm_dagster.model.records import Action, Artifact, Check, Input, Operation, Outcome, Slot, Verdict
-from kfm_dagster.model.state import APPROVAL, SlotState, rejects
+from kfm_dagster.model.state import APPROVAL, OUTPUTS, SlotState, rejects
 from kfm_dagster.telemetry import tracing
 from kfm_dagster.versioning.reads.surroundings import Surroundings
 
@@ -70,6 +70,11 @@ class Evaluation:
         )
         same = head is not None and (head.key, head.protection, head.public, head.areas) == wanted
         return same and not (head and head.rejected)
+
+    def is_of_head(self, state: SlotState) -> bool:
+        """Whether the refusal is about bytes that are published already."""
+        own = not any(each.gate == OUTPUTS for each in self.checks)
+        return own and self.operation.artifact.same_content(state.artifact)
 
     def is_on_record(self, state: SlotState, definition: Definition) -> bool:
         """Whether the ledger says all of this already, so that a step would write nothing."""
@@ -163,18 +168,20 @@ def evaluate(
             "hold",
         )
         checks.append(Check(gate=APPROVAL, checksum=artifact.checksum, verdict=verdict))
-    if state.bars(artifact):
+    if state.bars(operation):
         # With the sequence number in it, no earlier answer covers this one.
         grounds.append(f"{ROLLED_BACK}:{state.sequence}")
         if not approved(state, artifact.checksum, protection, grounds):
             checks.append(Check(gate=ROLLED_BACK, checksum=artifact.checksum, verdict=_BARRED))
+    if not run_gates and state.waiting and state.waiting.operation.key == operation.key:
+        checks += [each for each in state.waiting.checks if each.gate == OUTPUTS]
     return Evaluation(
         terms=terms,
         operation=operation,
         inputs=origin.inputs,
         ruling=ruling,
         areas=definition.areas if ruling.public else None,
-        checks=tuple(_decided(check, state, protection, grounds) for check in checks),
+        checks=tuple(_decided(check, state, operation, protection, grounds) for check in checks),
         grounds=tuple(grounds),
         unknown=tuple(unknown),
         doubtful=tuple(doubtful),
@@ -238,12 +245,14 @@ def _ask(gate: Gate, candidate: Candidate, fingerprint: str, around: Surrounding
     )
 
 
-def _decided(check: Check, state: SlotState, protection: Protection, grounds: Sequence[str]) -> Check:
+def _decided(
+    check: Check, state: SlotState, operation: Operation, protection: Protection, grounds: Sequence[str]
+) -> Check:
     """A hold that someone has already answered."""
-    if not check.fails("hold"):
+    if not check.fails("hold") or check.gate == OUTPUTS:
         return check
     message = check.verdict.message.rstrip(".")
-    if rejections := state.decisions("reject", check.checksum):
+    if rejections := state.decisions("reject", operation.identity):
         said = f"{message}, and {rejections[-1].who} rejected it ({rejections[-1].reason})"
         return replace(check, verdict=replace(check.verdict, message=said, action="reject"), declined=True)
     if approved(state, check.checksum, protection, grounds):

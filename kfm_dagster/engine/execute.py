@@ -3,31 +3,34 @@
 import platform
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from importlib.metadata import version
 from typing import Any
 
-from kfm_dagster.engine import configs
+from kfm_dagster.engine import configs, previous
 from kfm_dagster.engine.admission import after_failed_canary, frozen, refuse_purged, retry_policy, why_stopped
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.outputs import Output, previous_of, scratch_of
 from kfm_dagster.engine.plan import Plan
 from kfm_dagster.engine.reads import Reads, unwatched, ways_to_settle
 from kfm_dagster.engine.step import Step
 from kfm_dagster.engine.watched import RESTARTS, watched
-from kfm_dagster.engine.work import Produced, Work
+from kfm_dagster.engine.work import Produced
 from kfm_dagster.engine.writer import Writer
 from kfm_dagster.ledger import history, slots
 from kfm_dagster.model import clock, failpoints, keys
 from kfm_dagster.model.errors import ArtifactDamaged, Diverged, MaskRefused, NotStorable
 from kfm_dagster.model.journal import Began
+from kfm_dagster.model.labels import combined
 from kfm_dagster.model.reads import Kind
-from kfm_dagster.model.records import Check, Operation, Recipe
+from kfm_dagster.model.records import Check, Input, Operation, Recipe, Slot
 from kfm_dagster.model.retries import Retry
 from kfm_dagster.store.staged import Staged
 from kfm_dagster.telemetry import tracing
+from kfm_dagster.versioning.reads.watch import note
 
 # The libraries that write each kind of artifact. Their versions can change bytes without changing data.
 _WRITERS = ("pandas", "pyarrow", "polars", "geopandas", "numpy")
@@ -42,12 +45,20 @@ class Computed:
     rebuilt: bool = False
 
 
-def execute(writer: Writer, reads: Reads, work: Work, plan: Plan) -> Computed:
-    """Run the body of a plan. If its key is known and only the bytes were lost, they must come again."""
+def execute(outputs: Sequence[Output]) -> dict[Slot, Computed]:
+    """Run the body of a plan. An optional output that it does not give is left out."""
+    writer, lost = outputs[0].writer, outputs[0].plan.operation
+    if lost and lost.artifact.is_effect and len(outputs) == 1:
+        staged = writer.cleanup.enter_context(writer.engine.store.stage(None))
+        return {writer.slot: Computed(lost, staged, rebuilt=True)}
+    ran = run_body(outputs)
+    return {each.plan.slot: _settled(each, ran[each.plan.slot]) for each in outputs if each.plan.slot in ran}
+
+
+def _settled(output: Output, computed: Computed) -> Computed:
+    """If the key is known and only the bytes were lost, they must come again."""
+    writer, reads, work, plan = output.writer, output.decider.reads, output.work, output.plan
     lost, head = plan.operation, plan.head
-    if lost and lost.artifact.is_effect:
-        return Computed(lost, writer.cleanup.enter_context(writer.engine.store.stage(None)), rebuilt=True)
-    computed = run_body(writer, reads, work, plan)
     if lost:
         if not (artifact := computed.operation.artifact).same_content(lost.artifact):
             raise Diverged(
@@ -56,7 +67,7 @@ def execute(writer: Writer, reads: Reads, work: Work, plan: Plan) -> Computed:
                 f"backup, or accept a new result: {plan.slot.command('invalidate')} --reason REASON"
             )
         return Computed(lost, computed.staged, rebuilt=True)
-    if head and only_tools_differ(writer.engine, computed, head):
+    if head and not computed.operation.outputs and only_tools_differ(writer.engine, computed, head):
         checks = tuple(replace(each, checksum=head.artifact.checksum) for each in computed.operation.checks)
         computed = Computed(
             replace(computed.operation, artifact=head.artifact, tools=head.tools, checks=checks)
@@ -74,14 +85,78 @@ def execute(writer: Writer, reads: Reads, work: Work, plan: Plan) -> Computed:
 
 
 def run_body(
-    writer: Writer, reads: Reads, work: Work, plan: Plan, recorded_config: Mapping[str, Any] | None = None
-) -> Computed:
+    outputs: Sequence[Output], recorded_config: Mapping[str, Any] | None = None
+) -> dict[Slot, Computed]:
     """Journal that the body begins. Then body, mask, encode."""
+    first = outputs[0]
+    writer, reads, work, plan = first.writer, first.decider.reads, first.work, first.plan
     assert plan.recipe
-    assert plan.key
-    recipe, definition, protection = plan.recipe, work.definition, plan.protection(work.definition)
+    recipe, definition = plan.recipe, work.definition
     # The body may change what it reaches.
     code = definition.code_parts
+    bases = {} if definition.plain else {each.plan.slot: _base(each) for each in outputs}
+    with writer.session.transaction():
+        for each in outputs:
+            _begin(each)
+    failpoints.reached("began")
+    protection = combined(each.plan.protection(each.work.definition) for each in outputs)
+    started, policy = time.perf_counter(), retry_policy(writer, work, protection)
+    steps: list[Step] = []
+    body = partial(_call, outputs, bases, recorded_config, steps)
+    restarts = 0 if plan.volatile or work.replay else RESTARTS
+    with tracing.span("kfm.body"):
+        if definition.plain:
+            produced = writer.retrying(policy, body)
+        else:
+            call = partial(watched, reads, recipe, body, bases=bases, restarts=restarts, failed=writer.read)
+            produced, recipe = writer.retrying(policy, call)
+    writer.read[:] = recipe.reads or ()
+    ran = _Ran(recipe, bases, steps[-1], time.perf_counter() - started, code, policy)
+    failpoints.reached("body_ran")
+    given = {definition.dataset: produced} if produced.outputs is None else produced.outputs
+    computed = {
+        each.plan.slot: _encoded(each, given[each.plan.slot.dataset], ran)
+        for each in outputs
+        if each.plan.slot.dataset in given
+    }
+    if len(outputs) == 1:
+        return computed
+    made = tuple(sorted((slot.dataset, each.operation.artifact.checksum) for slot, each in computed.items()))
+    # The body's own events are sent once, with the first output that changes.
+    heads = {each.plan.slot: each.plan.state.artifact for each in outputs}
+    emits = next(
+        (slot for slot, each in computed.items() if not each.operation.artifact.same_content(heads[slot])),
+        None,
+    )
+    for slot, result in computed.items():
+        emitted = result.operation.emitted if slot == emits else ()
+        computed[slot] = replace(result, operation=replace(result.operation, outputs=made, emitted=emitted))
+    return computed
+
+
+@dataclass(frozen=True, slots=True)
+class _Ran:
+    """What all the outputs of one call have in common. `recipe` is the first one's, with the reads."""
+
+    recipe: Recipe
+    bases: Mapping[Slot, Input | None]
+    step: Step
+    seconds: float
+    code: Mapping[str, str]
+    policy: Retry
+
+
+def _base(output: Output) -> Input | None:
+    plan, decider = output.plan, output.decider
+    assert plan.recipe
+    volatile = plan.volatile and not plan.operation
+    return previous.base(decider.reads, decider.reader, plan.state, plan.head, plan.recipe, volatile=volatile)
+
+
+def _begin(output: Output) -> None:
+    writer, work, plan = output.writer, output.work, output.plan
+    assert plan.recipe
+    assert plan.key
     with writer.transaction():
         if not work.replay:
             _admit(writer, plan)
@@ -90,28 +165,27 @@ def run_body(
                 attempt=writer.id,
                 run=writer.run,
                 key=plan.key,
-                recipe=recipe,
-                protection=protection,
+                recipe=plan.recipe,
+                protection=plan.protection(work.definition),
                 replay=work.replay,
-                effect=plan.head.artifact.is_effect if plan.head else definition.returns_nothing,
+                effect=plan.head.artifact.is_effect if plan.head else work.definition.returns_nothing,
             )
         )
-    failpoints.reached("began")
 
-    started, policy = time.perf_counter(), retry_policy(writer, work, protection)
-    steps: list[Step] = []
-    body = partial(_call, writer.engine, work, recipe, recorded_config, steps)
-    restarts = 0 if plan.volatile or work.replay else RESTARTS
-    with tracing.span("kfm.body"):
-        if definition.plain:
-            produced = writer.retrying(policy, body)
-        else:
-            call = partial(watched, reads, recipe, body, restarts=restarts, failed=writer.read)
-            produced, recipe = writer.retrying(policy, call)
-    step, writer.read[:] = steps[-1], recipe.reads or ()
-    seconds = time.perf_counter() - started
-    failpoints.reached("body_ran")
 
+def _encoded(output: Output, produced: Produced, ran: _Ran) -> Computed:
+    writer, work, plan, definition = output.writer, output.work, output.plan, output.work.definition
+    assert plan.recipe
+    assert plan.key
+    step, seconds, code, policy = ran.step, ran.seconds, ran.code, ran.policy
+    incremental = any(each.kind is Kind.PREVIOUS for each in ran.recipe.reads or ())
+    recipe = replace(
+        plan.recipe,
+        reads=ran.recipe.reads,
+        loaded=ran.recipe.loaded,
+        previous=ran.bases[plan.slot] if incremental else None,
+        result=ran.recipe.result,
+    )
     value, metadata = produced.value, dict(produced.metadata)
     with tracing.span("kfm.encode"):
         try:
@@ -181,13 +255,21 @@ def _admit(writer: Writer, plan: Plan) -> None:
 
 
 def _call(
-    engine: Engine, work: Work, recipe: Recipe, recorded_config: Mapping[str, Any] | None, steps: list[Step]
+    outputs: Sequence[Output],
+    bases: Mapping[Slot, Input | None],
+    recorded_config: Mapping[str, Any] | None,
+    steps: list[Step],
 ) -> Produced:
-    step = Step.of(recipe)
+    writer, recipe = outputs[0].writer, outputs[0].plan.recipe
+    assert recipe
+    given = {"previous": previous_of([each.writer for each in outputs], bases), "scratch": scratch_of(writer)}
     if recipe.source and recipe.source.snapshot:
-        step = replace(step, source=engine.store.load(recipe.source.snapshot))
-    steps.append(step)
-    return work.body(step, recipe.inputs, recorded_config)
+        given["source"] = writer.engine.store.load(recipe.source.snapshot)
+    steps.append(Step.of(recipe, **given))
+    produced = outputs[0].work.body(steps[-1], recipe.inputs, recorded_config)
+    if given["previous"].was_asked_for:
+        note(Kind.PREVIOUS, "")
+    return produced
 
 
 def _keyed(writer: Writer, reads: Reads, plan: Plan, computed: Computed, *, uncertain: bool) -> Computed:
@@ -202,9 +284,13 @@ def _keyed(writer: Writer, reads: Reads, plan: Plan, computed: Computed, *, unce
         recipe = replace(recipe, reads=tuple(answers.get(each.place, each) for each in recipe.reads or ()))
     # With the journal's position in it, a key is new.
     unique = f"{content} {plan.state.position}"
-    for result in (
-        [unique] if acts else [*([] if uncertain else [None]), content, f"{content} {artifact.name}", unique]
-    ):
+    # What it was built on, and what it was made with, are not in the recipe key.
+    beside = [
+        *([str(recipe.previous.version)] if recipe.previous else []),
+        *([operation.identity] if operation.outputs else []),
+    ]
+    content, bare = " ".join([content, *beside]), [] if uncertain or beside else [None]
+    for result in [unique] if acts else [*bare, content, f"{content} {artifact.name}", unique]:
         keyed = replace(recipe, result=result)
         known = history.operation(writer.session, key := keys.operation_key(keyed))
         if known is None or (

@@ -10,6 +10,7 @@ from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.errors import InputsMoved
 from kfm_dagster.model.keys import revision_id
 from kfm_dagster.model.labels import Label, Protection, combined, strictest
+from kfm_dagster.model.names import listed
 from kfm_dagster.model.records import Input, Operation, Publication, Recipe, Slot
 from kfm_dagster.model.state import SlotState
 
@@ -39,12 +40,14 @@ def read_inputs(session: Session, upstreams: Sequence[Upstream]) -> tuple[Input,
     }
     heads, states = history.head_operations(session, acting), slots.states_of(session, acting)
     return tuple(
-        with_effect(each, heads.get(each.slot), states[each.slot]) if each.slot in states else each
-        for each in found
+        with_effect(each, heads.get(each.slot), states[each.slot], upstream.copied_to)
+        if each.slot in states
+        else each
+        for upstream, each in zip(upstreams, found, strict=True)
     )
 
 
-def with_effect(read: Input, head: Operation | None, state: SlotState) -> Input:
+def with_effect(read: Input, head: Operation | None, state: SlotState, copied_to: str | None = None) -> Input:
     """An asset that writes a table and returns nothing has one checksum for ever, so its runs count."""
     effect = None
     if read.artifact and head and (read.artifact.is_effect or not read.argument):
@@ -52,7 +55,8 @@ def with_effect(read: Input, head: Operation | None, state: SlotState) -> Input:
         if effect is None and read.artifact.is_effect:
             # In format 1, an effect that always runs keeps its key.
             effect = f"{read.key} {state.position if head.recipe.result else 0}"
-    return replace(read, effect=effect, unfinished=state.unfinished)
+    behind = copied_to is not None and state.copy_is_behind(copied_to)
+    return replace(read, effect=effect, unfinished=state.unfinished or behind)
 
 
 def as_input(upstream: Upstream, latest: Publication | None) -> Input:
@@ -73,6 +77,7 @@ def as_input(upstream: Upstream, latest: Publication | None) -> Input:
         rejected=bool(latest and latest.rejected),
         behind=upstream.behind,
         unfinished=upstream.outdated,
+        required=upstream.required,
         protection=protection,
     )
 
@@ -125,6 +130,8 @@ def why_waiting(inputs: Sequence[Input]) -> str | None:
             return f"It depends on {each.slot}, which may still hold rows that were erased. Run that first."
         if each.unfinished:
             return f"It depends on {each.slot}, whose work is unfinished. Run that first."
+    if missing := [each.slot for each in inputs if each.required and not each.version]:
+        return f"It waits for the rest of its window, since nothing is published for {listed(missing, 3)}."
     return None
 
 

@@ -1,41 +1,42 @@
 """The lifecycle of a step: lock, plan, execute, evaluate, commit. `update` has its decisions."""
 
-import uuid
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import sqlalchemy as sa
 
-from kfm_dagster.engine import outages, preflight, snapshots
-from kfm_dagster.engine.admission import after_failed_canary, retry_policy, wait_for_canary
+from kfm_dagster.engine import copies, fetching, outages, preflight, previous, snapshots
+from kfm_dagster.engine.admission import retry_policy, wait_for_canary
 from kfm_dagster.engine.budgets import objectives_of, recent_standing
-from kfm_dagster.engine.commit import Change, commit
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.declare import Declaring, refuse_outdated
-from kfm_dagster.engine.evaluate import Evaluation, evaluate, explain
+from kfm_dagster.engine.evaluate import Evaluation, evaluate
 from kfm_dagster.engine.execute import Computed, execute, keep
-from kfm_dagster.engine.inputs import Origin, inherited, read_inputs, recheck, superseded
-from kfm_dagster.engine.outcome import duplicate, outcome_of
-from kfm_dagster.engine.plan import Action, Block, Decider, Plan, why_revoked
-from kfm_dagster.engine.replay import plan_replay, replay
+from kfm_dagster.engine.inputs import Origin, read_inputs, recheck, superseded
+from kfm_dagster.engine.outcome import duplicate
+from kfm_dagster.engine.outputs import STOPS, Output, agreed, built_on, lock, refused_together, writers_of
+from kfm_dagster.engine.plan import Action, Block, Plan
+from kfm_dagster.engine.publishing import Passed, keep_head, publish, refuse
+from kfm_dagster.engine.replay import replay
+from kfm_dagster.engine.step_plan import plan_step
 from kfm_dagster.engine.tighten import audit, tighten
 from kfm_dagster.engine.work import Result, Work
-from kfm_dagster.engine.writer import Writer, head_operation, open_writer
-from kfm_dagster.ledger import history, revisions, slots
-from kfm_dagster.model import clock, failpoints, keys
+from kfm_dagster.engine.writer import Writer, open_writer
+from kfm_dagster.ledger import history, slots
+from kfm_dagster.model import failpoints
 from kfm_dagster.model.errors import (
-    ArtifactDamaged,
     Blocked,
     InputsMoved,
     LedgerUnreachable,
     LockLost,
+    NoResult,
     Outage,
     WrongPair,
 )
-from kfm_dagster.model.journal import Decided, Waiting
-from kfm_dagster.model.labels import Protection, combined
+from kfm_dagster.model.labels import Protection
 from kfm_dagster.model.records import Operation, Outcome, Revision, Slot
 from kfm_dagster.model.retries import Retry
 from kfm_dagster.model.state import SlotState
@@ -49,34 +50,47 @@ _STARTS = Retry(
 
 
 class Interrupted(Exception):
-    def __init__(self, result: Result) -> None:
-        self.result = result
+    def __init__(self, results: list[Result]) -> None:
+        self.results = results
+
+
+@dataclass(frozen=True)
+class _Shared:
+    """What a step works out once for all its slots. `listed` is the source's files, or why there are none."""
+
+    listed: Mapping[str, Mapping[Slot, Sequence[Revision]] | Exception] = field(default_factory=dict)
+    heads: Mapping[Slot, Operation] = field(default_factory=dict)
+    declared: Mapping[str, Declaring] = field(default_factory=lambda: defaultdict(Declaring))
+    failed: set[Slot] = field(default_factory=set)
 
 
 def run(engine: Engine, works: Sequence[Work], known_partitions: Collection[str] = ()) -> list[Result]:
-    """Bring slots of one dataset up to date. A slot's error comes back in its result, and stops no other."""
-    preflight.check(engine, works)
+    """Bring one body's slots up to date. A slot's error comes back in its result, and stops no other."""
     if len(works) > 1:
         # A step over a range of partitions is a backfill, even if the orchestrator names none.
         works = [
             replace(each, run=replace(each.run, backfill=each.run.backfill or each.run.id)) for each in works
         ]
+    every = [each for work in works for each in work.outputs]
+    preflight.check(engine, every)
     try:
-        listed, heads = snapshots.list_source(engine, works, known_partitions), _look_up_heads(engine, works)
-        results: list[Result] = []
-        declared = Declaring()
+        by_output = zip(*(each.outputs for each in works), strict=True)
+        listed = {
+            each[0].slot.dataset: snapshots.list_source(engine, each, known_partitions) for each in by_output
+        }
+        shared, results = _Shared(listed, _look_up_heads(engine, every)), list[Result]()
         for work in works:
             if outage := outages.stopping(each.error for each in results[-1:]):
-                results.append(outages.unrecorded(work, outage))
+                results += [outages.unrecorded(each, outage) for each in work.outputs]
                 continue
-            files = listed if isinstance(listed, Exception) else listed.get(work.slot, ())
-            results.append(run_slot(engine, work, files, heads.get(work.slot), declared))
+            results += (ended := run_slots(engine, work, shared))
+            shared.failed.update(each.attempt.slot for each in ended if not each.attempt.outcome.ok)
         return results
     finally:
         failpoints.reached("unlocked")
         # What is not delivered now stays in the outbox, so this must not hide how the slots ended.
         with suppress(Outage, LockLost, WrongPair):
-            engine.deliver([work.slot for work in works])
+            engine.deliver([work.slot for work in every])
             if works and tracing.wants_metrics():
                 objectives = objectives_of(engine, works[0].definition.pipeline)
                 with engine.session() as session:
@@ -85,66 +99,100 @@ def run(engine: Engine, works: Sequence[Work], known_partitions: Collection[str]
         failpoints.reached("delivered")
 
 
-def run_slot(
-    engine: Engine,
-    work: Work,
-    listed: Sequence[Revision] | Exception = (),
-    head: Operation | None = None,
-    declared: Declaring | None = None,
-) -> Result:
-    """From taking the lock to releasing it. What the commit owes stays in the outbox."""
+def run_slot(engine: Engine, work: Work) -> Result:
+    return run_slots(engine, work, _Shared())[0]
+
+
+def run_slots(engine: Engine, work: Work, shared: _Shared) -> list[Result]:
+    """One partition of each output, from taking the locks to releasing them. Nothing is delivered."""
     ended: list[BaseException] = []
     try:
-        return _STARTS.call(
-            partial(_attempt, engine, work, listed, head, declared or Declaring()), ended.append
-        )
+        return _STARTS.call(partial(_attempt, engine, work, shared), ended.append)
     except Interrupted as last:
-        return last.result
+        return last.results
     except Outage as error:
-        earlier = (each.result.error for each in ended if isinstance(each, Interrupted))
-        return outages.unrecorded(work, outages.doubted(error, earlier))
+        earlier = (each.results[0].error for each in ended if isinstance(each, Interrupted))
+        doubted = outages.doubted(error, earlier)
+        return [outages.unrecorded(each, doubted) for each in work.outputs]
 
 
-def _attempt(
-    engine: Engine,
-    work: Work,
-    listed: Sequence[Revision] | Exception,
-    head: Operation | None,
-    declared: Declaring,
-) -> Result:
-    slot = work.slot
+def _attempt(engine: Engine, work: Work, shared: _Shared) -> list[Result]:
+    slot, works = work.slot, work.outputs
     with (
         tracing.span("kfm.operation", dataset=slot.dataset, partition=slot.partition),
-        open_writer(engine, work.definition, slot, work.run, replay=work.replay, on_wait=work.warn) as writer,
+        open_writer(engine, work.definition, slot, work.run, replay=work.replay, on_wait=work.warn) as first,
     ):
-        plan = refusal = None
+        first = replace(first, default_config=work.default_config)
+        writers, planned = writers_of(first, [each.definition for each in works]), list[Output]()
+        refusal, reported = None, None
         try:
-            declared.once(writer, work.owner)
-            refusal = None if work.replay else wait_for_canary(writer)
-            writer, state = replace(writer, default_config=work.default_config).lock()
-            refuse_outdated(writer.terms)
-            decider = writer.decider(lambda: work.config, work.tags)
+            for writer in writers:
+                shared.declared[writer.slot.dataset].once(writer, work.owner)
+            refusal = None if work.replay else wait_for_canary(first)
+            locked = lock(writers)
+            writers = [writer for writer, _ in locked]
             with tracing.span("kfm.resolve"):
-                plan = plan_step(
-                    writer, decider, work, state, listed, head, declared.relabelled(writer, state)
-                )
-            result = (replay if work.replay else update)(writer, decider, work, plan)
+                planned += _planned(locked, works, shared)
+            planned[:] = agreed(planned)
+            results = replay(planned) if work.replay else update(planned)
         except BaseException as raised:
             # Behind a failed canary a duplicate still passes, and nothing else may burn the budget.
-            error = refusal if refusal and isinstance(raised, Exception) else raised
-            lost = writer.session.connection.invalidated and isinstance(error, sa.exc.DBAPIError)
-            result = writer.failed(plan, error)
-            tracing.report(result.attempt, error)
+            reported = error = refusal if refusal and isinstance(raised, Exception) else raised
+            lost = first.session.connection.invalidated and isinstance(error, sa.exc.DBAPIError)
+            plans = {each.plan.slot: each.plan for each in planned}
+            results = [writer.failed(plans.get(writer.slot), error) for writer in writers]
+            for result in results:
+                tracing.report(result.attempt, error)
             if not isinstance(error, Exception):
                 raise
+            results = [replace(each, error=error) for each in results]
             if lost or isinstance(error, LockLost | InputsMoved):
-                raise Interrupted(replace(result, error=error)) from None
-            _look_after_head(writer)
-            return replace(result, error=error)
-        if not result.attempt.outcome.ok:
-            _look_after_head(writer)
-        tracing.report(result.attempt)
-        return result
+                raise Interrupted(results) from None
+            if isinstance(error, Outage):
+                return results
+        for writer, result in zip(writers, results, strict=True):
+            if result.error or not result.attempt.outcome.ok:
+                _look_after_head(writer)
+            if reported is None:
+                tracing.report(result.attempt)
+        try:
+            return [copies.catch_up(*each) for each in zip(writers, works, results, strict=True)]
+        except LockLost as moved:
+            raise Interrupted([copies.interrupted(each, moved) for each in results]) from None
+
+
+def _planned(
+    locked: Sequence[tuple[Writer, SlotState]], works: Sequence[Work], shared: _Shared
+) -> Iterator[Output]:
+    heads = {writer.slot: previous.head_of(state) for writer, state in locked} if works[0].fetch else {}
+    fetch = fetching.Fetching([writer for writer, _ in locked], works[0], heads)
+    for (writer, state), work in zip(locked, works, strict=True):
+        refuse_outdated(writer.terms)
+        decider, listed = (
+            writer.decider(partial(getattr, work, "config"), work.tags),
+            shared.listed.get(work.slot.dataset, {}),
+        )
+        plan = plan_step(
+            writer,
+            decider,
+            work,
+            state,
+            listed=listed if isinstance(listed, Exception) else listed.get(work.slot, ()),
+            fetch=fetch,
+            head=shared.heads.get(work.slot),
+            relabelled=shared.declared[work.slot.dataset].relabelled(writer, state),
+        )
+        if not work.replay and (reason := work.stale() or _after_failure(plan, shared.failed)):
+            plan = plan.blocked(Block.EARLIER, reason)
+        yield Output(writer, decider, work, plan)
+
+
+def _after_failure(plan: Plan, failed: Collection[Slot]) -> str | None:
+    inputs = plan.recipe.inputs if plan.recipe and failed else ()
+    cause = next((each.slot for each in inputs if each.slot in failed), None)
+    return (
+        cause and f"It is built on {cause}, which did not end well in this run. See: {cause.command('why')}"
+    )
 
 
 def _look_after_head(writer: Writer) -> None:
@@ -160,183 +208,95 @@ def _look_after_head(writer: Writer) -> None:
             tighten(writer, state, Protection(), None)
 
 
-def update(writer: Writer, decider: Decider, work: Work, plan: Plan) -> Result:
-    """Carry out the plan that `plan_step` made under the slot's lock."""
-    definition = work.definition
-    if plan.blocked_by in (Block.DOUBT, Block.INPUT):
-        raise Blocked(f"{plan.slot} is blocked. {' '.join(plan.reasons)}")
-    if plan.action is Action.CURRENT:
-        return writer.end(plan, Outcome.DUPLICATE, duplicate(plan), evaluation=plan.evaluation)
-    if plan.blocked_by is Block.ROLLBACK and plan.operation:
-        return _keep_head(writer, decider, plan, plan.operation)
+def update(outputs: Sequence[Output]) -> list[Result]:
+    """Carry out the plans that were made under the slots' locks."""
+    plans = [each.plan for each in outputs]
+    for plan in (each for each in plans if each.blocked_by in STOPS):
+        reasons = plan.reasons[-1:] if plan.blocked_by is Block.EARLIER else plan.reasons
+        raise Blocked(f"{plan.slot} is blocked. {' '.join(reasons)}")
+    if outputs[0].work.fetch and plans[0].recipe and not plans[0].recipe.source:
+        raise NoResult("Its Fetch has given nothing yet, so nothing was published.")
+    if all(each.action is Action.CURRENT for each in plans):
+        return [
+            each.writer.end(plan, Outcome.DUPLICATE, duplicate(plan), evaluation=plan.evaluation)
+            for each, plan in zip(outputs, plans, strict=True)
+        ]
+    stored = {each.slot: Computed(each.operation) for each in plans if each.operation}
+    computed = execute(outputs) if plans[0].runs_body else stored
+    nothing = NoResult("The body gave no result for it, so nothing was published.")
+    ended = {
+        each.plan.slot: replace(each.writer.failed(each.plan, nothing), error=nothing)
+        for each in outputs
+        if each.plan.slot not in computed
+    }
+    made = [_with_key(each, computed[each.plan.slot]) for each in outputs if each.plan.slot in computed]
+    ended |= {each.attempt.slot: each for each in _judge(made, computed)}
+    return [ended[each.slot] for each in plans]
 
-    stored = None if plan.runs_body else plan.operation
-    computed = Computed(stored) if stored else execute(writer, decider.reads, work, plan)
-    operation = computed.operation
-    if plan.operation is None:
-        plan = replace(plan, key=operation.key, recipe=operation.recipe)
-    recipe = plan.recipe
-    assert recipe
-    if definition.plain and plan.head and superseded(writer.session, recipe, plan.head.recipe):
+
+def _with_key(output: Output, computed: Computed) -> Output:
+    plan, operation = output.plan, computed.operation
+    return (
+        output
+        if plan.operation
+        else replace(output, plan=replace(plan, key=operation.key, recipe=operation.recipe))
+    )
+
+
+def _judge(outputs: Sequence[Output], computed: dict[Slot, Computed]) -> list[Result]:
+    """Evaluate the results, and publish all of them or none."""
+    writer, work, plan = outputs[0].writer, outputs[0].work, outputs[0].plan
+    assert plan.recipe
+    if work.definition.plain and plan.head and superseded(writer.session, plan.recipe, plan.head.recipe):
         reason = "A result from newer inputs was published while this one was computed, and it stays."
-        return writer.end(plan, Outcome.SUPERSEDED, reason, writer.settled(plan, Outcome.SUPERSEDED, reason))
-    if plan.runs_body and decider.rolled_back(plan.state, operation):
-        return _keep_head(writer, decider, plan, operation)
-
-    load = computed.staged.load if computed.staged else None
-    evaluation = evaluate(writer.terms, plan.state, operation, Origin.of(recipe), load=load)
+        return [
+            writer.end(plan, Outcome.SUPERSEDED, reason, writer.settled(plan, Outcome.SUPERSEDED, reason))
+        ]
+    made = [(each, computed[each.plan.slot].operation) for each in outputs]
+    if all(each.decider.rolled_back(each.plan.state, operation) for each, operation in made):
+        return [keep_head(each.writer, each.decider, each.plan, operation) for each, operation in made]
+    evaluated: dict[Slot, Evaluation] = {}
+    for each, operation in made:
+        slot, staged = each.plan.slot, computed[each.plan.slot].staged
+        assert each.plan.recipe
+        recipe = built_on(each.plan.recipe, each.work.definition, evaluated)
+        if each.plan.operation is None:
+            operation = replace(operation, recipe=recipe)
+            computed[slot] = replace(computed[slot], operation=operation)
+        load = staged.load if staged else None
+        evaluated[slot] = evaluate(
+            each.writer.terms, each.plan.state, operation, Origin.of(recipe), load=load
+        )
     # The commit checks the inputs that are pinned by a checksum. The others can only be read again.
-    if not definition.plain and not all(each.is_pinned and each.artifact for each in recipe.inputs):
-        recheck(plan.slot, recipe.inputs, read_inputs(writer.session, work.upstreams()))
-
-    if computed.staged:
-        keep(writer, retry_policy(writer, work, plan.protection(definition)), computed.staged)
-    if evaluation.refusal:
-        return refuse(writer, plan, evaluation)
-    return publish(writer, plan, computed, evaluation)
-
-
-def plan_step(
-    writer: Writer,
-    decider: Decider,
-    work: Work,
-    locked: SlotState,
-    listed: Sequence[Revision] | Exception,
-    head: Operation | None,
-    relabelled: bool,
-) -> Plan:
-    """Read what the slot depends on, and plan it. A stricter label comes before anything that can fail.
-
-    `listed` is the source's files, or why they could not be listed. `head` may spare a look-up.
-    `relabelled` is true if the step has changed the slot by applying its declaration.
-    """
-    session, definition, upstreams = writer.session, work.definition, work.upstreams()
-    inputs = read_inputs(session, upstreams)
-    if head is None or locked.head is None or head.key != locked.head.key:
-        head = head_operation(session, locked)
-    loaded = decider.reads.loaded(head.recipe.loaded if head else ())
-    state = tighten(writer, locked, inherited([*inputs, *loaded]), None)
-    if erased := writer.terms.why_erased(work.slot):
-        raise Blocked(f"{work.slot} is blocked. {erased}")
-    if combined([definition.protection, inherited([*inputs, *loaded])]).sovereignty:
-        writer.lock_dataset()
-        inputs = read_inputs(session, upstreams)
-    if work.replay:
-        return plan_replay(writer, state, tightens=relabelled or state.sequence != locked.sequence)
-    if isinstance(listed, Exception):
-        raise listed
-
-    source = warning = None
-    if definition.source:
-        kind = writer.engine.anchored(definition.source)
-        source = snapshots.choose(kind, work.slot, revisions.of_slot(session, work.slot), listed)
-        if source.care_label:
-            state = tighten(writer, state, inherited(inputs), source.care_label)
-        protection = combined([definition.protection, inherited(inputs), Protection(source.care_label)])
-        source, warning = snapshots.snapshot(
-            writer, retry_policy(writer, work, protection), kind, source, listed
+    if not work.definition.plain and not all(each.is_pinned and each.artifact for each in plan.recipe.inputs):
+        recheck(plan.slot, plan.recipe.inputs, read_inputs(writer.session, work.upstreams()))
+    for each in outputs:
+        if staged := computed[each.plan.slot].staged:
+            keep(
+                each.writer,
+                retry_policy(each.writer, each.work, each.plan.protection(each.work.definition)),
+                staged,
+            )
+    if not any(each.refusal for each in evaluated.values()):
+        return publish(
+            *(
+                Passed(each.writer, each.plan, computed[each.plan.slot], evaluated[each.plan.slot])
+                for each in outputs
+            )
         )
-    if work.force and work.force not in state.forced:
-        who, reason = f"run {work.force}", "The run is tagged kfm/force."
-        state = writer.append(
-            Decided(action="invalidate", who=who, reason=reason, at=clock.now(), subject=work.force)
+    if any(
+        each.plan.state.head is None or each.plan.state.head.key != operation.key for each, operation in made
+    ):
+        evaluated = refused_together(evaluated)
+    refused = [each for each in outputs if evaluated[each.plan.slot].refusal]
+    with writer.session.transaction():
+        results = [refuse(each.writer, each.plan, evaluated[each.plan.slot]) for each in refused]
+    # Where these are the heads already, one that fails today's gates takes no other down.
+    for each in (each for each in outputs if not evaluated[each.plan.slot].refusal):
+        results += publish(
+            Passed(each.writer, each.plan, computed[each.plan.slot], evaluated[each.plan.slot])
         )
-
-    recipe = definition.recipe(work.slot, state, keys.config_digests(work.config), source, inputs)
-    volatile, tightens = definition.is_volatile(upstreams), relabelled or state.sequence != locked.sequence
-    if warning:
-        work.warn(warning)
-    return replace(decider.decide(state, head, recipe, volatile=volatile, tightens=tightens), warning=warning)
-
-
-def publish(
-    writer: Writer,
-    plan: Plan,
-    computed: Computed,
-    evaluation: Evaluation,
-    *,
-    approval: Decided | None = None,
-    reported: tuple[Outcome, str] | None = None,
-) -> Result:
-    """Make a stored result the head. `reported` is how the step ends, if not as the head does."""
-    definition, operation, ruling = writer.definition, computed.operation, evaluation.ruling
-    stays, decisions = evaluation.is_head(plan.state), [approval] if approval else []
-    outcome, reason = outcome_of(plan, computed, relabelled=plan.tightens or not stays)
-    event = replace(
-        writer.settled(plan, outcome, reason),
-        protection=ruling.protection,
-        checks=evaluation.checks,
-        about=definition.about,
-    )
-    if stays:
-        unfinished = plan.runs_body and not reported
-        news = unfinished or approval or not evaluation.is_on_record(plan.state, definition)
-        events = [*decisions, replace(event, operation=operation, recipe=None) if computed.rebuilt else event]
-        return writer.end(
-            plan, *(reported or (outcome, reason)), *(events if news else ()), evaluation=evaluation
-        )
-
-    if not plan.runs_body and (refusal := after_failed_canary(writer)):
-        raise refusal
-    sha256 = (
-        computed.staged.sha256 if computed.staged else partial(writer.engine.store.sha256, operation.artifact)
-    )
-    attempt = writer.attempt(plan, *(reported or (outcome, reason)), evaluation)
-    change = Change(
-        slot=plan.slot,
-        event=replace(event, operation=operation),
-        before=plan.state,
-        definition=definition,
-        sha256=sha256() if ruling.public else None,
-        areas=evaluation.areas,
-        terms=evaluation.terms,
-        inputs=evaluation.inputs,
-        fence=writer.fence,
-        decisions=decisions,
-        attempt=attempt,
-    )
-    with tracing.span("kfm.commit"):
-        state = commit(writer.engine, writer.session, [change])[plan.slot]
-    failpoints.reached("committed")
-    return Result(attempt=attempt, head=state.head, operation=operation, checks=evaluation.checks)
-
-
-def refuse(writer: Writer, plan: Plan, evaluation: Evaluation) -> Result:
-    """Keep a rejected or held result privately, without using up its key."""
-    outcome, operation = evaluation.refusal or Outcome.REJECTED, evaluation.operation
-    reason = explain(plan.slot, evaluation, of_head=operation.artifact.same_content(plan.state.artifact))
-    waiting = Waiting(
-        outcome=outcome,
-        operation=operation,
-        protection=evaluation.ruling.protection,
-        checks=evaluation.checks,
-        grounds=evaluation.grounds,
-    )
-    event = replace(writer.settled(plan, outcome, reason), checks=evaluation.checks, waiting=waiting)
-    return writer.end(plan, outcome, reason, event, evaluation=evaluation)
-
-
-def _keep_head(writer: Writer, decider: Decider, plan: Plan, barred: Operation) -> Result:
-    """The result was rolled back. The head stays, and is looked after as a duplicate's would be."""
-    state, head, reason = plan.state, plan.head, why_revoked(plan.state, barred)
-    if plan.runs_body or (state.waiting and not head):
-        # With the operation on record, its body need not run again.
-        event = replace(writer.settled(plan, Outcome.REVOKED, reason), operation=barred, recipe=None)
-        writer.append(event if head else replace(event, about=writer.definition.about))
-        writer = replace(writer, id=str(uuid.uuid4()))
-    if head is None:
-        return writer.end(plan, Outcome.REVOKED, reason)
-    if not writer.engine.store.intact(head.artifact):
-        raise ArtifactDamaged(
-            f"The version that {plan.slot} was rolled back to is missing or damaged, and today's source and "
-            "code do not give it. Put it back from a backup, or go to another: "
-            f"{plan.slot.command('rollback')} --to N"
-        )
-    origin = decider.head_origin(state, head, barred)
-    evaluation = evaluate(writer.terms, state, head, origin)
-    if evaluation.refusal:
-        return refuse(writer, plan, evaluation)
-    return publish(writer, plan, Computed(head), evaluation, reported=(Outcome.REVOKED, reason))
+    return results
 
 
 def _look_up_heads(engine: Engine, works: Sequence[Work]) -> dict[Slot, Operation]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
+from kfm_dagster.engine import previous
 from kfm_dagster.engine.evaluate import Evaluation, evaluate, explain
 from kfm_dagster.engine.inputs import Origin, inherited, origin_today, why_waiting
 from kfm_dagster.engine.reads import Reads, digest_of, unwatched, ways_to_settle
@@ -39,6 +40,7 @@ class Block(StrEnum):
     PURGE = "purge"
     TAKEDOWN = "takedown"
     INPUT = "input"
+    EARLIER = "earlier"
     SOURCE = "source"
     DECLARATION = "declaration"
     DOUBT = "doubt"
@@ -55,6 +57,8 @@ class Plan:
     due: bool = False
     # A stricter label, mask or area applies to the head, whatever else happens.
     tightens: bool = False
+    # The `copy_to` resource must be caught up, whatever else happens.
+    copies: bool = False
     # The inputs that are expected to be run first.
     after: tuple[Slot, ...] = ()
 
@@ -102,12 +106,9 @@ class Plan:
         """All that is declared for the slot or flows to it, before any mask or approval."""
         if self.recipe is None:
             return combined([definition.protection, definition.declared_upstream])
-        # A replay has the head's own recipe, whose labels may be out of date.
-        replayed = (
-            [self.state.head.protection]
-            if self.state.head and self.head and self.recipe is self.head.recipe
-            else []
-        )
+        # A replay has the head's own recipe, whose labels may be out of date. An incremental body reads it.
+        reads_head = self.head and (self.recipe is self.head.recipe or previous.is_used_by(self.head))
+        replayed = [self.state.head.protection] if self.state.head and reads_head else []
         flows = [inherited(self.recipe.all_inputs), Protection(self.recipe.care_label), *replayed]
         return combined([definition.protection, *flows])
 
@@ -170,7 +171,8 @@ class Decider:
             if head and not differs and known.key != head.key:
                 plan = self._with_changed_reads(plan, search.judged(head, sought))
             reads, loaded = known.recipe.reads, self.reads.loaded(known.recipe.loaded)
-            recipe = replace(sought, reads=reads, loaded=loaded, result=known.recipe.result)
+            base = previous.marked(state, known.recipe.previous)
+            recipe = replace(sought, reads=reads, loaded=loaded, previous=base, result=known.recipe.result)
             return self._hit(replace(plan, recipe=recipe, key=known.key, operation=known))
         plan = self._with_changed_reads(plan, found) if found else plan
         if volatile:
@@ -223,6 +225,8 @@ class Decider:
             plan = replace(
                 plan, action=Action.ALWAYS, reasons=reasons, doubts=doubts, due=self._is_due(plan, key)
             )
+        if unknown := previous.why_unknown(found.operation, doubts):
+            return plan.blocked(Block.DOUBT, unknown)
         if not self.reads.is_effect(found.operation):
             return replace(plan, reasons=(*plan.reasons, choices)) if doubts else plan
         return plan.blocked(
@@ -233,11 +237,14 @@ class Decider:
 
     def rolled_back(self, state: SlotState, operation: Operation) -> bool:
         """Whether a rollback has answered this result. Barred bytes that come from new inputs are held."""
-        if not state.bars(operation.artifact):
+        if not state.bars(operation):
             return False
         slot, checksum = operation.recipe.slot, operation.artifact.checksum
         history = self.reader.publications(slot)
         had = [each for each in history if each.artifact and each.artifact.checksum == checksum]
+        if operation.identity in state.revoked_sets:
+            made = ((each, self.reader.operation(each.key)) for each in had)
+            had = [each for each, by in made if by and by.outputs == operation.outputs]
         kept = (Outcome.ROLLED_BACK, Outcome.RELABELLED, Outcome.UNCHANGED)
         if any(each.outcome not in kept for each in history[had[-1].sequence :]):
             # Other data has been published since, so the rollback says nothing of today's.
@@ -257,11 +264,15 @@ class Decider:
         state, head, recipe = plan.state, plan.head, plan.recipe
         if not (head and recipe) or plan.seen or state.unfinished or keys.recipe_key_of(head) != key:
             return True
-        origin = Origin.of(replace(recipe, loaded=self.reads.loaded(head.recipe.loaded)))
+        origin = self._origin(state, recipe, head)
         return not (
             self.stored(head.artifact)
             and self._recall(state, head, origin).is_on_record(state, self.definition)
         )
+
+    def _origin(self, state: SlotState, recipe: Recipe, known: Operation) -> Origin:
+        base = previous.marked(state, known.recipe.previous)
+        return Origin.of(replace(recipe, loaded=self.reads.loaded(known.recipe.loaded), previous=base))
 
     def _recall(self, state: SlotState, operation: Operation, origin: Origin) -> Evaluation:
         return evaluate(self.terms, state, operation, origin, run_gates=False)
@@ -274,8 +285,8 @@ class Decider:
             if comparison.changed:
                 found = Found(waiting.operation, comparison)
                 return replace(plan if plan.seen else self._with_changed_reads(plan, found), due=True)
-            recipe = replace(plan.recipe, loaded=self.reads.loaded(waiting.operation.recipe.loaded))
-            evaluation = self._recall(plan.state, waiting.operation, Origin.of(recipe))
+            origin = self._origin(plan.state, plan.recipe, waiting.operation)
+            evaluation = self._recall(plan.state, waiting.operation, origin)
             if evaluation.refusal and not evaluation.unknown and self.stored(waiting.operation.artifact):
                 return self._refused(plan, evaluation)
         return plan
@@ -308,7 +319,7 @@ class Decider:
         return self._refused(plan, evaluation) if evaluation.refusal and not evaluation.unknown else plan
 
     def _refused(self, plan: Plan, evaluation: Evaluation) -> Plan:
-        of_head = evaluation.operation.artifact.same_content(plan.state.artifact)
+        of_head = evaluation.is_of_head(plan.state)
         block = Block.HOLD if evaluation.refusal is Outcome.HELD else Block.REJECTION
         blocked = plan.blocked(block, explain(plan.slot, evaluation, of_head=of_head))
         return replace(blocked, due=not evaluation.is_on_record(plan.state, self.definition))

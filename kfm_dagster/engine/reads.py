@@ -22,7 +22,9 @@ from kfm_dagster.model.secrets import without_secrets
 from kfm_dagster.versioning.reads.surroundings import Surroundings
 
 # Losing one of these from the declaration changes what the body is given or does.
-_MISSED = {Kind.CODE, Kind.OBJECT, Kind.NAME, Kind.ORDER, Kind.METADATA}
+_MISSED = {Kind.CODE, Kind.OBJECT, Kind.NAME, Kind.ORDER, Kind.WINDOW, Kind.METADATA}
+# Stands as the argument of another output of the same body, which this one is said to be built on.
+SIBLING = "another output"
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,9 +82,7 @@ class Reads:
         """Whether the result stands for work elsewhere, which any later body may have overwritten."""
         kinds = {each.kind for each in operation.recipe.reads or ()}
         reaches_out = bool(kinds & UNWATCHED - {Kind.CLOCK}) and not self.definition.read_only
-        return (
-            operation.artifact.is_effect or Kind.PREVIOUS in kinds or reaches_out or self.is_effect(operation)
-        )
+        return operation.artifact.is_effect or reaches_out or self.is_effect(operation)
 
     def with_lost_as_doubts(self, operation: Operation) -> Operation:
         """A file that changed under an effect may be its own work, which is no reason to repeat that."""
@@ -148,9 +148,16 @@ class Reads:
             found.append(
                 self.surroundings.now((earlier or {}).get((Kind.PATH, name)) or Read(Kind.PATH, name))
             )
-        for argument, inputs in groupby(recipe.inputs, key=lambda each: each.argument):
+        for argument, group in groupby(recipe.inputs, key=lambda each: each.argument):
+            inputs = list(group)
             names = [each.artifact.name for each in inputs if each.artifact and each.artifact.name]
             found += [Read(Kind.NAME, argument, keys.digest(names))] if argument and names else []
+            order = [each.slot.partition for each in inputs]
+            found += (
+                [Read(Kind.WINDOW, argument, keys.digest(order))]
+                if argument and order != sorted(order)
+                else []
+            )
         return [*found, *self.answers(recipe)]
 
     @cached_property
@@ -203,10 +210,14 @@ class Reads:
     def loaded(self, earlier: Sequence[Input]) -> tuple[Input, ...]:
         """The heads that a body loaded, as they are now. Those of another ledger stay as they were."""
         latest = self.latest([each.slot for each in earlier]) if earlier else {}
-        return tuple(
-            each if each.argument else as_input(Upstream(argument="", slot=each.slot), latest.get(each.slot))
-            for each in earlier
-        )
+        found = []
+        for each in earlier:
+            now = as_input(Upstream(argument="", slot=each.slot), latest.get(each.slot))
+            if each.argument == SIBLING and now.artifact:
+                found.append(replace(each, protection=now.protection))
+            else:
+                found.append(each if each.argument else now)
+        return tuple(found)
 
     def in_words(self, operation: Operation | None, changed: Sequence[tuple[Read | None, Read]]) -> list[str]:
         named = {now.kind for _, now in changed}

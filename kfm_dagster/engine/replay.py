@@ -11,12 +11,13 @@ from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.evaluate import evaluate, explain
 from kfm_dagster.engine.execute import Computed, only_tools_differ, run_body
 from kfm_dagster.engine.inputs import origin_today
-from kfm_dagster.engine.plan import Action, Decider, Plan
+from kfm_dagster.engine.outputs import Output
+from kfm_dagster.engine.plan import Action, Plan
 from kfm_dagster.engine.reads import Reads
 from kfm_dagster.engine.work import Result, Work
 from kfm_dagster.engine.writer import Writer, head_operation
 from kfm_dagster.model.changes import code_change
-from kfm_dagster.model.errors import ArtifactDamaged, NotPublished
+from kfm_dagster.model.errors import ArtifactDamaged, Diverged, NotPublished
 from kfm_dagster.model.journal import Replay
 from kfm_dagster.model.names import listed
 from kfm_dagster.model.reads import FOUND, UNWATCHED
@@ -44,14 +45,28 @@ def plan_replay(writer: Writer, state: SlotState, *, tightens: bool) -> Plan:
     )
 
 
-def replay(writer: Writer, decider: Decider, work: Work, plan: Plan) -> Result:
+def replay(outputs: Sequence[Output]) -> list[Result]:
+    if not all(each.plan.runs_body for each in outputs):
+        reason = "It returns nothing, so there is nothing to compare. A replay would repeat its effect."
+        return [
+            each.writer.end(replace(each.plan, action=Action.CURRENT), Outcome.DUPLICATE, reason)
+            for each in outputs
+        ]
+    first = outputs[0]
+    assert first.plan.head
+    computed = run_body(outputs, configs.of(first.writer.engine, first.plan.head))
+    if missing := [each.plan.slot for each in outputs if each.plan.slot not in computed]:
+        raise Diverged(
+            f"The replay gave no result for {listed(missing)}. The published version is untouched."
+        )
+    return [_judged(each, computed[each.plan.slot]) for each in outputs]
+
+
+def _judged(output: Output, computed: Computed) -> Result:
+    writer, decider, work, plan = output.writer, output.decider, output.work, output.plan
     engine, head, original = writer.engine, plan.state.head, plan.head
     assert head
     assert original
-    if not plan.runs_body:
-        reason = "It returns nothing, so there is nothing to compare. A replay would repeat its effect."
-        return writer.end(plan, Outcome.DUPLICATE, reason)
-    computed = run_body(writer, decider.reads, work, plan, configs.of(engine, original))
     origin = origin_today(decider.reader, work.definition, original.recipe)
     evaluation = evaluate(writer.terms, plan.state, original, origin)
     divergences, notes = _compare(engine, computed, original, work.definition.ignore_fields)
@@ -96,7 +111,8 @@ def _compare(
     if names := sorted(name for name in {*then, *now} if then.get(name) != now.get(name)):
         divergences.append(f"metadata {', '.join(names)} differs")
     events = [[(each.name, timeless(each.payload)) for each in one.emitted] for one in (original, new)]
-    if events[0] != events[1]:
+    # Of several outputs, only the first that changed has them.
+    if events[0] != events[1] and not original.outputs:
         divergences.append("the emitted events differ")
     if new.log_digest != original.log_digest:
         notes.append("the body's log messages differ")

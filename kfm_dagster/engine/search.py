@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from kfm_dagster.engine import previous
 from kfm_dagster.engine.reads import Comparison, Reads
 from kfm_dagster.ledger.reader import Reader
 from kfm_dagster.model import keys
@@ -46,12 +47,27 @@ class Search:
         """A hit, or else the latest result of this recipe, which tells why there is none."""
         missed: dict[str, Found] = {}
         for operation in self._results(recipe, key, earlier=not volatile):
-            if operation.key not in missed:
+            if operation.key not in missed and self._stands(operation, recipe):
                 found = missed[operation.key] = self.judged(operation, recipe)
                 if found.is_hit and not volatile:
                     return found
         last = missed.get(self.state.ran or "") or missed.get(self.head.key if self.head else "")
         return last or next((each for each in missed.values() if each.comparison.unrecorded), None)
+
+    def _stands(self, operation: Operation, recipe: Recipe) -> bool:
+        """A result that was built on its slot's own version never comes back by itself."""
+        head, waiting = self.head, self.state.waiting
+        if not previous.is_used_by(operation) or (head and head.key == operation.key):
+            return True
+        if waiting and waiting.operation.key == operation.key:
+            return True
+        if not self.state.bars(operation):
+            return False
+        then, now = (
+            operation.recipe.previous,
+            previous.base(self.reads, self.reader, self.state, head, recipe),
+        )
+        return (then and then.version) == (now and now.version)
 
     def judged(self, operation: Operation, recipe: Recipe) -> Found:
         passing = self.reads.lasts_until_next_body(operation)

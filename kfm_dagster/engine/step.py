@@ -2,9 +2,11 @@
 
 import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
+from tempfile import mkdtemp
 from typing import Any
 
 from kfm_dagster.model import keys
@@ -14,6 +16,41 @@ from kfm_dagster.outbox.announcements import OUR_EVENTS
 
 # With our own fields around it, an event still fits in a message of SNS.
 MAX_EVENT_BYTES = 200_000
+
+
+class Later:
+    """A value that is made when it is first asked for."""
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self.get = cache(make)
+
+    @property
+    def was_asked_for(self) -> bool:
+        return self.get.cache_info().misses > 0
+
+
+class _Lazy:
+    """A field that may be given a `Later`."""
+
+    def __init__(self, default: Callable[[], Any]) -> None:
+        self._default = default
+
+    def __set_name__(self, _: type, name: str) -> None:
+        self._name = f"_{name}"
+
+    def __get__(self, step: object, _: type) -> Any:
+        value = self if step is None else vars(step)[self._name]
+        return value.get() if isinstance(value, Later) else value
+
+    def __set__(self, step: object, value: Any) -> None:
+        vars(step)[self._name] = Later(self._default) if value is self else value
+
+    def __repr__(self) -> str:
+        return "..."
+
+
+def _lazy(default: Callable[[], Any]) -> Any:
+    return field(default=_Lazy(default), repr=False, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,16 +65,21 @@ class Step:
     partition: str | None = None
     parameters: Mapping[str, Any] = field(default_factory=dict)
     seed: int = 0
+    # The value of the slot's own head, or None. With several outputs, a dict of them by name.
+    previous: Any = _lazy(lambda: None)  # noqa: RUF009
+    # An empty folder, which is removed after the commit.
+    scratch: Path = _lazy(lambda: Path(mkdtemp(prefix="kfm-")))  # noqa: RUF009
     emitted: list[Emitted] = field(default_factory=list, init=False)
 
     @classmethod
-    def of(cls, recipe: Recipe) -> "Step":
+    def of(cls, recipe: Recipe, **more: Any) -> "Step":
         """Without the source's snapshot."""
         return cls(
             source_uri=recipe.source_uri,
             partition=recipe.slot.partition or None,
             parameters=copy.deepcopy(recipe.parameters),
             seed=keys.seed(recipe.slot),
+            **more,
         )
 
     def emit(self, name: str, payload: Mapping[str, Any]) -> None:

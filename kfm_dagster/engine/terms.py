@@ -161,8 +161,8 @@ class Terms:
         for each in self.takedowns(slot):
             if "erase" in each.grounds and "earlier" not in each.grounds and each.target:
                 return (
-                    f"{each.who} had it erased ({verbatim(each.reason)}), so it does not run. If it may be used "
-                    f"again: {each.target.command('takedown')} --lift --reason REASON"
+                    f"{each.who} had it erased ({verbatim(each.reason)}), so it does not run. If it may "
+                    f"be used again: {each.target.command('takedown')} --lift --reason REASON"
                 )
         return None
 

@@ -1,17 +1,18 @@
 """Call a body under watch, and start it again if someone changes what it reads."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
+from kfm_dagster.engine import previous
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.inputs import as_input
 from kfm_dagster.engine.reads import Reads, head_name
 from kfm_dagster.engine.work import Produced, Upstream
 from kfm_dagster.ledger import history, slots
-from kfm_dagster.model.errors import ReadsMoved
+from kfm_dagster.model.errors import NotPublished, ReadsMoved
 from kfm_dagster.model.labels import combined
 from kfm_dagster.model.names import listed
 from kfm_dagster.model.reads import Kind, Read
@@ -21,21 +22,34 @@ from kfm_dagster.versioning.reads.watch import current, note
 RESTARTS = 3
 # Stands as the argument of a version that was loaded from another ledger.
 ELSEWHERE = "another ledger"
+_bases: dict[int, Mapping[Slot, Input | None]] = {}
 
 
 def watched(
-    reads: Reads, recipe: Recipe, body: Callable[[], Produced], *, restarts: int, failed: list[Read]
+    reads: Reads,
+    recipe: Recipe,
+    body: Callable[[], Produced],
+    *,
+    bases: Mapping[Slot, Input | None],
+    restarts: int,
+    failed: list[Read],
 ) -> tuple[Produced, Recipe]:
-    """The body's result, and the recipe with its reads. If it raises, `failed` gets what it had read."""
-    surroundings, own_head = reads.surroundings, (Kind.HEAD, head_name(recipe.slot))
+    """The body's result, and the recipe with its reads. If it raises, `failed` gets what it had read.
+
+    `bases` are the versions that it gets if it loads the slots that it makes.
+    """
+    surroundings = reads.surroundings
     for _ in range(restarts + 1):
         declared, watch = reads.declared(recipe), surroundings.watch()
+        _bases[id(watch)] = bases
         try:
             with watch.running(sys._getframe()):
                 produced = body()
         except Exception:
             failed[:] = [*declared, *surroundings.recorded(watch)[0]]
             raise
+        finally:
+            del _bases[id(watch)]
         found, moved = surroundings.recorded(watch, produced.value)
         surroundings.files.wrote(watch.written, watch.appended, str(recipe.slot))
         if not (moved and restarts):
@@ -47,18 +61,18 @@ def watched(
             "Run it when that has settled, or name it in ignore_reads."
         )
     seen = {**watch.inherited(), **watch.seen}
-    loaded = tuple(each for place, each in seen.items() if place[0] is Kind.HEAD and place != own_head)
+    loaded = tuple(each for place, each in seen.items() if place[0] is Kind.HEAD)
     elsewhere = {head_name(each.slot) for each in loaded if each.argument}
     found = [
-        Read(Kind.PREVIOUS, "")
-        if each.place == own_head
-        else Read(Kind.OPAQUE, ELSEWHERE)
-        if each.kind is Kind.HEAD and each.name in elsewhere
-        else each
+        Read(Kind.OPAQUE, ELSEWHERE) if each.kind is Kind.HEAD and each.name in elsewhere else each
         for each in found
     ]
     unique = {each.place: each for each in (*declared, *found)}
-    produced = replace(produced, named_by_chance=watch.made(produced.value))
+    outputs = produced.outputs and {
+        dataset: replace(each, named_by_chance=watch.made(each.value))
+        for dataset, each in produced.outputs.items()
+    }
+    produced = replace(produced, named_by_chance=watch.made(produced.value), outputs=outputs)
     return produced, replace(recipe, reads=tuple(sorted(unique.values())), loaded=loaded, result=None)
 
 
@@ -66,6 +80,14 @@ def load_as_read(engine: Engine, slot: Slot, sequence: int | None, as_of: dateti
     """Load a version. In a body, the slot's head becomes a read, and passes on its protection."""
     if (watch := current()) is None:
         return engine.load(engine.artifact(slot, sequence, as_of))
+    asked, bases = sequence is not None or as_of is not None, _bases.get(id(watch), {})
+    if slot in bases and engine.ledger == watch.ledger:
+        note(Kind.PREVIOUS, "")
+        if asked:
+            return engine.load(engine.artifact(slot, sequence, as_of))
+        if (base := bases[slot]) is None:
+            raise NotPublished(f"{slot} has no earlier version to build on. step.previous would be None.")
+        return previous.load(engine, base)
     with engine.session() as session:
         head = as_input(Upstream(argument="", slot=slot), history.latest(session, [slot]).get(slot))
         earlier = history.version(session, slot, sequence, as_of) if sequence or as_of else None
@@ -76,7 +98,6 @@ def load_as_read(engine: Engine, slot: Slot, sequence: int | None, as_of: dateti
     if engine.ledger != watch.ledger:
         read = Input(argument=ELSEWHERE, slot=slot, protection=read.protection)
     note(Kind.HEAD, head_name(slot), read)
-    asked = sequence is not None or as_of is not None
     return engine.load(
         head.artifact if head.artifact and not asked else engine.artifact(slot, sequence, as_of)
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -107,6 +107,15 @@ class Definition:
     find_pipeline: Callable[[], Mapping[str, Cadence]] = dict
     # What else in the declaration changes the body's work, under the names in `_SETTINGS`.
     settings: Mapping[str, Any] = field(default_factory=dict)
+    # Where one body makes several outputs: this one's name, all their definitions in the order in which
+    # they are built on each other, and the datasets among them that this one is built on.
+    output: str = ""
+    find_outputs: Callable[[], Sequence["Definition"]] = tuple
+    built_on: Sequence[str] = ()
+    # The resource that is handed each head, and all that says where it puts it. None if only a run can tell.
+    copy_to: str | None = None
+    find_target: Callable[[], Mapping[str, Any] | None] = dict
+    fetch: Probe | None = None
     source: SourceKind | None = None
     gates: Sequence[Gate] = ()
     governance: Governance | None = None
@@ -123,6 +132,10 @@ class Definition:
     @cached_property
     def members(self) -> Mapping[str, Cadence]:
         return self.find_pipeline()
+
+    @cached_property
+    def target(self) -> Mapping[str, Any] | None:
+        return self.find_target()
 
     @cached_property
     def made_from(self) -> str:
@@ -224,7 +237,7 @@ class Definition:
         if self.plain or self.volatile is not None:
             return self.plain or bool(self.volatile)
         unversioned = any(not each.in_ledger and each.version is None for each in upstreams)
-        return not self.probes and (unversioned or not (self.source or upstreams or self.paths))
+        return not self.probes and (unversioned or not (self.source or self.fetch or upstreams or self.paths))
 
     def recipe(
         self,
@@ -276,7 +289,8 @@ class Upstream:
 
     One that is not `in_ledger` counts by `version`, which is None if it has none. `protection` is what is
     declared for it or passed on through it, from the datasets `behind` it. It is `outdated` if it was built
-    before an erasure there. `read` is set if the body has read it already.
+    before an erasure there. `read` is set if the body has read it already. Nothing is built on it until it
+    has a version, if it is `required`, nor until its head is `copied_to` that resource.
     """
 
     argument: str
@@ -287,6 +301,8 @@ class Upstream:
     behind: tuple[Slot, ...] = ()
     outdated: bool = False
     read: Input | None = None
+    required: bool = False
+    copied_to: str | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -302,6 +318,8 @@ class Produced:
     # What readers count, if the value is None.
     data_version: str | None = None
     named_by_chance: bool = False
+    # What a body of several outputs gave for each, by dataset.
+    outputs: Mapping[str, "Produced"] | None = None
 
 
 # A body gets the inputs to load and, in a replay, the recorded config.
@@ -331,6 +349,17 @@ class Work:
     replay: bool = False
     retried_outside: bool = False
     warn: Callable[[str], None] = lambda _: None
+    # Calls the `Fetch`, and hands a value to the `copy_to` resource.
+    fetch: Callable[[Step], Any] | None = None
+    copy: Callable[[Any], None] | None = None
+    # Why a stale earlier partition of its own stands in its way, if one does.
+    stale: Callable[[], str | None] = lambda: None
+    # The same body's other outputs.
+    others: Sequence["Work"] = ()
+
+    @property
+    def outputs(self) -> tuple["Work", ...]:
+        return (self, *(replace(each, run=self.run, stale=self.stale) for each in self.others))
 
     @property
     def slot(self) -> Slot:

@@ -138,8 +138,9 @@ class Decided:
     `subject` is what it applies to, beyond the entry's slot: a checksum (approve, reject, rollback, purge),
     a dataset (freeze; None for all), a pipeline (override), a revision's id (withdraw), a key (accept), the
     run that forced an invalidation, a takedown's id (takedown, lift), a statement's digest (sign), a place
-    (forget), or a sink and its entry (skip). `grounds` are the codes of the holds that an approval lifts, or
-    a takedown's flags. `target` is the slot that a decision was asked for, where that is not the entry's own.
+    (forget), or a sink and its entry (skip). `grounds` are the codes of the holds that an approval lifts, a
+    takedown's flags, or the set of outputs that a rollback bars.
+    `target` is the slot that a decision was asked for, where that is not the entry's own.
     `signatures` are SSH signatures of `statement`, and meet the `quorums`.
     """
 
@@ -202,7 +203,20 @@ class Protected:
     mark: Mark
 
 
-Event = Began | Settled | Decided | Received | Declared | Protected
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Copied:
+    """A copy of the head to the resource `to` began or `ended`. `target` is a digest of its settings."""
+
+    kind: Literal["copied"] = "copied"
+    run: Run
+    to: str
+    target: str
+    checksum: str | None
+    invalidations: int
+    ended: bool = False
+
+
+Event = Began | Settled | Decided | Received | Declared | Protected | Copied
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

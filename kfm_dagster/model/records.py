@@ -153,6 +153,8 @@ class Input:
     effect: str | None = None
     unfinished: bool = False
     rejected: bool = False
+    # Nothing is built until it has a version.
+    required: bool = False
     behind: tuple[Slot, ...] = ()
     protection: Protection = field(default_factory=Protection)
 
@@ -202,12 +204,14 @@ class Recipe:
     reads: tuple[Read, ...] | None = None
     # The heads that it got with `load`.
     loaded: tuple[Input, ...] = ()
+    # The slot's own earlier version, if the body used that.
+    previous: Input | None = None
     # The result itself, where all the rest does not decide it.
     result: str | None = None
 
     @property
     def all_inputs(self) -> tuple[Input, ...]:
-        return self.inputs + self.loaded
+        return (*self.inputs, *self.loaded, *([self.previous] if self.previous else ()))
 
     @property
     def envelope(self) -> Envelope | None:
@@ -306,6 +310,15 @@ class Operation:
     recipe_key: str = ""
     # False where the result is not expected to come again from the same recipe and reads.
     repeatable: bool | None = None
+    # Where one body made several outputs: each one's dataset and checksum.
+    outputs: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def identity(self) -> str:
+        """What a rollback bars and a rejection turns down: the bytes, or all the outputs' as a set."""
+        if not self.outputs:
+            return self.artifact.checksum
+        return f"outputs:{blake3(repr(self.outputs).encode()).hexdigest()}"
 
     @property
     def is_repeatable(self) -> bool:

@@ -3,9 +3,19 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from kfm_dagster.model.journal import Began, Decided, Decision, Declared, Protected, Sealed, Settled, Waiting
+from kfm_dagster.model.journal import (
+    Began,
+    Copied,
+    Decided,
+    Decision,
+    Declared,
+    Protected,
+    Sealed,
+    Settled,
+    Waiting,
+)
 from kfm_dagster.model.labels import Protection, combined
-from kfm_dagster.model.records import About, Artifact, Check, Outcome, Publication
+from kfm_dagster.model.records import About, Artifact, Check, Operation, Outcome, Publication
 from kfm_dagster.model.rules import Mark
 
 # A retry of a forced run is recognised among this many of the slot's latest forced runs.
@@ -20,6 +30,8 @@ _LIFTS = {
 }
 # The name of the check that holds a result for its governance.
 APPROVAL = "approval"
+# And of the one that makes an output wait, because another from the same body was held or rejected.
+OUTPUTS = "other_outputs"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -44,8 +56,11 @@ class SlotState:
     # An effect's last body has not ended well, or an input has been rolled back since.
     unfinished: bool = False
     revoked: tuple[str, ...] = ()
-    # Those of them that went only because an input did. Good inputs may give the same bytes again.
+    # Those of them that went only because an input or another output did. They may come again.
     revoked_with_input: tuple[str, ...] = ()
+    # The sets of outputs that were rolled back. Their checksums are barred only together.
+    revoked_sets: tuple[str, ...] = ()
+    copied: Copied | None = None
     # Approvals, signatures and rejections; in the CONTROLS slot, freezes, purges, takedowns and overrides.
     standing: tuple[Decided, ...] = ()
     # How many approvals were revoked. It is part of what is signed, so no signature can be used again.
@@ -72,7 +87,7 @@ class SlotState:
     def undecided(self) -> Waiting | None:
         """The held or rejected result, unless an operator has turned it down."""
         waiting = self.waiting
-        return None if waiting and self.decisions("reject", waiting.operation.artifact.checksum) else waiting
+        return None if waiting and self.decisions("reject", waiting.operation.identity) else waiting
 
     @property
     def fails_gates(self) -> bool:
@@ -90,10 +105,18 @@ class SlotState:
         """The standing decisions of one kind that apply to any of the subjects."""
         return [each for each in self.standing if each.action == action and each.subject in subjects]
 
-    def bars(self, artifact: Artifact) -> bool:
-        """Whether a run may not publish these bytes, since they were rolled back."""
+    def bars(self, operation: Operation) -> bool:
+        """Whether a run may not publish this result, since it was rolled back."""
+        artifact = operation.artifact
         revoked = artifact.checksum in self.revoked and artifact.checksum not in self.revoked_with_input
-        return revoked and not artifact.is_effect
+        return (revoked and not artifact.is_effect) or operation.identity in self.revoked_sets
+
+    def copy_is_behind(self, to: str) -> bool:
+        """Whether the resource `to` lacks the head, or still has a version that was taken back."""
+        copied, checksum = self.copied, self.artifact.checksum if self.artifact else None
+        if self.latest is None or self.latest.rejected or (copied is None and checksum is None):
+            return False
+        return copied is None or (copied.to, copied.checksum, copied.ended) != (to, checksum, True)
 
     def exposes(self, publication: Publication) -> bool:
         """Whether this publication of the slot may have a public copy now."""
@@ -121,6 +144,8 @@ class SlotState:
                 return _decided(state, entry.event)
             case Protected(mark=mark):
                 return replace(state, marks=(*state.marks, mark))
+            case Copied():
+                return replace(state, copied=entry.event)
             case Declared():
                 return replace(state, declared=entry.event)
         return state
@@ -161,6 +186,13 @@ def _settled(state: SlotState, event: Settled) -> SlotState:
             revoked=tuple(checksum for checksum in state.revoked if checksum != restored),
             revoked_with_input=tuple(each for each in state.revoked_with_input if each != restored),
         )
+        if event.operation and event.operation.outputs:
+            identity = event.operation.identity
+            state = replace(
+                state,
+                revoked_sets=tuple(each for each in state.revoked_sets if each != identity),
+                standing=tuple(each for each in state.standing if each.subject != identity),
+            )
     if event.checks and state.artifact and event.checks[0].checksum == state.artifact.checksum:
         state = replace(state, checks=event.checks)
     # Only a step's or an approval's own result carries `about`; a tightened label or a replay does not.
@@ -180,9 +212,14 @@ def _decided(state: SlotState, event: Decided) -> SlotState:
         case "invalidate":
             forced = (*state.forced, event.subject)[-_FORCES_REMEMBERED:] if event.subject else state.forced
             return replace(state, invalidations=state.invalidations + 1, forced=forced)
-        case "rollback" if event.subject:
-            with_input = (*state.revoked_with_input, *([event.subject] if event.target else []))
-            return replace(state, revoked=(*state.revoked, event.subject), revoked_with_input=with_input)
+        case "rollback":
+            gone = (event.subject,) if event.subject else ()
+            return replace(
+                state,
+                revoked=state.revoked + gone,
+                revoked_with_input=state.revoked_with_input + (gone if event.target or event.grounds else ()),
+                revoked_sets=state.revoked_sets + event.grounds,
+            )
         case "reject" if state.waiting:
             waiting = replace(state.waiting, outcome=Outcome.REJECTED)
             return replace(state, waiting=waiting, standing=(*standing, event))

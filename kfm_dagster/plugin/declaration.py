@@ -17,6 +17,7 @@ DATASET_ID = "kfm/dataset_id"
 DATASET_VERSION = "kfm/dataset_version"
 CARE_LABEL = "kfm/care_label"
 SOVEREIGNTY = "kfm/sovereignty"
+COPY_TO = "kfm/copy_to"
 # On an input: hand the step a promise of the value, not the value.
 LAZY = "kfm/lazy"
 
@@ -24,29 +25,50 @@ ATTRIBUTE = "kfm_declaration"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Declaration:
+class Output:
     """`definition` lacks what only the final asset can say: its key, group and description."""
+
+    definition: Definition
+    kind: dg.DagsterType
+    required: bool
+    # The checks that the body makes itself, and whether each blocks.
+    own_checks: Mapping[str, bool]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Declaration:
+    """`outputs` are by the op's names for them, in the order in which a body returns them."""
 
     # The code version leaves out another asset's code. If the body calls that asset, its code is a read.
     __kfm_opaque__ = True
 
     function: Callable[..., Any]
-    definition: Definition
+    outputs: Mapping[str, Output]
     io_manager_key: str
     context_argument: str | None
     wants_op_context: bool
     step_argument: str | None
     config_type: type[dg.Config] | None
     input_types: Mapping[str, dg.DagsterType]
-    output_type: dg.DagsterType
-    output_required: bool
-    # The checks that the body makes itself, and whether each blocks.
-    own_checks: Mapping[str, bool]
     resource_keys: Collection[str]
+
+    @property
+    def definition(self) -> Definition:
+        """For what all the outputs share, such as their source."""
+        return next(iter(self.outputs.values())).definition
 
 
 def declaration_of(assets: dg.AssetsDefinition) -> Declaration | None:
     return getattr(function_of(assets), ATTRIBUTE, None)
+
+
+def output_name(assets: dg.AssetsDefinition, key: dg.AssetKey) -> str:
+    return next(name for name, each in assets.node_keys_by_output_name.items() if each == key)
+
+
+def output_of(assets: dg.AssetsDefinition, key: dg.AssetKey) -> Output | None:
+    declared = declaration_of(assets)
+    return declared.outputs[output_name(assets, key)] if declared else None
 
 
 def own_function(value: Any) -> Any:
@@ -59,19 +81,19 @@ def own_function(value: Any) -> Any:
 
 
 def definition_of(assets: dg.AssetsDefinition, spec: dg.AssetSpec) -> Definition:
-    declared = declaration_of(assets)
+    declared, output = declaration_of(assets), output_of(assets, spec.key)
     plain = Definition(dataset="", plain=True, find_code_version=lambda: spec.code_version or "")
     return replace(
-        declared.definition if declared else plain,
+        output.definition if output else plain,
         dataset=dataset_id(spec.key, spec.metadata),
         pipeline=spec.group_name or "default",
         description=spec.description or "",
-        settings=_settings(declared, spec) if declared else {},
-        shown=_shown(spec) if declared and declared.context_argument else {},
+        settings=_settings(output, spec) if output else {},
+        shown=shown(spec) if declared and declared.context_argument else {},
     )
 
 
-def _shown(spec: dg.AssetSpec) -> dict[str, Any]:
+def shown(spec: dg.AssetSpec) -> dict[str, Any]:
     """What a body can see of its own asset, through the context."""
     ours = ("kfm/", "dagster/")
     given = {name: value for name, value in spec.metadata.items() if not name.startswith(ours)}
@@ -86,7 +108,7 @@ def _as_text(value: Any) -> str:
     return dg.serialize_value(value) if isinstance(value, dg.MetadataValue) else type(value).__name__  # type: ignore[arg-type]
 
 
-def _settings(declared: Declaration, spec: dg.AssetSpec) -> dict[str, Any]:
+def _settings(output: Output, spec: dg.AssetSpec) -> dict[str, Any]:
     """The parts of the decorator that change what a body does or must report, and so enter the key."""
     dimensions = [each.partitions_def for each in getattr(spec.partitions_def, "partitions_defs", ())]
     windows = [
@@ -94,7 +116,7 @@ def _settings(declared: Declaration, spec: dg.AssetSpec) -> dict[str, Any]:
         for each in dimensions or [spec.partitions_def]
         if isinstance(each, dg.TimeWindowPartitionsDefinition)
     ]
-    found = {TIME_WINDOWS: windows, CHECK_SPECS: dict(declared.own_checks)}
+    found = {TIME_WINDOWS: windows, CHECK_SPECS: dict(output.own_checks)}
     return {name: value for name, value in found.items() if value}
 
 

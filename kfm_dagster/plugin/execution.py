@@ -8,23 +8,25 @@ from typing import Any
 
 import dagster as dg
 
-from kfm_dagster.engine import lifecycle
+from kfm_dagster.engine import errors, lifecycle
 from kfm_dagster.engine.admin.approvals import check_head
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.evaluate import explain
 from kfm_dagster.engine.queries import versions
-from kfm_dagster.engine.work import Definition, Resource, Work
+from kfm_dagster.engine.step import Step
+from kfm_dagster.engine.work import Definition, Probe, Resource, Work
 from kfm_dagster.model.errors import NotPublished, UsageError
 from kfm_dagster.model.records import Slot
 from kfm_dagster.plugin import internals, tags
-from kfm_dagster.plugin.declaration import Declaration
+from kfm_dagster.plugin.declaration import Declaration, output_name
 from kfm_dagster.plugin.graph import Graph
 from kfm_dagster.plugin.internals import partitions_of
 from kfm_dagster.plugin.io_manager import engine_in
 from kfm_dagster.plugin.placement import refuse_if_misplaced
-from kfm_dagster.plugin.steps import config, reporting
+from kfm_dagster.plugin.steps import config, copying, reporting
 from kfm_dagster.plugin.steps.body import Body
-from kfm_dagster.plugin.steps.events import Events, Given
+from kfm_dagster.plugin.steps.earlier import stale_before
+from kfm_dagster.plugin.steps.events import Events
 from kfm_dagster.plugin.steps.loading import PromisedInput
 from kfm_dagster.plugin.upstreams import Upstreams
 
@@ -32,19 +34,51 @@ from kfm_dagster.plugin.upstreams import Upstreams
 def execute(
     declared: Declaration, context: dg.AssetExecutionContext, values: Mapping[str, Any]
 ) -> Iterator[Any]:
-    key = context.assets_def.node_keys_by_output_name["result"]
+    graph, keys = Graph.of_job(context.job_def), context.assets_def.node_keys_by_output_name
+    key = keys[next(iter(declared.outputs))]
     engine = engine_in(context.resources, declared.io_manager_key, f"The @kfm.asset {key.to_user_string()}")
-    graph = Graph.of_job(context.job_def)
+    steps = [
+        _Step(engine, graph, context, each, _definition(graph, context, each)) for each in graph.outputs(key)
+    ]
+    refuse_if_misplaced(engine, context.job_def, context.instance, context.log)
+    if key in context.selected_asset_keys:
+        yield from _materialize(declared, steps, values)
+    else:
+        yield from steps[0].check_heads()
+
+
+def _definition(graph: Graph, context: dg.AssetExecutionContext, key: dg.AssetKey) -> Definition:
     graph.refuse_shared_dataset(key)
     configured: Any = context.run.run_config.get("resources")
-    declared_today = graph.definition(key, configured)
-    definition = replace(declared_today, find_resources=partial(_as_in_step, declared_today, context))
-    step = _Step(engine, graph, context, key, definition)
-    refuse_if_misplaced(step.engine, context.job_def, context.instance, context.log)
-    if key in context.selected_asset_keys:
-        yield from step.materialize(declared, values)
-    else:
-        yield from step.check_heads()
+    definition = graph.definition(key, configured)
+    if definition.copy_to:
+        copying.require_io_manager(context, key, definition.copy_to)
+    return replace(definition, find_resources=partial(_as_in_step, definition, context))
+
+
+def _materialize(declared: Declaration, steps: Sequence["_Step"], values: Mapping[str, Any]) -> Iterator[Any]:
+    first, *others = steps
+    works, bodies = first.works(declared, values, {each.output: each.definition.dataset for each in steps})
+    works = [replace(first.of(work), others=[each.of(work) for each in others]) for work in works]
+    results, failures = lifecycle.run(first.engine, works, first.known_partitions()), []
+    for step in steps:
+        own = [each for each in results if each.attempt.slot.dataset == step.definition.dataset]
+        given = {key: each.given[step.output] for key, each in bodies.items() if each.given}
+        yield from step.events.of_results(own, given)
+        failures += [(step.definition, each) for each in own if not each.attempt.outcome.ok]
+    if failures:
+        # One error of the body is every output's. The strictest declaration decides whether it may be shown.
+        strictest = max(
+            (each for each, _ in failures), key=lambda each: errors.are_private(each, each.protection)
+        )
+        raise reporting.failure(
+            strictest, list({id(each.error or each): each for _, each in failures}.values())
+        )
+
+
+def _fetch(fetch: Probe, context: dg.AssetExecutionContext, step: Step) -> Any:
+    resources = {name: getattr(context.resources, name) for name in fetch.resources}
+    return fetch.function(**resources, **({fetch.step: step} if fetch.step else {}))
 
 
 def _as_in_step(definition: Definition, context: dg.AssetExecutionContext) -> dict[str, Resource]:
@@ -75,7 +109,23 @@ class _Step:
             f"{self.definition.dataset} is partitioned, and the run names no partition. Choose one."
         )
 
-    def materialize(self, declared: Declaration, values: Mapping[str, Any]) -> Iterator[Any]:
+    @property
+    def output(self) -> str:
+        return output_name(self.context.assets_def, self.key)
+
+    def of(self, work: Work) -> Work:
+        """This output's part in a partition's work."""
+        resource, spec = self.definition.copy_to, self.graph.spec(self.key)
+        copy = (
+            partial(copying.copy, self.context, spec, self.output, resource, work.partition)
+            if resource
+            else None
+        )
+        return replace(work, definition=self.definition, copy=copy)
+
+    def works(
+        self, declared: Declaration, values: Mapping[str, Any], datasets: Mapping[str, str]
+    ) -> tuple[list[Work], dict[str, Body]]:
         context, partitions = self.context, self.partitions()
         values = {name: self._own_or_loaded(value) for name, value in values.items()}
         loaded = cache(context.asset_partition_keys_for_input)
@@ -97,8 +147,9 @@ class _Step:
             edges=edges,
             loaded=loaded,
             empty=cache(self._empty),
+            datasets=datasets,
         )
-        bodies = [body(partition=key if len(partitions) > 1 else None) for key in partitions]
+        bodies = {str(key): body(partition=key if len(partitions) > 1 else None) for key in partitions}
         given = config.keyed(context.op_execution_context.op_config, values.get("config"))
         work = partial(
             Work,
@@ -113,19 +164,14 @@ class _Step:
             replay=tags.is_set(context.run, tags.REPLAY),
             retried_outside=bool((step := internals.step_of(context)) and step.retried),
             warn=cache(context.log.warning),
+            fetch=partial(_fetch, fetch, context) if (fetch := self.definition.fetch) else None,
         )
+        stale = stale_before(self.engine, self.graph, self.key, list(bodies), context.run, context.instance)
         works = [
-            work(partition=str(key), body=each, upstreams=partial(upstreams.of, str(key)))
-            for key, each in zip(partitions, bodies, strict=True)
+            work(partition=key, body=each, upstreams=partial(upstreams.of, key), stale=partial(stale, key))
+            for key, each in bodies.items()
         ]
-        results = lifecycle.run(self.engine, works, self._known_partitions())
-        said = {
-            str(key): Given(each.metadata, each.tags, each.check_results)
-            for key, each in zip(partitions, bodies, strict=True)
-        }
-        yield from self.events.of_results(results, said)
-        if failed := [each for each in results if not each.attempt.outcome.ok]:
-            raise reporting.failure(self.definition, failed)
+        return works, bodies
 
     def _own_or_loaded(self, value: Any) -> Any:
         """Only this ledger's inputs can be read under the lock, and only those that it has a head for."""
@@ -142,7 +188,7 @@ class _Step:
         ended = versions.attempts_of_run(self.engine, self.context.run.run_id)
         return {slot for slot, (attempt, state) in ended.items() if attempt.outcome.ok and not state.head}
 
-    def _known_partitions(self) -> Sequence[str]:
+    def known_partitions(self) -> Sequence[str]:
         partitions = self.graph.spec(self.key).partitions_def
         if self.definition.source is None or not isinstance(
             partitions, dg.StaticPartitionsDefinition | dg.DynamicPartitionsDefinition
@@ -153,7 +199,7 @@ class _Step:
 
     @property
     def events(self) -> Events:
-        return Events(self.engine, self.context, self.key, "result", self.definition)
+        return Events(self.engine, self.context, self.key, self.output, self.definition)
 
     def check_heads(self) -> Iterator[Any]:
         """A run that selects only the checks evaluates the heads."""

@@ -1,8 +1,10 @@
 """The asset graph, as far as the ledger needs it."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from graphlib import TopologicalSorter
 from typing import Any
 
 import dagster as dg
@@ -11,17 +13,19 @@ from kfm_dagster.engine.work import Definition
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.keys import sha256
 from kfm_dagster.model.labels import Protection, combined
-from kfm_dagster.plugin import internals
+from kfm_dagster.plugin import internals, windows
 from kfm_dagster.plugin.cadence import cadences
 from kfm_dagster.plugin.declaration import (
     DATASET_VERSION,
     dataset_id,
     declaration_of,
     definition_of,
+    output_of,
     protection_in,
+    shown,
 )
 from kfm_dagster.plugin.internals import Partitions, partitions_of
-from kfm_dagster.plugin.resources import resources_of
+from kfm_dagster.plugin.resources import resources_of, settings_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,10 +37,17 @@ class Edge:
     dataset: str
     partitions: dg.PartitionsDefinition[str] | None
     mapping: dg.PartitionMapping | None
+    # The partitions of the asset that reads it.
+    own: dg.PartitionsDefinition[str] | None
 
     @property
     def fans_in(self) -> bool:
         return isinstance(self.mapping, dg.AllPartitionMapping)
+
+    @property
+    def gives_several(self) -> bool:
+        """Whether its value is a dict by partition, however few a slot has."""
+        return windows.gives_several(self.mapping, self.own, self.partitions)
 
 
 class Graph:
@@ -44,6 +55,7 @@ class Graph:
         """The first of Dagster's graphs that has an asset answers for it."""
         self._graphs = graphs
         self._specs: dict[dg.AssetKey, dg.AssetSpec] = {}
+        self._places: dict[dg.AssetKey, dict[str, int]] = {}
         self._origins: dict[dg.AssetKey, str] = {}
 
     @classmethod
@@ -56,14 +68,19 @@ class Graph:
 
     @staticmethod
     def fans_in(context: dg.InputContext) -> bool:
-        """Whether a step's input takes all the upstream's partitions, however few there are."""
+        """Whether a step's input can be several partitions, however few it is now."""
         step = internals.step_of(context)
-        assets = step.assets if step else None
-        mapping = assets.get_partition_mapping_for_dep(context.asset_key) if assets else None
-        whole = not (step and step.partitioned) or (assets and not assets.partitions_def)
-        return context.has_asset_partitions and (
-            isinstance(mapping, dg.AllPartitionMapping) or (mapping is None and bool(whole))
+        if not (step and step.assets and context.has_asset_partitions):
+            return context.has_asset_partitions and not (step and step.partitioned)
+        reader = next(
+            (each for each in step.assets.specs if context.asset_key in {dep.asset_key for dep in each.deps}),
+            None,
         )
+        if reader is None:
+            return not step.partitioned
+        upstream = context.asset_partitions_def
+        mapping = step.assets.infer_partition_mapping(reader.key, context.asset_key, upstream)
+        return windows.gives_several(mapping, reader.partitions_def, upstream)
 
     def _node(self, key: dg.AssetKey) -> Any:
         return next((graph.get(key) for graph in self._graphs if graph.has(key)), None)
@@ -104,6 +121,13 @@ class Graph:
     def io_manager_key(self, key: dg.AssetKey) -> str | None:
         node = self._node(key)
         return str(node.io_manager_key) if node else None
+
+    def is_made_here(self, key: dg.AssetKey) -> bool:
+        return bool((node := self._node(key)) and node.is_materializable) or self.is_decorated(key)
+
+    def allows_missing(self, key: dg.AssetKey, edge: Edge) -> bool:
+        inputs = self.assets(key).node_def.input_dict
+        return bool(edge.argument and inputs[edge.argument].metadata.get("allow_missing_partitions"))
 
     def is_decorated(self, key: dg.AssetKey) -> bool:
         return DATASET_VERSION in self.spec(key).metadata
@@ -152,7 +176,31 @@ class Graph:
         find = partial(
             resources_of, assets, declared.resource_keys, declared.function, resources or {}, instance
         )
-        return replace(found, find_resources=find)
+        found = replace(found, find_resources=find)
+        if found.copy_to:
+            found = replace(found, find_target=partial(self._target, key, found.copy_to, resources or {}))
+        if len(declared.outputs) == 1:
+            return found
+        return replace(
+            found,
+            find_outputs=lambda: [self.definition(each, resources, instance) for each in self.outputs(key)],
+            built_on=[self.dataset(each) for each in self.parents(key) & assets.keys - {key}],
+        )
+
+    def outputs(self, key: dg.AssetKey) -> list[dg.AssetKey]:
+        """All that the asset's op makes, each after those that it is said to be built on."""
+        keys = self.assets(key).keys
+        return list(
+            TopologicalSorter(
+                {each: sorted(self.parents(each) & keys - {each}) for each in sorted(keys)}
+            ).static_order()
+        )
+
+    def _target(self, key: dg.AssetKey, resource: str, given: Mapping[str, Any]) -> Mapping[str, Any] | None:
+        """An IO manager may take its table or folder from the asset's key and metadata."""
+        settings = settings_of(self.assets(key).resource_defs.get(resource), given.get(resource) or {})
+        asset = {"the asset": key.to_user_string(), "its metadata": shown(self.spec(key))["metadata"]}
+        return None if settings is None else {**settings, **asset}
 
     def _made_from(self, key: dg.AssetKey) -> str:
         """An asset with no source and no inputs has only its name."""
@@ -180,7 +228,7 @@ class Graph:
             each
             for each, node in nodes.items()
             if node and node.is_materializable and node.io_manager_key == self.io_manager_key(key)
-            if (declared := declaration_of(node.assets_def)) and declared.definition.governance
+            if (output := output_of(node.assets_def, each)) and output.definition.governance
         }
         return [each for each in self._graphs[0].toposorted_asset_keys if each in found] if found else []
 
@@ -212,11 +260,15 @@ class Graph:
         named = {
             (name if name in arguments else "", up) for name, up in assets.node_keys_by_input_name.items()
         }
-        named |= {("", parent) for parent in self.parents(key) - {up for _, up in named}}
+        # The outputs of one of our bodies are made together, so none is an input of another.
+        together = assets.keys if declaration_of(assets) else set()
+        named |= {("", parent) for parent in self.parents(key) - {up for _, up in named} - together}
         for argument, upstream in sorted(named):
             partitions = self.spec(upstream).partitions_def
             mapping = assets.infer_partition_mapping(key, upstream, partitions) if partitions else None
-            yield Edge(argument, upstream, self.dataset(upstream), partitions, mapping)
+            yield Edge(
+                argument, upstream, self.dataset(upstream), partitions, mapping, self.spec(key).partitions_def
+            )
 
     def upstream_partitions(
         self, key: dg.AssetKey, partition: str, edge: Edge, store: Partitions
@@ -226,11 +278,20 @@ class Graph:
         own = self.spec(key).partitions_def
         if partition and own == edge.partitions and isinstance(edge.mapping, dg.IdentityPartitionMapping):
             return [partition]
-        with partitions_of(store):
+        with (
+            partitions_of(store),
+            windows.looking_ahead() if windows.is_window(edge.mapping) else nullcontext(),
+        ):
             subset = own.subset_with_partition_keys([partition]) if own and partition else None
             mapped = edge.mapping.get_upstream_mapped_partitions_result_for_partitions(
                 subset, own, edge.partitions
             )
             found = [str(each) for each in mapped.partitions_subset.get_partition_keys()]
         # Time windows come in order. Other subsets are sets, whose order would follow the hash seed.
-        return found if isinstance(edge.partitions, dg.TimeWindowPartitionsDefinition) else sorted(found)
+        if isinstance(edge.partitions, dg.TimeWindowPartitionsDefinition) or len(found) < 2:
+            return found
+        if not (places := self._places.get(edge.key, {})).keys() >= set(found):
+            places = self._places[edge.key] = {
+                each: at for at, each in enumerate(self.partition_keys(edge.key, store))
+            }
+        return sorted(found, key=lambda each: (places.get(each, len(places)), each))

@@ -130,6 +130,15 @@ def _step_of(context: dg.InputContext | dg.OutputContext) -> tuple[str, str]:
 def engine_in(resources: object, key: str, user: str) -> Engine:
     """The engine behind a context's resource. `user` says who needs it."""
     manager = getattr(resources, key, None)
+    if (
+        isinstance(manager, dg.IOManager)
+        and key != "io_manager"
+        and not isinstance(manager, IdempotentIOManager)
+    ):
+        raise UsageError(
+            f"{user} has the io_manager_key {key}, which is not our IO manager. To gate and version it, and "
+            f'fill {key} too, write copy_to="{key}" in its place.'
+        )
     if not isinstance(manager, IdempotentIOManager):
         raise UsageError(
             f'{user} needs our IO manager. Add resources={{"{key}": kfm.IdempotentIOManager()}}.'

@@ -45,6 +45,15 @@ def resources_of(
     return found
 
 
+def settings_of(definition: dg.ResourceDefinition | None, given: Mapping[str, Any]) -> dict[str, Any] | None:
+    """What a resource is, and its settings. None if they cannot be known without a run."""
+    code, settings = list[Any](), dict[str, Any]()
+    if definition:
+        _gather(definition, given, "", code, settings)
+    kinds = [getattr(each, "__qualname__", type(each).__qualname__) for each in code]
+    return None if definition is None or MISSING in settings.values() else {**settings, "its kind": kinds}
+
+
 def _prepares(maker: Any) -> bool:
     """Whether it has code that runs before any body is watched, and may read a file that a setting names."""
     own = [each for each in getattr(maker, "__mro__", ()) if not each.__module__.startswith("dagster")]

@@ -42,6 +42,10 @@ class Signature:
         self._parameters = [first, *parameters]
 
     @property
+    def names(self) -> set[str]:
+        return {each.name for each in self._parameters}
+
+    @property
     def returns_nothing(self) -> bool:
         return self._returns in (
             type(None),
@@ -58,12 +62,19 @@ class Signature:
         self.dress(stand_in, self._returns)
         return stand_in
 
-    def dress(self, wrapper: Any, returns: Any = inspect.Signature.empty) -> None:
-        """Give `wrapper` the body's name, and those of its arguments that Dagster supplies."""
+    def dress(
+        self, wrapper: Any, returns: Any = inspect.Signature.empty, resources: Sequence[str] = ()
+    ) -> None:
+        """Give `wrapper` the body's name, the arguments that Dagster supplies, and more resources."""
+        more = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=dg.ResourceParam[object])
+            for name in resources
+        ]
+        parameters = sorted([*self._parameters, *more], key=lambda each: each.kind)
         for name in ("__name__", "__qualname__", "__module__", "__doc__"):
             setattr(wrapper, name, getattr(self._function, name))
-        wrapper.__signature__ = inspect.Signature(self._parameters, return_annotation=returns)
-        annotations = {each.name: each.annotation for each in self._parameters} | {"return": returns}
+        wrapper.__signature__ = inspect.Signature(parameters, return_annotation=returns)
+        annotations = {each.name: each.annotation for each in parameters} | {"return": returns}
         wrapper.__annotations__ = {
             name: kind for name, kind in annotations.items() if kind is not inspect.Signature.empty
         }
@@ -80,12 +91,15 @@ def dependencies(given: Sequence[Any]) -> tuple[list[str], dict[str, Probe]]:
             raise UsageError(
                 f"depends_on= takes paths and functions, not a {type(each).__name__}. Assets go in deps=."
             )
-        parameters = inspect.signature(each).parameters.values()
-        needed = [one for one in parameters if one.default is one.empty and not str(one).startswith("*")]
-        step = next((one.name for one in needed if one.name == "step" or one.annotation is Step), None)
         name = getattr(getattr(each, "func", each), "__name__", type(each).__name__).strip("<>")
         name = f"{name} {len(probes) + 1}" if name in probes else name
-        probes[name] = Probe(
-            function=each, step=step, resources=[one.name for one in needed if one.name != step]
-        )
+        probes[name] = probe_of(each)
     return paths, probes
+
+
+def probe_of(function: Callable[..., Any]) -> Probe:
+    """A function that takes `step` and resources by name."""
+    parameters = inspect.signature(function).parameters.values()
+    needed = [one for one in parameters if one.default is one.empty and not str(one).startswith("*")]
+    step = next((one.name for one in needed if one.name == "step" or one.annotation is Step), None)
+    return Probe(function=function, step=step, resources=[one.name for one in needed if one.name != step])

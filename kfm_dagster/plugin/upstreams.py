@@ -14,10 +14,10 @@ from kfm_dagster.engine.queries.elsewhere import PassedOn, passed_on
 from kfm_dagster.engine.work import Upstream
 from kfm_dagster.model.labels import Protection, combined
 from kfm_dagster.model.records import Publication, Slot
-from kfm_dagster.plugin import event_log
-from kfm_dagster.plugin.declaration import DATASET_ID, protection_in, text
+from kfm_dagster.plugin import event_log, windows
+from kfm_dagster.plugin.declaration import COPY_TO, DATASET_ID, protection_in, text
 from kfm_dagster.plugin.graph import Edge, Graph
-from kfm_dagster.plugin.internals import Partitions
+from kfm_dagster.plugin.internals import Partitions, partitions_of
 
 
 @dataclass(kw_only=True)
@@ -73,6 +73,21 @@ class Upstreams:
         return found
 
     def _along(self, edge: Edge, partitions: tuple[str, ...]) -> list[Upstream]:
+        found = self._located(edge, partitions)
+        if not (windows.is_window(edge.mapping) and edge.partitions) or self.graph.allows_missing(
+            self.key, edge
+        ):
+            return found
+        # What no asset here makes may well exist without a version. A value that is missing fails to load.
+        if not edge.argument and self.graph.is_made_here(edge.key):
+            return [replace(each, required=True) for each in found]
+        with partitions_of(self.instance):
+            return [
+                replace(each, required=windows.is_to_come(edge.partitions, each.slot.partition))
+                for each in found
+            ]
+
+    def _located(self, edge: Edge, partitions: tuple[str, ...]) -> list[Upstream]:
         promised = self.promised.get(edge.argument)
         same_manager = self.graph.io_manager_key(edge.key) == self.graph.io_manager_key(self.key)
         if promised or (promised is None and same_manager and self.graph.is_decorated(edge.key)):
@@ -104,7 +119,10 @@ class Upstreams:
         return {partition: log[partition] for partition in partitions if partition in log}
 
     def _ours(self, edge: Edge, slot: Slot) -> Upstream:
-        return Upstream(argument=edge.argument, slot=slot, protection=self._declared(edge.key))
+        copied_to = None if edge.argument else text(self.graph.spec(edge.key).metadata, COPY_TO) or None
+        return Upstream(
+            argument=edge.argument, slot=slot, protection=self._declared(edge.key), copied_to=copied_to
+        )
 
     def _foreign(
         self, edge: Edge, slot: Slot, logged: event_log.Logged | None, head: Publication | None

@@ -9,8 +9,8 @@ from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.evaluate import evaluate, explain
 from kfm_dagster.engine.execute import Computed
 from kfm_dagster.engine.inputs import Origin
-from kfm_dagster.engine.lifecycle import publish
 from kfm_dagster.engine.plan import Action, Block, Decider, Plan, why_revoked
+from kfm_dagster.engine.publishing import Passed, publish
 from kfm_dagster.engine.reads import Reads
 from kfm_dagster.engine.search import Search
 from kfm_dagster.engine.work import Definition
@@ -132,7 +132,7 @@ def _record(writer: Writer, decider: Decider, plan: Plan, operation: Operation, 
     evaluation = evaluate(writer.terms, plan.state, operation, Origin.of(operation.recipe))
     if evaluation.refusal:
         raise Refused(explain(plan.slot, evaluation, of_head=True))
-    publish(writer, replace(plan, operation=None), Computed(operation), evaluation, approval=decision)
+    publish(Passed(writer, replace(plan, operation=None), Computed(operation), evaluation, decision))
 
 
 def _under_todays_code(reads: Reads, chosen: Candidate, found: Collection[Read], position: int) -> Operation:
@@ -150,6 +150,7 @@ def _under_todays_code(reads: Reads, chosen: Candidate, found: Collection[Read],
         recipe,
         reads=tuple(sorted(unique.values())),
         loaded=reads.loaded([*heads, *(each for each in old.recipe.loaded if each.argument)]),
+        previous=old.recipe.previous,
         result=f"{old.artifact.checksum} {old.artifact.codec} {position}",
     )
     return replace(

@@ -10,8 +10,9 @@ from kfm_dagster.engine.declare import adopt, declare
 from kfm_dagster.engine.evaluate import Evaluation, evaluate
 from kfm_dagster.engine.execute import Computed
 from kfm_dagster.engine.inputs import Origin, origin_today
-from kfm_dagster.engine.lifecycle import publish, refuse
+from kfm_dagster.engine.outputs import lock, writers_of
 from kfm_dagster.engine.plan import Action, Plan
+from kfm_dagster.engine.publishing import Passed, publish, refuse
 from kfm_dagster.engine.spread import Reached, Spread, withdraw
 from kfm_dagster.engine.terms import Terms
 from kfm_dagster.engine.tighten import audit
@@ -24,6 +25,7 @@ from kfm_dagster.model.errors import InputsMoved, NotPublished, Refused
 from kfm_dagster.model.journal import Run, Waiting
 from kfm_dagster.model.keys import revision_id
 from kfm_dagster.model.labels import Label, Protection, combined
+from kfm_dagster.model.names import listed
 from kfm_dagster.model.records import Operation, Outcome, Publication, Revision, Slot
 from kfm_dagster.model.state import SlotState
 from kfm_dagster.model.text import to_data
@@ -59,26 +61,23 @@ def approve_each(
 ) -> list[Approved | Refused]:
     """One slot's refusal stops no other. All are signed for by the approvers who stood at the start."""
     done: list[Approved | Refused] = []
+    definitions = definition.find_outputs() or [definition]
     with engine.session() as session:
-        declare(engine, session, [*definition.find_ancestors(), definition], asked.run)
+        declare(engine, session, [*definition.find_ancestors(), *definitions], asked.run)
     try:
         for slot, checksum in shown.items():
             try:
                 with open_writer(engine, definition, slot, asked.run) as unlocked:
-                    writer, state = unlocked.lock()
-                    done.append(_approve(writer, state, held_result(slot, state, checksum), asked, signing))
+                    done.append(_approve(_held(unlocked, definitions, checksum), slot, asked, signing))
             except InputsMoved as error:
                 done.append(Refused(f"Nothing was approved. {error}"))
             except Refused as error:
                 done.append(error)
     finally:
-        adopt(
-            engine,
-            definition,
-            [each.slot for each in done if isinstance(each, Approved) and each.head],
-            asked.run,
-        )
-        engine.deliver(list(shown))
+        approved = [each.slot.partition for each in done if isinstance(each, Approved) and each.head]
+        for output in definitions:
+            adopt(engine, output, [Slot(output.dataset, each) for each in approved], asked.run)
+        engine.deliver([Slot(output.dataset, each.partition) for output in definitions for each in shown])
     return done
 
 
@@ -124,35 +123,71 @@ def _reconsidered(state: SlotState) -> SlotState:
     return replace(state, standing=tuple(each for each in state.standing if each.action != "reject"))
 
 
-def _approve(writer: Writer, state: SlotState, waiting: Waiting, asked: Asked, signing: Signing) -> Approved:
-    slot, operation, checksum = writer.slot, waiting.operation, waiting.operation.artifact.checksum
-    today, origin = _today(writer.terms, state, waiting)
+def _held(
+    unlocked: Writer, definitions: Sequence[Definition], checksum: str | None
+) -> list[tuple[Writer, SlotState, Waiting]]:
+    """Lock the slot and its body's other outputs, and give those that wait with its result."""
+    locked, slot = {each[0].slot: each for each in lock(writers_of(unlocked, definitions))}, unlocked.slot
+    waiting = held_result(slot, locked[slot][1], checksum)
+    made, found = waiting.operation.outputs, []
+    for writer, state in locked.values():
+        if writer.slot == slot or (state.waiting and made and state.waiting.operation.outputs == made):
+            found.append((writer, state, held_result(writer.slot, state)))
+    if made and len(found) != len(made):
+        raise Refused(f"The outputs that were held with {slot} have changed since. Run it again first.")
+    return found
+
+
+def _approve(
+    held: Sequence[tuple[Writer, SlotState, Waiting]], slot: Slot, asked: Asked, signing: Signing
+) -> Approved:
+    checksum = next(each.operation.artifact.checksum for writer, _, each in held if writer.slot == slot)
+    passed, signed, missing = [], [], []
+    for writer, state, waiting in held:
+        today, origin = _today(writer.terms, state, waiting)
+        plan = _as_shown(writer, state, waiting, today, asked)
+        decision = None
+        if today.refusal or len(held) == 1:
+            approval = replace(
+                asked.to("approve", waiting.operation.artifact.checksum),
+                label=today.ruling.protection.label,
+                grounds=today.grounds,
+            )
+            # A signature is of one output's statement. A key signs for each.
+            given = signing if writer.slot == slot else replace(signing, signatures={})
+            gathered = gather(_request(state, today), state, given, approval, asked)
+            signed.append((writer, decision := gathered.decision))
+            if gathered.missing:
+                missing.append(gathered.missing + ("" if writer.slot == slot else f", for {writer.slot}"))
+                continue
+        granted = replace(state, standing=(*_reconsidered(state).standing, *filter(None, [decision])))
+        approved = evaluate(writer.terms, granted, waiting.operation, origin, known=today.checks)
+        passed.append(Passed(writer, plan, Computed(waiting.operation), approved, decision))
+    if missing:
+        for writer, recorded in signed:
+            writer.append(recorded)
+        return Approved(slot, checksum, None, listed(missing))
+    return Approved(slot, checksum, next(each.head for each in publish(*passed) if each.attempt.slot == slot))
+
+
+def _as_shown(writer: Writer, state: SlotState, waiting: Waiting, today: Evaluation, asked: Asked) -> Plan:
+    """The plan to publish a held result, unless today's rules refuse it for a cause that was not shown."""
     plan = Plan(
-        slot=slot,
+        slot=writer.slot,
         action=Action.CHECK,
         state=state,
         head=head_operation(writer.session, state),
-        recipe=operation.recipe,
-        key=operation.key,
+        recipe=waiting.operation.recipe,
+        key=waiting.operation.key,
         changes=(f"{asked.who} approved it",),
     )
-    protection = today.ruling.protection
-    relabelled = protection.told != waiting.protection.told
+    relabelled = today.ruling.protection.told != waiting.protection.told
     if today.refusal and (today.refusal is Outcome.REJECTED or relabelled or today.unseen_in(waiting)):
         reason = refuse(writer, plan, today).attempt.reason
         raise Refused(
             f"Nothing was approved, since today's rules say otherwise than what was shown. {reason}"
         )
-    approval = replace(asked.to("approve", checksum), label=protection.label, grounds=today.grounds)
-    signed = gather(_request(state, today), state, signing, approval, asked)
-    if signed.missing:
-        writer.append(signed.decision)
-        return Approved(slot, checksum, None, signed.missing)
-    granted = replace(state, standing=(*_reconsidered(state).standing, signed.decision))
-    approved = evaluate(writer.terms, granted, operation, origin, known=today.checks)
-    return Approved(
-        slot, checksum, publish(writer, plan, Computed(operation), approved, approval=signed.decision).head
-    )
+    return plan
 
 
 def revoke(engine: Engine, definition: Definition, targets: Sequence[Slot], asked: Asked) -> list[Slot]:
@@ -216,15 +251,17 @@ def _withdrawn_source(session: Session, operation: Operation) -> Revision | None
 def reject(engine: Engine, definition: Definition, slot: Slot, checksum: str | None, asked: Asked) -> None:
     """Turn the held result down. The same bytes are not held again."""
     with open_writer(engine, definition, slot, asked.run) as unlocked:
-        writer, state = unlocked.lock()
-        writer.append(asked.to("reject", held_result(slot, state, checksum).operation.artifact.checksum))
-    engine.deliver([slot])
+        held = _held(unlocked, definition.find_outputs() or [definition], checksum)
+        with unlocked.session.transaction():
+            for writer, _, waiting in held:
+                writer.append(asked.to("reject", waiting.operation.identity))
+    engine.deliver([writer.slot for writer, _, _ in held])
 
 
 def held_result(slot: Slot, state: SlotState, checksum: str | None = None) -> Waiting:
     """The result that is held, or that an operator rejected and may yet approve."""
     waiting = state.waiting
-    overruled = waiting and state.decisions("reject", waiting.operation.artifact.checksum)
+    overruled = waiting and state.decisions("reject", waiting.operation.identity)
     if waiting is None or not (waiting.outcome is Outcome.HELD or overruled):
         raise Refused(f"{slot} has no result that waits for approval. See: {slot.command('why')}")
     if checksum not in (None, waiting.operation.artifact.checksum):

@@ -48,6 +48,8 @@ class RolledBack:
     again: list[Slot]
     # Assets on other IO managers that read what is taken back, and all that is built from them.
     out_of_reach: list[str]
+    # They go back with an input, and so lack what has come since from elsewhere.
+    outdated: list[Slot]
 
     def lines(self) -> list[str]:
         found = [f"{'Would roll' if self.dry_run else 'Rolled'} back {each}." for each in self.moved]
@@ -58,6 +60,9 @@ class RolledBack:
             found.append(
                 f"Stored elsewhere, or built from what is, and so left stale: {names}. Run kfm materialize."
             )
+        if self.outdated:
+            names = ", ".join(map(str, self.outdated))
+            found.append(f"Taken back past other changes, and so left stale: {names}. Run kfm materialize.")
         if self.stale:
             names = ", ".join(map(str, self.stale))
             advice = "Add --downstream to take them back too" if self.dry_run else "Run kfm materialize"
@@ -90,6 +95,7 @@ def rollback(
         whole = rollback_plan.with_downstream(session, named)
         # Gates can be slow, so they run before any commit has to wait. Their verdicts are then known.
         changes = _changes(engine, session, whole if downstream else named, declared, asked, {})
+        outdated = rollback_plan.outdated(session, whole) if downstream else []
         if not dry_run:
             with session.transaction(exclusive=True):
                 _refuse_if_moved(session, named)
@@ -116,6 +122,7 @@ def rollback(
         stale,
         again,
         beyond({each.dataset for each in (*whole.moves, *whole.again)}),
+        outdated,
     )
 
 
@@ -164,7 +171,13 @@ def _change(
         ),
         before=state,
         definition=definition,
-        decisions=[replace(asked.to("rollback", move.revokes), target=move.behind)],
+        decisions=[
+            replace(
+                asked.to("rollback", move.revokes),
+                target=move.behind,
+                grounds=(move.bars,) if move.bars else (),
+            )
+        ],
     )
     if target is None or operation is None:
         return change
@@ -181,7 +194,7 @@ def _change(
     )
     revoked = tuple(each for each in (*state.revoked, move.revokes or "") if each != move.checksum)
     known = earlier.event.checks if earlier else ()
-    today = evaluate(terms, replace(state, revoked=revoked), operation, origin, known=known)
+    today = evaluate(terms, replace(state, revoked=revoked, revoked_sets=()), operation, origin, known=known)
     if today.refusal is Outcome.REJECTED:
         raise Refused(
             f"{slot} cannot go back {to}, which fails today's gates: {today.failures}. Nothing was done."

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from kfm_dagster.engine.inputs import read_inputs
+from kfm_dagster.engine.reads import SIBLING
 from kfm_dagster.engine.work import Upstream
 from kfm_dagster.ledger import history, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.errors import NotPublished, Refused
+from kfm_dagster.model.keys import recipe_key
 from kfm_dagster.model.records import Operation, Publication, Slot
 from kfm_dagster.model.state import SlotState
 
@@ -21,6 +23,8 @@ class Move:
     state: SlotState
     target: Publication | None
     behind: Slot | None = None
+    # The set of outputs that the head belongs to, which no run may publish again.
+    bars: str | None = None
 
     @property
     def checksum(self) -> str | None:
@@ -70,15 +74,20 @@ def of_slot(session: Session, slot: Slot, sequence: int | None) -> Plan:
                 f"{slot} has no published version to take back. To bring one back, find its number with "
                 f"{slot.command('history')} and give it as --to."
             )
-        head = state.artifact
-        target = _last_good(session, slot, state, lambda each: not head.same_content(each.artifact))
+        target = _last_good(session, slot, state, lambda each: _differ(session, each, state.latest))
     else:
         target = history.version(session, slot, sequence, None)
         if target is None or target.artifact is None:
             raise NotPublished(f"{slot} has no version {sequence}. See: {slot.command('history')}")
-        if target.artifact.same_content(state.artifact):
+        if not _differ(session, target, state.latest):
             raise Refused(f"Version {sequence} of {slot} has the bytes that are published now.")
-    return Plan({slot: Move(slot, state, target)})
+    moves = _with_outputs(session, Move(slot, state, target))
+    for each in (each for each in moves.values() if each.state.artifact and each.state.artifact.is_effect):
+        raise Refused(
+            f"{slot} is made with {each.slot}, which returns nothing and so cannot go back. "
+            "Put right what they read."
+        )
+    return Plan(moves)
 
 
 def of_run(session: Session, run_id: str) -> Plan:
@@ -101,7 +110,7 @@ def of_run(session: Session, run_id: str) -> Plan:
         else:
             state = slots.state(session, slot)
             target = _last_good(session, slot, state, lambda each, n=first.sequence: each.sequence < n)  # type: ignore[misc]
-            plan.moves[slot] = Move(slot, state, target)
+            plan.moves.update({} if slot in plan.moves else _with_outputs(session, Move(slot, state, target)))
     return plan
 
 
@@ -127,9 +136,10 @@ def with_downstream(session: Session, plan: Plan) -> Plan:
                 bad.add((slot, effects[slot]))
                 continue
             move = replace(_downstream_move(session, slot, bad, moves), behind=plan.first)
-            if moves.get(slot) != move:
-                moves.pop(slot, None)
-                moves[slot] = move
+            for each in _with_outputs(session, move).values():
+                if moves.get(each.slot) != each and each.slot not in plan.moves:
+                    moves.pop(each.slot, None)
+                    moves[each.slot] = each
         bad |= {(move.slot, move.revokes) for move in moves.values() if move.revokes}
         if len(bad) == before:
             break
@@ -154,11 +164,12 @@ def _downstream_move(
 
 
 def _reads(operation: Operation | None) -> set[tuple[Slot, str]]:
-    inputs = operation.recipe.all_inputs if operation else ()
+    """What it was built from, but for its own slot and its body's other outputs."""
+    inputs = (*operation.recipe.inputs, *operation.recipe.loaded) if operation else ()
     return {
         (each.slot, each.effect or "" if each.artifact.is_effect else each.artifact.checksum)
         for each in inputs
-        if each.artifact
+        if each.artifact and each.argument != SIBLING
     }
 
 
@@ -171,6 +182,7 @@ def _last_good(
             and each.artifact.checksum not in state.revoked
             and _usable(state, each)
             and fits(each)
+            and _good_together(session, state, each)
         ):
             return each
     return None
@@ -181,6 +193,77 @@ def _usable(state: SlotState, publication: Publication) -> bool:
 
 
 def _changed_bytes(session: Session, publication: Publication) -> bool:
-    before = history.version(session, publication.slot, publication.sequence - 1, None)
-    was, now = before.artifact if before else None, publication.artifact
-    return not now.same_content(was) if now else was is not None
+    return _differ(
+        session, publication, history.version(session, publication.slot, publication.sequence - 1, None)
+    )
+
+
+def _differ(session: Session, one: Publication, other: Publication | None) -> bool:
+    """Whether two versions have other bytes, in this output or in any that was made with it."""
+    was, now = other.artifact if other else None, one.artifact
+    if now is None or not now.same_content(was):
+        return now is not None or was is not None
+    made = {_outputs(session, each) for each in (one, other)}
+    return len(made) > 1 and all(made)
+
+
+def _outputs(session: Session, version: Publication | None) -> tuple[tuple[str, str], ...]:
+    operation = history.operation(session, version.key) if version else None
+    return operation.outputs if operation else ()
+
+
+def _good_together(session: Session, state: SlotState, version: Publication) -> bool:
+    operation = history.operation(session, version.key)
+    if operation is None or not operation.outputs:
+        return True
+    for dataset, checksum in operation.outputs:
+        other = slots.state(session, Slot(dataset, version.slot.partition))
+        if checksum in other.revoked or other.decisions("purge", checksum):
+            return False
+    return operation.identity not in state.revoked_sets
+
+
+def _with_outputs(session: Session, move: Move) -> dict[Slot, Move]:
+    """The move, and those that take its body's other outputs to the versions made with its target."""
+    head = history.operation(session, move.state.head.key) if move.state.head else None
+    wanted = _outputs(session, move.target)
+    made = head.outputs if head else wanted
+    bars = head.identity if head and made and not move.behind else None
+    moves = {move.slot: replace(move, bars=bars)}
+    for slot in (Slot(dataset, move.slot.partition) for dataset, _ in made if dataset != move.slot.dataset):
+        state = slots.state(session, slot)
+        versions = (each for each in reversed(history.of_slot(session, slot)) if _usable(state, each))
+        fitting = (
+            each
+            for each in (versions if move.target else ())
+            if _outputs(session, each) == wanted
+            and (wanted or (each.artifact and each.artifact.checksum not in state.revoked))
+        )
+        moves[slot] = Move(slot, state, next(fitting, None), move.behind, bars)
+
+    def built_on(each: Move) -> int:
+        operation = history.operation(session, each.target.key) if each.target else None
+        return sum(read.argument == SIBLING for read in operation.recipe.loaded) if operation else 0
+
+    return {each.slot: each for each in sorted(moves.values(), key=built_on)} if made else moves
+
+
+def outdated(session: Session, plan: Plan) -> list[Slot]:
+    """The slots that go back with an input, to a version that lacks what has come since from elsewhere."""
+    found: dict[Slot, None] = {}
+    for slot, move in ((slot, each) for slot, each in plan.moves.items() if each.behind):
+        then = history.operation(session, move.target.key) if move.target else None
+        now = history.operation(session, move.state.head.key) if move.state.head else None
+        if then is None or now is None:
+            found[slot] = None
+            continue
+        inputs = [each for each in then.recipe.inputs if each.artifact]
+        latest = history.latest(session, (each.slot for each in inputs))
+        heads = {each: version.artifact.checksum for each, version in latest.items() if version.artifact}
+        heads |= {each: plan.moves[each].checksum or "" for each in latest if each in plan.moves}
+        rest = {recipe_key(replace(each.recipe, inputs=())) for each in (then, now)}
+        if len(rest) > 1 or any(
+            each.slot in found or heads.get(each.slot) != each.version for each in inputs
+        ):
+            found[slot] = None
+    return list(found)

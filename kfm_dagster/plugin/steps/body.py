@@ -1,6 +1,7 @@
 """Calling a user's function as Dagster would, and gathering what it gives."""
 
 import asyncio
+import copy
 import hashlib
 import inspect
 import logging
@@ -17,13 +18,15 @@ from kfm_dagster.engine.step import Step
 from kfm_dagster.engine.work import Produced
 from kfm_dagster.model.errors import NoResult, UsageError
 from kfm_dagster.model.reads import Kind
-from kfm_dagster.model.records import Input, Slot, Verdict
-from kfm_dagster.plugin import internals
+from kfm_dagster.model.records import Input, Slot
+from kfm_dagster.plugin import internals, windows
 from kfm_dagster.plugin.declaration import Declaration
 from kfm_dagster.plugin.graph import Edge
 from kfm_dagster.plugin.steps import config, metadata
 from kfm_dagster.plugin.steps.context import SlotContext
+from kfm_dagster.plugin.steps.events import Given
 from kfm_dagster.plugin.steps.loading import PromisedInput
+from kfm_dagster.plugin.steps.results import Gathered, by_position
 from kfm_dagster.versioning.reads.watch import note
 
 _EVENTS = (dg.Output, dg.MaterializeResult, dg.AssetCheckResult)
@@ -42,10 +45,9 @@ class Body:
     partition: str | None
     # The slots that ended well in this run, and have no published version.
     empty: Callable[[], Collection[Slot]]
-    # What the last call gave beside its value, as it gave it.
-    metadata: dict[str, Any] = field(default_factory=dict)
-    tags: dict[str, str] = field(default_factory=dict)
-    check_results: dict[str, dg.AssetCheckResult] = field(default_factory=dict)
+    # Each output's dataset, and what the last call gave for it beside its value.
+    datasets: Mapping[str, str]
+    given: dict[str, Given] = field(default_factory=dict)
 
     def __call__(self, step: Step, inputs: Sequence[Input], recorded: Mapping[str, Any] | None) -> Produced:
         declared, arguments = self.declared, dict(self.values)
@@ -54,6 +56,8 @@ class Body:
             arguments[name] = self._input(name, [each for each in inputs if each.argument == name])
         _note_classes([arguments[name] for name in declared.input_types])
         settings = self.context.op_execution_context.op_config
+        if isinstance(arguments.get("config"), dg.Config):
+            arguments["config"] = copy.deepcopy(arguments["config"])
         if recorded:
             settings = config.restored(recorded, config.resolved(settings, arguments.get("config")))
             settings = settings.get("", settings)
@@ -67,20 +71,27 @@ class Body:
         if declared.step_argument:
             arguments[declared.step_argument] = step
         with internals.as_current(context), _log_digest(context.log) as logged:
-            events = _finish(declared.function(**arguments))
-        self.metadata = context.added_metadata
-        value = self._gather(events)
-        self._check_type("The result", declared.output_type, value)
-        return Produced(
-            value=value,
-            metadata=metadata.recorded(self.metadata),
-            verdicts=self._verdicts(),
-            log_digest=logged.hexdigest()[:32],
-            borrowed=arguments,
-            data_version=next(
-                (each.data_version.value for each in events if getattr(each, "data_version", None)), None
-            ),
-        )
+            events = _finish(declared.function(**arguments), list(declared.outputs))
+        keys = self.context.assets_def.node_keys_by_output_name
+        gathered = Gathered(declared, keys, events, context.added_metadata)
+        for event in gathered.others:
+            self.context.log_event(event)
+        self.given, produced = gathered.given, {}
+        for name, result in gathered.results.items():
+            value = None if result.value is internals.NoValueSentinel else result.value
+            kind, what = declared.outputs[name].kind, f"Output {name}" if len(keys) > 1 else "The result"
+            # An output that is declared by a spec has no type, whatever Dagster says.
+            if not (kind.is_nothing and declared.definition.output):
+                self._check_type(what, kind, value)
+            produced[self.datasets[name]] = Produced(
+                value=value,
+                metadata=metadata.recorded(self.given[name].metadata),
+                verdicts=gathered.verdicts(name),
+                log_digest=logged.hexdigest()[:32],
+                borrowed=arguments,
+                data_version=result.data_version.value if result.data_version else None,
+            )
+        return Produced(value=None, outputs=produced) if len(keys) > 1 else next(iter(produced.values()))
 
     def _skip_after_no_result(self, inputs: Sequence[Input]) -> None:
         """Dagster skips a step whose input gave no result. In a range, that holds slot by slot."""
@@ -94,13 +105,16 @@ class Body:
     def _input(self, name: str, reads: Sequence[Input]) -> Any:
         value, edge = self.values[name], self.edges[name]
         if isinstance(value, PromisedInput):
-            value = value.load(reads, fans_in=edge.fans_in)
+            value = value.load(reads, fans_in=edge.gives_several)
             self._check_type(f"Input {name}", self.declared.input_types[name], value)
-        elif self.partition is not None and edge.partitions is not None and not edge.fans_in:
+            return value
+        wanted = [
+            windows.typed_key(edge.partitions, each.slot.partition) for each in reads if each.slot.partition
+        ]
+        if self.partition is not None and edge.partitions is not None and not edge.fans_in:
             # Another IO manager has loaded the whole range at once.
-            wanted = [each.slot.partition for each in reads]
             if len(self.loaded(name)) == 1:
-                return value if wanted else None
+                return self._own_copy(name, value) if wanted else None
             if not isinstance(value, Mapping):
                 raise UsageError(
                     f"Input {name} came from another IO manager as one {type(value).__name__} for the whole "
@@ -108,47 +122,21 @@ class Body:
                 )
             chosen = {key: value[key] for key in wanted if key in value}
             value = chosen if len(wanted) > 1 else next(iter(chosen.values()), None)
-        return value
+        elif len(wanted) > 1 and type(value) is dict and value.keys() == set(wanted):
+            value = {key: value[key] for key in wanted}
+        return self._own_copy(name, value)
 
-    def _gather(self, events: Sequence[Any]) -> Any:
-        outputs: list[Any] = []
-        checks: list[dg.AssetCheckResult] = []
-        for event in events:
-            if isinstance(event, dg.Output | dg.MaterializeResult):
-                self.metadata.update(event.metadata or {})
-                self.tags.update(event.tags or {})
-                checks += getattr(event, "check_results", ())
-                outputs.append(None if event.value is internals.NoValueSentinel else event.value)
-            elif isinstance(event, dg.AssetCheckResult):
-                checks.append(event)
-            else:
-                self.context.log_event(event)
-        own = self.declared.own_checks
-        for result in checks:
-            name = result.check_name or (next(iter(own)) if len(own) == 1 else None)
-            if name not in own:
-                raise UsageError(
-                    f"The body gave a result for the check {name}, which is not in its check_specs."
-                )
-            self.check_results[str(name)] = result
-        if not outputs and not self.declared.output_required:
-            raise NoResult("The body gave no result, so nothing was published.")
-        if len(outputs) != 1:
+    def _own_copy(self, name: str, value: Any) -> Any:
+        """Dagster loads it once, and a body that changed it would change it for the next slot or try."""
+        try:
+            return copy.deepcopy(value)
+        except Exception:
+            if self.partition is None:
+                return value
             raise UsageError(
-                f"A body must give one result, and {self.declared.function.__name__} gave {len(outputs)}."
-            )
-        return outputs[0]
-
-    def _verdicts(self) -> dict[str, Verdict]:
-        found = {}
-        for name, blocking in self.declared.own_checks.items():
-            if result := self.check_results.get(name):
-                blocks = blocking and result.severity is dg.AssetCheckSeverity.ERROR
-                message = result.description or ("" if result.passed else "the body's own check failed")
-                found[name] = Verdict(bool(result.passed), message, "reject" if blocks else "warn")
-            elif blocking:
-                found[name] = Verdict(False, "the body gave no result for this blocking check")
-        return found
+                f"Input {name} is a {type(value).__name__} from another IO manager, and cannot be copied "
+                "for each partition of a range. Backfill this asset one partition a run."
+            ) from None
 
     def _check_type(self, what: str, kind: dg.DagsterType, value: Any) -> None:
         if not kind.is_any and not internals.has_type(self.context, kind, value):
@@ -168,7 +156,7 @@ def _note_classes(values: Iterable[Any], depth: int = 2) -> None:
             note(Kind.IMPORTED, f"{kind.__module__}:{kind.__qualname__}")
 
 
-def _finish(returned: Any) -> list[Any]:
+def _finish(returned: Any, outputs: Sequence[str]) -> list[Any]:
     """Run a coroutine or generator to its end, and give the events that it amounts to."""
     if inspect.isawaitable(returned) or inspect.isasyncgen(returned):
 
@@ -185,6 +173,8 @@ def _finish(returned: Any) -> list[Any]:
         return list(returned)
     if isinstance(returned, _EVENTS):
         return [returned]
+    if len(outputs) > 1:
+        return by_position(returned, outputs)
     if type(returned) is tuple and any(isinstance(each, _EVENTS) for each in returned):
         return [each if isinstance(each, _EVENTS) else dg.Output(each) for each in returned]
     return [dg.Output(returned)]

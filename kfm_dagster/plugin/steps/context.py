@@ -1,6 +1,7 @@
 """The context that a body sees: one partition, even when its step walks a range."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -52,7 +53,8 @@ class _OpContext(dg.OpExecutionContext):
     def __init__(self, whole: dg.OpExecutionContext, partition: str | None, config: Any) -> None:
         super().__init__(narrowed_step(whole, partition, _Tags))
         self._whole, self._config = whole, config
-        self.added_metadata: dict[str, Any] = {}
+        # By output name or asset key, or under None.
+        self.added_metadata: dict[Any, dict[str, Any]] = defaultdict(dict)
 
     @property
     def op_config(self) -> Any:
@@ -64,7 +66,7 @@ class _OpContext(dg.OpExecutionContext):
     def add_output_metadata(
         self, metadata: Mapping[str, Any], output_name: str | None = None, mapping_key: str | None = None
     ) -> None:
-        self.added_metadata.update(metadata)
+        self.added_metadata[output_name].update(metadata)
 
 
 class SlotContext(dg.AssetExecutionContext):
@@ -78,4 +80,4 @@ class SlotContext(dg.AssetExecutionContext):
     def add_asset_metadata(
         self, metadata: Mapping[str, Any], asset_key: Any = None, partition_key: str | None = None
     ) -> None:
-        self.added_metadata.update(metadata)
+        self.added_metadata[asset_key and dg.AssetKey.from_coercible(asset_key)].update(metadata)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, get_origin
 
 import dagster as dg
@@ -12,7 +11,9 @@ from kfm_dagster.engine.inputs import why_waiting
 from kfm_dagster.engine.queries import versions
 from kfm_dagster.model.errors import Blocked, NotPublished
 from kfm_dagster.model.records import Input, Slot
+from kfm_dagster.plugin import windows
 from kfm_dagster.plugin.declaration import LAZY, dataset_id
+from kfm_dagster.plugin.internals import partitions_of
 
 
 @dataclass(frozen=True)
@@ -29,17 +30,22 @@ class PromisedInput:
         metadata = context.upstream_output.definition_metadata if context.upstream_output else None
         dataset = dataset_id(context.asset_key, metadata)
         partitions = context.asset_partition_keys if context.has_asset_partitions else [""]
+        if len(partitions) > 1 and not isinstance(
+            context.asset_partitions_def, dg.TimeWindowPartitionsDefinition
+        ):
+            with partitions_of(context.instance):
+                partitions = windows.in_order(partitions, context.asset_partitions_def.get_partition_keys())
         return versions.as_inputs(self.engine, [Slot(dataset, str(key)) for key in partitions])
 
     def load(self, inputs: Sequence[Input], *, fans_in: bool) -> Any:
-        """One partition's value, or a dict by partition for several, as Dagster's own IO managers give."""
+        """One partition's value, or a dict by partition if the input `fans_in` or is several."""
         lenient = (self.context.definition_metadata or {}).get("allow_missing_partitions")
         values = {
-            each.slot.partition: self._load(each)
+            self._key(each.slot.partition): self._load(each)
             for each in inputs
             if each.artifact or self.fallback or not lenient
         }
-        if len(inputs) > 1 or ((fans_in or not inputs) and self._wants_mapping()):
+        if len(inputs) > 1 or fans_in or (not inputs and self._wants_mapping()):
             return values
         return next(iter(values.values()), None)
 
@@ -65,18 +71,16 @@ class PromisedInput:
         except FileNotFoundError:
             raise missing from None
 
-    @cached_property
-    def _keys(self) -> dict[str, str]:
-        # Multi-dimensional keys are a subclass of text, which IO managers tell apart.
-        return {str(key): key for key in self.context.asset_partition_keys}
+    def _key(self, partition: str) -> str:
+        return windows.typed_key(self.context.asset_partitions_def, partition) if partition else ""
 
     def _narrowed(self, partition: str) -> dg.InputContext:
         context = self.context
-        if not partition or len(self._keys) == 1:
+        if not partition or len(context.asset_partition_keys) == 1:
             return context
         return dg.build_input_context(
             asset_key=context.asset_key,
-            partition_key=self._keys[partition],
+            partition_key=self._key(partition),
             asset_partitions_def=context.asset_partitions_def,
             upstream_output=context.upstream_output,
             instance=context.instance,

@@ -1,0 +1,76 @@
+"""A step's work on a `Fetch`: call its function once, and keep what that gives as the source's snapshot."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kfm_dagster.engine import outputs
+from kfm_dagster.engine.admission import refuse_purged
+from kfm_dagster.engine.step import Step
+from kfm_dagster.engine.work import Work
+from kfm_dagster.engine.writer import Writer
+from kfm_dagster.ledger import revisions, slots
+from kfm_dagster.model import failpoints, keys
+from kfm_dagster.model.errors import SourceError
+from kfm_dagster.model.names import path_segment
+from kfm_dagster.model.records import Input, Operation, Revision, Slot
+from kfm_dagster.model.retries import Retry
+from kfm_dagster.model.state import SlotState
+from kfm_dagster.store.staged import Staged
+
+
+def last(state: SlotState, head: Operation | None) -> Revision | None:
+    """What stands while nothing is new."""
+    operation = state.waiting.operation if state.waiting else head
+    return operation.recipe.source if operation else None
+
+
+@dataclass
+class Fetching:
+    """One call of the function, for all the outputs' slots. `heads` are what it gets as `step.previous`."""
+
+    writers: Sequence[Writer]
+    work: Work
+    heads: Mapping[Slot, Input | None]
+    _given: list[Staged | None] = field(default_factory=list)
+
+    def snapshot(self, writer: Writer, policy: Retry) -> Revision | None:
+        """The slot's source, with its bytes in the store. None if nothing is new."""
+        if not self._given:
+            self._given.append(self._staged(writer.retrying(policy, self._call)))
+            failpoints.reached("fetched")
+        if (staged := self._given[0]) is None:
+            return None
+        slot = writer.slot
+        read = Revision(slot=slot, uri=f"fetch://{path_segment(slot.dataset)}", snapshot=staged.artifact)
+        # On record before it is stored, so that neither a purge nor gc can miss it.
+        with writer.transaction():
+            refuse_purged(slot, slots.controls(writer.session), staged.artifact.checksum)
+            revisions.remember(writer.session, read)
+        writer.retrying(policy, lambda: writer.engine.store.keep(staged))
+        failpoints.reached("snapshot_stored")
+        return read
+
+    def _call(self) -> object:
+        assert self.work.fetch
+        step = Step(
+            partition=self.work.partition or None,
+            seed=keys.seed(self.work.slot),
+            previous=outputs.previous_of(self.writers, self.heads),
+            scratch=outputs.scratch_of(self.writers[0]),
+        )
+        return self.work.fetch(step)
+
+    def _staged(self, given: object) -> Staged | None:
+        cleanup, store = self.writers[0].cleanup, self.writers[0].engine.store
+        if given is None:
+            return None
+        if isinstance(given, bytes):
+            return cleanup.enter_context(store.stage_stream([given], "fetched"))
+        if isinstance(given, Path) and given.exists():
+            return cleanup.enter_context(store.stage(given))
+        what = "a path where there is nothing" if isinstance(given, Path) else f"a {type(given).__name__}"
+        raise SourceError(
+            f"The Fetch of {self.work.slot} gave {what}. It must give bytes, the Path of a file or folder, "
+            "or None if nothing is new."
+        )

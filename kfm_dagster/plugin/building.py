@@ -1,0 +1,244 @@
+"""What `@kfm.asset` and `@kfm.multi_asset` share: checking our arguments, and making the step of a body."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from os import PathLike
+from typing import Any
+
+import dagster as dg
+
+from kfm_dagster.engine.replay import REPLAY
+from kfm_dagster.engine.work import Definition
+from kfm_dagster.gates.function import as_gate, named_apart
+from kfm_dagster.governance.policy import Governance
+from kfm_dagster.model.errors import UsageError
+from kfm_dagster.model.gate import Gate
+from kfm_dagster.model.keys import event_key
+from kfm_dagster.model.retries import Retry
+from kfm_dagster.model.state import APPROVAL, OUTPUTS
+from kfm_dagster.plugin import declaration as marks
+from kfm_dagster.plugin.execution import execute
+from kfm_dagster.plugin.signature import Signature, dependencies, probe_of
+from kfm_dagster.plugin.steps.loading import lazy_input
+from kfm_dagster.sources.base import SourceKind
+from kfm_dagster.sources.fetch import Fetch
+from kfm_dagster.versioning import code_version, home_of
+from kfm_dagster.versioning.reads import syntax
+
+Gates = Sequence[Gate | Callable[[Any], Any]]
+DependsOn = Sequence[str | PathLike[str] | Callable[..., Any]]
+
+
+class Asset(dg.AssetsDefinition):
+    __kfm_opaque__ = True
+
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        """Run the bare body, as in a unit test. No ledger or gate takes part."""
+        declared = marks.declaration_of(self)
+        assert declared
+        return declared.function(*args, **kwargs)
+
+    @classmethod
+    def of(cls, built: dg.AssetsDefinition) -> "Asset":
+        with warnings.catch_warnings(action="ignore", category=dg.BetaWarning):
+            return cls(**built.get_attributes_dict())
+
+
+def of_body(
+    *,
+    source: Any,
+    depends_on: DependsOn,
+    ignore_reads: Sequence[str],
+    ignore_fields: Sequence[str],
+    locks: Sequence[str],
+    retry: Retry | None,
+    **rest: Any,
+) -> Definition:
+    """The arguments that hold for all of a body's outputs."""
+    _expect("source", source, SourceKind | Fetch)
+    _expect("retry", retry, Retry)
+    _expect_lists(depends_on=depends_on, ignore_reads=ignore_reads, ignore_fields=ignore_fields)
+    paths, probes = dependencies(depends_on)
+    return Definition(
+        dataset="",
+        source=None if isinstance(source, Fetch) else source,
+        fetch=probe_of(source.function) if isinstance(source, Fetch) else None,
+        paths=paths,
+        probes=probes,
+        ignore_reads=tuple(map(str, ignore_reads)),
+        ignore_fields=tuple(ignore_fields),
+        locks=(locks,) if isinstance(locks, str) else tuple(locks),
+        retry=retry,
+        **rest,
+    )
+
+
+def of_output(
+    body: Definition,
+    *,
+    dataset_id: str | None,
+    gates: Gates,
+    governance: Governance | None,
+    copy_to: str | None,
+) -> Definition:
+    """The same, with those that each output has for itself."""
+    _expect("governance", governance, Governance)
+    _expect_lists(gates=gates)
+    if dataset_id is not None and (not dataset_id or dataset_id != dataset_id.strip()):
+        raise UsageError(f"dataset_id {dataset_id!r} must not be empty, or begin or end with a space.")
+    if not isinstance(copy_to, str | None):
+        raise UsageError(f"copy_to= takes the resource key of an IO manager, not a {type(copy_to).__name__}.")
+    event_key(dataset_id or "", body.dataset_version, "")
+    return replace(
+        body,
+        dataset=dataset_id or "",
+        gates=named_apart(map(as_gate, gates)),
+        governance=governance,
+        copy_to=copy_to,
+    )
+
+
+def _expect(name: str, value: object, kind: Any) -> None:
+    if value is not None and not isinstance(value, kind):
+        raise UsageError(f"{name}= takes a kfm.{name.title()}(...), not a {type(value).__name__}.")
+
+
+def _expect_lists(**given: object) -> None:
+    for name, value in given.items():
+        if not isinstance(value, Sequence) or isinstance(value, str):
+            raise UsageError(f"{name}= takes a list. Write {name}=[...].")
+
+
+@dataclass(frozen=True)
+class Parts:
+    """The step of a body, and the arguments of `dg.multi_asset` that differ from those that the user gave."""
+
+    declared: marks.Declaration
+    step: Callable[..., Any]
+    arguments: Mapping[str, Any]
+
+    def marks(self, output: str) -> dict[str, str]:
+        definition = self.declared.outputs[output].definition
+        return {
+            marks.DATASET_VERSION: definition.dataset_version,
+            **({marks.DATASET_ID: definition.dataset} if definition.dataset else {}),
+            **({marks.COPY_TO: definition.copy_to} if definition.copy_to else {}),
+            **marks.protection_metadata(definition.protection),
+        }
+
+
+def parts(
+    function: Callable[..., Any],
+    signature: Signature,
+    stock: dg.AssetsDefinition,
+    definitions: Mapping[str, Definition],
+    arguments: Mapping[str, Any],
+) -> Parts:
+    """`stock` is what Dagster makes of the arguments. It knows inputs, resources, keys and types."""
+    op, keys, shared = stock.op, stock.node_keys_by_output_name, next(iter(definitions.values()))
+    managers = {stock.get_io_manager_key_for_asset_key(key) for key in stock.keys}
+    if len(managers) > 1:
+        raise UsageError(
+            f"The outputs of {function.__name__} commit together, so they need one IO manager. To put one "
+            'somewhere else too, write copy_to={"OUTPUT": "RESOURCE KEY"}.'
+        )
+    targets = {each.copy_to for each in definitions.values() if each.copy_to}
+    if targets & managers:
+        raise UsageError(f"copy_to of {function.__name__} names the IO manager that stores it. Name another.")
+    resources = set(op.required_resource_keys) - managers
+    _check_resources(function, shared, resources)
+    syntax.remember(home_of(function))
+    own = arguments.get("check_specs") or ()
+    outputs = {
+        name: marks.Output(
+            definition=_with_code(
+                definition,
+                function,
+                stock.get_asset_spec(keys[name]).code_version,
+                bool(resources),
+                signature,
+            ),
+            kind=op.output_def_named(name).dagster_type,
+            required=op.output_def_named(name).is_required,
+            own_checks={each.name: each.blocking for each in own if each.asset_key == keys[name]},
+        )
+        for name, definition in definitions.items()
+    }
+    declared = marks.Declaration(
+        function=function,
+        outputs=outputs,
+        io_manager_key=managers.pop(),
+        context_argument=signature.context,
+        wants_op_context=signature.wants_op_context,
+        step_argument=signature.step,
+        config_type=signature.config,
+        input_types={
+            each.name: each.dagster_type for each in op.input_defs if not each.dagster_type.is_nothing
+        },
+        resource_keys=resources,
+    )
+
+    def step(context: dg.AssetExecutionContext, **values: Any) -> Iterator[Any]:
+        unasked = () if as_keys else extra
+        yield from execute(
+            declared, context, {name: each for name, each in values.items() if name not in unasked}
+        )
+
+    # The step needs what the Fetch takes and what copies go to. The body does not count as taking those.
+    extra = {*targets, *(shared.fetch.resources if shared.fetch else ())} - resources
+    # Dagster takes resources either as arguments or as a set of keys.
+    as_keys = not (resources & signature.names)
+    signature.dress(step, resources=() if as_keys else sorted(extra))
+    setattr(step, marks.ATTRIBUTE, declared)
+    ins = dict(arguments.get("ins") or {})
+    for name, kind in declared.input_types.items():
+        ins[name] = lazy_input(ins.get(name, dg.AssetIn()), stock.keys_by_input_name[name], kind)
+    checks = [spec for name, each in outputs.items() for spec in _check_specs(each, keys[name])]
+    changed: dict[str, Any] = {"ins": ins, "check_specs": [*own, *checks]}
+    if as_keys and extra:
+        changed["required_resource_keys"] = {*(arguments.get("required_resource_keys") or ()), *extra}
+    return Parts(declared, step, changed)
+
+
+def _check_resources(function: Callable[..., Any], definition: Definition, resources: set[str]) -> None:
+    for name, probe in definition.probes.items():
+        if unknown := sorted(set(probe.resources) - resources):
+            raise UsageError(
+                f"The probe {name} takes {unknown[0]}, which is neither `step` "
+                f"nor a resource of {function.__name__}."
+            )
+    if definition.volatile is None and resources and not definition.probes:
+        raise UsageError(
+            f"{function.__name__} takes the resource {', '.join(sorted(resources))}, and we cannot see "
+            "what it reads there. Add depends_on=[a probe that changes when that does], volatile=True to "
+            "run it every time, or volatile=False if its result depends on nothing that is there."
+        )
+
+
+def _with_code(
+    definition: Definition,
+    function: Callable[..., Any],
+    stated: str | None,
+    takes_resource: bool,
+    signature: Signature,
+) -> Definition:
+    return replace(
+        definition,
+        find_code_version=lambda: stated or code_version(function),
+        states_version=bool(stated),
+        function=function,
+        unwrap=marks.own_function,
+        takes_resource=takes_resource,
+        returns_nothing=signature.returns_nothing,
+    )
+
+
+def _check_specs(output: marks.Output, key: dg.AssetKey) -> list[dg.AssetCheckSpec]:
+    definition = output.definition
+    names = [gate.name for gate in definition.all_gates] + ([APPROVAL] if definition.governance else [])
+    taken = [*names, *output.own_checks, REPLAY, OUTPUTS]
+    if repeated := next((name for name in taken if taken.count(name) > 1), None):
+        raise UsageError(f"Two checks of {key.to_user_string()} are named {repeated}. Rename one.")
+    about = "A gate: it runs before the commit, and a result that it refuses is not published."
+    return [dg.AssetCheckSpec(name, asset=key, description=about) for name in names]
