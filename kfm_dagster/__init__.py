@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from kfm_dagster.gates.shacl import Shacl as Shacl
     from kfm_dagster.governance.mask import H3Mask as H3Mask
     from kfm_dagster.governance.policy import Governance as Governance
+    from kfm_dagster.model.codec import Codec as Codec
     from kfm_dagster.model.delivery import OutboxEntry as OutboxEntry
     from kfm_dagster.model.errors import KfmError as KfmError
     from kfm_dagster.model.errors import TransientError as TransientError
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Bias": "gates.bias",
     "Candidate": "model.gate",
+    "Codec": "model.codec",
     "Continuity": "gates.continuity",
     "Drift": "gates.drift",
     "EventSource": "sources.events",

@@ -20,6 +20,7 @@ from kfm_dagster.ledger import history, journal, pair, slots
 from kfm_dagster.ledger.database import database_exists, is_embedded, open_database, safe_url
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import clock
+from kfm_dagster.model.codec import Codec
 from kfm_dagster.model.delivery import Delivery
 from kfm_dagster.model.errors import LedgerError, LockLost, NotPublished, UsageError, WrongPair
 from kfm_dagster.model.journal import Declared, Entry, Event, Run, Sealed, Settled, declarations
@@ -66,6 +67,7 @@ class Engine:
     public_url: str | None = None
     s3_client: Callable[[], Any] = field(default_factory=lambda: cache(lambda: default_client("s3")))
     allow_pickle: bool = False
+    codecs: Sequence[Codec] = ()
     sinks: Sequence[Sink | Follower] | None = None
     retry: Retry | None = None
     objectives: Sequence[Objectives] = ()
@@ -95,6 +97,7 @@ class Engine:
             scratch=self.home / "scratch",
             s3_client=self.s3_client,
             allow_pickle=self.allow_pickle,
+            codecs=self.codecs,
         )
 
     @cached_property
@@ -135,6 +138,7 @@ class Engine:
             keyed=partial(self.store.keyed_digest, create=writes),
             ledger=self.ledger,
             head=head,
+            codec=self.store.codecs.code,
             ignore=(*self.ignore_reads, *ignore),
         )
 
@@ -322,5 +326,5 @@ class Engine:
             latest = history.latest_of_dataset(session, dataset)
         return [latest[slot] for slot in sorted(latest) if latest[slot].artifact]
 
-    def load(self, artifact: Artifact) -> Any:
-        return (self.retry or Retry()).call(lambda: self.store.load(artifact))
+    def load(self, artifact: Artifact, annotation: Any = Any) -> Any:
+        return (self.retry or Retry()).call(lambda: self.store.load(artifact, annotation))

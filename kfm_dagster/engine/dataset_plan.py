@@ -53,7 +53,7 @@ class Dependencies:
 class DatasetPlan:
     """All that the ledger has on some slots, read at once.
 
-    `config` gives a step's config. If slots `keep_config`, one that last ran with its own keeps that.
+    `config` gives a partition's config. If slots `keep_config`, one that last ran with its own keeps that.
     `resources` closes what the probes have opened.
     """
 
@@ -65,14 +65,14 @@ class DatasetPlan:
         *,
         dependencies: Mapping[str, Dependencies],
         source: SourceCheck,
-        config: Callable[[], Mapping[str, Any]],
+        config: Callable[[str], Mapping[str, Any]],
         keep_config: bool,
         resources: ExitStack,
         stored: Callable[[Slot, Artifact], bool],
     ) -> None:
         self._engine, self._definition, self._dependencies = engine, definition, dependencies
         self._source, self._stored = source, stored
-        self._config = cache(lambda: keys.config_digests(config()))
+        self._config, self._by_config = config, dict[str, tuple[Mapping[str, str], Reads]]()
         self._keep_config = keep_config
         # Of the slots that have been planned: their order, the stale ones, and the first that each waits for.
         self._order, self._stale, self._behind = dict[Slot, int](), set[Slot](), dict[Slot, Slot]()
@@ -89,7 +89,6 @@ class DatasetPlan:
             latest=self._reader.latest,
             resources=resources,
         )
-        self._configured_reads = replace(self._reads, config=config)
         self._stopped = cache(partial(why_stopped, engine, session, self._controls, definition))
         upstreams = list({each for found in dependencies.values() for each in found.upstreams})
         self._inputs = dict(zip(upstreams, read_inputs(session, upstreams), strict=True))
@@ -177,10 +176,9 @@ class DatasetPlan:
                 state, latest=latest if stricter.public else replace(latest, public=False, areas=None)
             )
         keeps = self._keep_config and not (bare.last and bare.last.default_config)
-        reads = self._reads if keeps else self._configured_reads
-        decider = Decider(self._terms, self._reader, reads, partial(self._stored, slot))
         try:
-            config = _last_config(bare) if keeps else self._config()
+            config, reads = (_last_config(bare), self._reads) if keeps else self._configured(slot)
+            decider = Decider(self._terms, self._reader, reads, partial(self._stored, slot))
             source = fetching.last(state, head) if self._definition.fetch else file.revision
             recipe = self._definition.recipe(slot, state, config, source, inputs)
             volatile = self._definition.is_volatile(dependencies.upstreams)
@@ -198,6 +196,13 @@ class DatasetPlan:
         plan = self._given_source(plan, file)
         plan = self._given_inputs(plan, dependencies, inputs, before)
         return replace(self._given_controls(plan), state=bare.state, tightens=bare.tightens)
+
+    def _configured(self, slot: Slot) -> tuple[Mapping[str, str], Reads]:
+        """The digests of the slot's config, and the reads that go with it."""
+        values = self._config(slot.partition)
+        if (name := repr(values)) not in self._by_config:
+            self._by_config[name] = keys.config_digests(values), replace(self._reads, config=lambda: values)
+        return self._by_config[name]
 
     def _given_last_attempt(self, plan: Plan) -> Plan:
         """A slot is not due if its last step had this very recipe, and another would end the same way."""

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from kfm_dagster.engine.core import Engine
@@ -19,6 +20,7 @@ from kfm_dagster.model.keys import sha256
 from kfm_dagster.model.labels import Protection, combined
 from kfm_dagster.model.records import Action, Artifact, Check, Input, Operation, Outcome, Slot, Verdict
 from kfm_dagster.model.state import APPROVAL, OUTPUTS, SlotState, rejects
+from kfm_dagster.store.codecs import Unreadable
 from kfm_dagster.telemetry import tracing
 from kfm_dagster.versioning.reads.surroundings import Surroundings
 
@@ -110,7 +112,7 @@ def evaluate(
     operation: Operation,
     origin: Origin,
     *,
-    load: Callable[[], Any] | None = None,
+    load: Callable[..., Any] | None = None,
     known: Sequence[Check] = (),
     run_gates: bool = True,
 ) -> Evaluation:
@@ -150,7 +152,7 @@ def evaluate(
         if run_gates:
             candidate = Candidate(
                 _slot=slot,
-                _load=load or (lambda: engine.load(artifact)),
+                _load=load or partial(engine.load, artifact),
                 _load_baseline=lambda: _load_baseline(engine, baseline),
                 checksum=artifact.checksum,
                 guarded=ruling.protection.guarded,
@@ -216,7 +218,7 @@ def _baseline(state: SlotState, artifact: Artifact) -> Artifact | None:
 
 
 def _load_baseline(engine: Engine, baseline: Artifact | None) -> Any:
-    with suppress(ArtifactDamaged):
+    with suppress(ArtifactDamaged, Unreadable):
         return baseline and engine.load(baseline)
     return None
 

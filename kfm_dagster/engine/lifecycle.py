@@ -94,7 +94,8 @@ def run(engine: Engine, works: Sequence[Work], known_partitions: Collection[str]
             if works and tracing.wants_metrics():
                 objectives = objectives_of(engine, works[0].definition.pipeline)
                 with engine.session() as session:
-                    tracing.report_standing(recent_standing(engine, session, objectives))
+                    members = works[0].definition.members if objectives.schedule else None
+                    tracing.report_standing(recent_standing(engine, session, objectives, members))
         tracing.flush()
         failpoints.reached("delivered")
 

@@ -139,9 +139,9 @@ class Decided:
     a dataset (freeze; None for all), a pipeline (override), a revision's id (withdraw), a key (accept), the
     run that forced an invalidation, a takedown's id (takedown, lift), a statement's digest (sign), a place
     (forget), or a sink and its entry (skip). `grounds` are the codes of the holds that an approval lifts, a
-    takedown's flags, or the set of outputs that a rollback bars.
-    `target` is the slot that a decision was asked for, where that is not the entry's own.
-    `signatures` are SSH signatures of `statement`, and meet the `quorums`.
+    takedown's flags, or the set of outputs that a rollback bars. `target` is the slot that a decision was
+    asked for, where that is not the entry's own. `signatures` are SSH signatures of `statement`, and meet the
+    `quorums`. `request` names the form and the run of the job that asked, so that a repeat is known.
     """
 
     kind: Literal["decided"] = "decided"
@@ -157,6 +157,7 @@ class Decided:
     statement: str | None = None
     signatures: tuple[str, ...] = ()
     quorums: tuple[Quorum, ...] = ()
+    request: str | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

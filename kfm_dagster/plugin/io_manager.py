@@ -14,13 +14,13 @@ from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.watched import load_as_read
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.records import Input, Slot
-from kfm_dagster.plugin import internals
+from kfm_dagster.plugin import internals, passwords
 from kfm_dagster.plugin.declaration import LAZY
 from kfm_dagster.plugin.graph import Graph
 from kfm_dagster.plugin.home import calling_entry, calling_project, default_home
 from kfm_dagster.plugin.placement import refuse_if_misplaced, shared
 from kfm_dagster.plugin.steps import plain
-from kfm_dagster.plugin.steps.loading import PromisedInput
+from kfm_dagster.plugin.steps.loading import PromisedInput, annotation_of
 from kfm_dagster.store.aws import default_client
 
 # Any object at all, which Dagster passes on without showing it as config.
@@ -38,7 +38,6 @@ class IdempotentIOManager(dg.ConfigurableIOManager):
     ledger_url: str | None = Field(
         None,
         description="sqlite:///PATH or postgresql://... Default: KFM_LEDGER_URL, or SQLite in the home.",
-        json_schema_extra={"dagster__is_secret": True},
         repr=False,
     )
     store_url: str | None = Field(
@@ -60,6 +59,8 @@ class IdempotentIOManager(dg.ConfigurableIOManager):
     contact: str | None = Field(None, description="The catalogues' email address, if a dataset gives none.")
     # dagster-aws's S3Resource. Without it, the usual AWS settings apply.
     s3: _Object = None
+    # A list of kfm.Codec. They are asked in order, before ours.
+    codecs: _Object = None
     # A list of sinks. Without it, announcements go to <home>/events.jsonl.
     sinks: _Object = None
     # A kfm.Retry, for assets that state none.
@@ -72,6 +73,8 @@ class IdempotentIOManager(dg.ConfigurableIOManager):
     project: _Object = None
     # What tells this project from others in the ledger. Without it, the path of its definitions.
     project_id: _Object = None
+    # Filled in for you: the URLs whose passwords are masked in the config.
+    whole_urls: _Object = Field(None, repr=False)
 
     _engine: Engine | None = PrivateAttr(None)
     _reads: dict[tuple[str, str], dict[str, dict[Slot, Input]]] = PrivateAttr(default_factory=dict)
@@ -79,9 +82,16 @@ class IdempotentIOManager(dg.ConfigurableIOManager):
     def __init__(self, **settings: Any) -> None:
         settings["project"] = Path(settings.get("project") or calling_project()).absolute()
         settings["project_id"] = str(settings.get("project_id") or calling_entry() or settings["project"])
-        super().__init__(
-            **{k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in settings.items()}
+        shown = passwords.masked(
+            {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in settings.items()}
         )
+        super().__init__(**shown)
+        # Dagster has made the config by now.
+        self.__dict__.update(passwords.unmasked(shown))
+
+    @classmethod
+    def configure_at_launch(cls, **settings: Any) -> Any:
+        return super().configure_at_launch(**passwords.masked(settings))
 
     def load(
         self,
@@ -108,7 +118,7 @@ class IdempotentIOManager(dg.ConfigurableIOManager):
     def load_input(self, context: dg.InputContext) -> Any:
         engine = engine_of(self)
         if not context.has_asset_key:
-            return op_outputs.load(engine, context.get_identifier())
+            return op_outputs.load(engine, context.get_identifier(), annotation_of(context))
         promised = PromisedInput(engine, context, self.fallback)
         if (context.definition_metadata or {}).get(LAZY):
             return promised
@@ -159,6 +169,7 @@ def engine_of(manager: IdempotentIOManager) -> Engine:
             public_url=_within(folder, _setting(manager.public_url, "KFM_PUBLIC_URL")) or None,
             s3_client=cache(partial(_s3_client, manager.s3)),
             allow_pickle=manager.allow_pickle,
+            codecs=() if manager.codecs is None else manager.codecs,
             sinks=manager.sinks,
             retry=manager.retry,
             objectives=manager.objectives or (),

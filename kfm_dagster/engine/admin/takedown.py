@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from kfm_dagster.engine import places
+from kfm_dagster.engine import checkout, places
 from kfm_dagster.engine.admin import purge
 from kfm_dagster.engine.admin.decisions import Asked
 from kfm_dagster.engine.admin.erasure import Bytes, Holdings, checksums_in, merged
@@ -281,6 +281,7 @@ class Takedown:
             ),
             *(f"what {each} wrote elsewhere" for each in effects),
             *(f"{each}, which another IO manager stores" for each in self.stored_elsewhere(datasets)),
+            *checkout.holding(self.engine, datasets),
             *(f"the history of the sink {each.name}" for each in sinks if not isinstance(each, ExportSink)),
             *(
                 f"the former place {each.url}"

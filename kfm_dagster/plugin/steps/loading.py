@@ -1,6 +1,7 @@
 """Loading an asset's published value for whoever takes it as an input."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, get_origin
 
@@ -14,6 +15,7 @@ from kfm_dagster.model.records import Input, Slot
 from kfm_dagster.plugin import windows
 from kfm_dagster.plugin.declaration import LAZY, dataset_id
 from kfm_dagster.plugin.internals import partitions_of
+from kfm_dagster.store.codecs import Unreadable
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,10 @@ class PromisedInput:
         if read.rejected:
             raise Blocked(why_waiting([read]))
         if read.artifact:
-            return self.engine.load(read.artifact)
+            try:
+                return self.engine.load(read.artifact, annotation_of(self.context))
+            except Unreadable as error:
+                raise Unreadable(f"{read.slot} cannot be read. {error}") from None
         missing = NotPublished(
             f"{read.slot} has no published version to read. Materialize it first. "
             f"If it has run, see: {read.slot.command('why')}"
@@ -85,6 +90,13 @@ class PromisedInput:
             upstream_output=context.upstream_output,
             instance=context.instance,
         )
+
+
+def annotation_of(context: dg.InputContext) -> Any:
+    """A context that a test has built may have no type."""
+    with suppress(dg.DagsterInvariantViolationError):
+        return context.dagster_type.typing_type
+    return Any
 
 
 def lazy_input(given: dg.AssetIn, key: dg.AssetKey, kind: dg.DagsterType) -> dg.AssetIn:
