@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from kfm_dagster.plugin.sensing.sensors import sensors as sensors
     from kfm_dagster.sources.events import EventSource as EventSource
     from kfm_dagster.sources.fetch import Fetch as Fetch
+    from kfm_dagster.sources.files import Files as Files
     from kfm_dagster.sources.source import Source as Source
     from kfm_dagster.telemetry.objectives import Objectives as Objectives
 
@@ -56,6 +57,7 @@ _HOMES = {
     "Expectations": "gates.expectations",
     "ExportSink": "outbox.sinks.export",
     "Fetch": "sources.fetch",
+    "Files": "sources.files",
     "Gate": "model.gate",
     "Governance": "governance.policy",
     "H3Mask": "governance.mask",

@@ -111,7 +111,7 @@ def commit(
                 with session.lent() as connection:
                     definition.on_publish(connection, _shown(engine, event.publication))
             if group:
-                failpoints.reached("one_of_several_written")
+                failpoints.reached("outputs.one_written")
         failpoints.reached("before_commit")
     return states
 

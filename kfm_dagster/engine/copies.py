@@ -50,7 +50,7 @@ def catch_up(writer: Writer, work: Work, result: Result) -> Result:
         invalidations=state.invalidations,
     )
     _record(writer, event)
-    failpoints.reached("copy_began")
+    failpoints.reached("copy.began")
     try:
         copy, policy = work.copy, retry_policy(writer, work, result.attempt.protection)
         writer.retrying(policy, lambda: copy(_value(writer, state)))
@@ -58,7 +58,7 @@ def catch_up(writer: Writer, work: Work, result: Result) -> Result:
         raise
     except Exception as error:
         return _failed(writer, result, error)
-    failpoints.reached("copy_written")
+    failpoints.reached("copy.written")
     _record(writer, replace(event, ended=True))
     return result
 

@@ -190,10 +190,9 @@ def _planned(
 
 def _after_failure(plan: Plan, failed: Collection[Slot]) -> str | None:
     inputs = plan.recipe.inputs if plan.recipe and failed else ()
-    cause = next((each.slot for each in inputs if each.slot in failed), None)
-    return (
-        cause and f"It is built on {cause}, which did not end well in this run. See: {cause.command('why')}"
-    )
+    if (cause := next((each.slot for each in inputs if each.slot in failed), None)) is None:
+        return None
+    return f"It is built on {cause}, which did not end well in this run. See: {cause.command('why')}"
 
 
 def _look_after_head(writer: Writer) -> None:

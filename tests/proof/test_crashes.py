@@ -22,7 +22,18 @@ AFTER_COMMIT = [
     *("committed", "unlocked", "public.before_copy", "mirror.wal_written"),
     *("outbox.before_send", "outbox.after_send", "delivered"),
 ]
-ELSEWHERE = ("tightened", "rollback.", "restore.", "purge.", "takedown.", "gc.", "lakefs.")
+ELSEWHERE = (
+    "tightened",
+    "rollback.",
+    "restore.",
+    "purge.",
+    "takedown.",
+    "gc.",
+    "lakefs.",
+    "outputs.",
+    "copy.",
+    "fetched",
+)
 
 
 @pytest.fixture

@@ -27,7 +27,7 @@ def stale_before(
 
     @cache
     def reasons() -> dict[str, str]:
-        manager, own, found = graph.io_manager_key(key) or "", set(partitions), {}
+        manager, own, found = graph.io_manager_key(key) or "", set(partitions), dict[str, str]()
         given: Mapping[str, Any] = run.run_config.get("resources") or {}  # type: ignore[assignment]
         resources = {name: each for name, each in given.items() if name != manager}
         project = ProjectGraph(Project(engine, graph, manager), instance, {"resources": resources})

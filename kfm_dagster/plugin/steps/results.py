@@ -19,7 +19,7 @@ def by_position(returned: Any, outputs: Sequence[str]) -> list[Any]:
         if isinstance(returned, tuple)
         else [returned] * (len(outputs) if returned is None else 1)
     )
-    events = [each for each in items if isinstance(each, dg.AssetCheckResult)]
+    events: list[Any] = [each for each in items if isinstance(each, dg.AssetCheckResult)]
     values = [each for each in items if not isinstance(each, dg.AssetCheckResult)]
     names = [*outputs, *(f"value {at + 1}" for at in range(len(outputs), len(values)))]
     for name, value in zip(names, values, strict=False):
