@@ -6,7 +6,7 @@ from kfm_dagster.engine import claims
 from kfm_dagster.engine.maintenance.wal import Wal
 from kfm_dagster.ledger import maintenance, pair, slots
 from kfm_dagster.ledger.session import Session
-from kfm_dagster.model.errors import StoreBehind, WrongPair
+from kfm_dagster.model.errors import StoreBehind, StoreOutage, WrongPair
 from kfm_dagster.model.pairing import Pair
 from kfm_dagster.model.text import from_text, to_text
 from kfm_dagster.outbox import tips
@@ -31,7 +31,12 @@ def check(session: Session, store: Store, *, bind: bool) -> None:
                 _tell_store(session, store, ours)
     tips.check(session, store, ours)
     if store.has_own_public_place:
-        claims.check(store, ours, take=bind)
+        try:
+            claims.check(store, ours, take=bind)
+        except StoreOutage as error:
+            # A public place that is down takes no copy either. Private work goes on, and copies wait.
+            if not error.down:
+                raise
     if (file := pair.mirrored(session).key) and not store.private.exists(file):
         raise StoreBehind(
             f"The store at {store.private.url('')} is behind its ledger, as after it was put back from a "

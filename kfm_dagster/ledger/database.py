@@ -12,7 +12,6 @@ from kfm_dagster.ledger import rights
 from kfm_dagster.ledger.schema import REVISION, VERSION_TABLE
 from kfm_dagster.ledger.session import Dialect, Session, connect
 from kfm_dagster.model.errors import LedgerError, UsageError
-from kfm_dagster.model.errors import LedgerUnreachable as LedgerUnreachable
 
 _MOST_OPEN = 4
 _open: dict[tuple[int, str], "Database"] = {}

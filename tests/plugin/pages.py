@@ -61,7 +61,7 @@ class Pages(Watch):
         assert "MISSING" not in found.values()
         return [each for n, each in enumerate(partitions) if found[f"p{n}"] == "STALE"]
 
-    def failed(self, asset):
+    def failed_partitions(self, asset):
         return sorted(self.ask(asset, _STATUSES)["assetPartitionStatuses"]["failedPartitions"])
 
     def events(self, asset, partition=None):

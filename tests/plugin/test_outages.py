@@ -102,7 +102,7 @@ def test_an_outage_is_named_and_leaves_no_partition_failed_for_good(request, tmp
             error = run(lab, raw, upper, span="ac")
             assert f"The {named}" in error
             assert "Nothing was published for raw[a]. Start it" in error
-            assert "2 more partitions failed." in error
+            assert "Further partitions not tried: 2." in error
             assert "Nothing was published for whole." in run(lab, whole)
             with pytest.raises(Exception, match=named):
                 pages.tick("heads")
@@ -122,7 +122,7 @@ def test_an_outage_is_named_and_leaves_no_partition_failed_for_good(request, tmp
 
 
 def unpartitioned():
-    return kfm.asset(name="whole")(lambda: 1)
+    return kfm.asset(name="whole", volatile=False)(lambda: 1)
 
 
 def test_a_failed_replay_of_a_partition_that_is_up_to_date_stays_failed(lab):
@@ -137,20 +137,20 @@ def test_a_failed_replay_of_a_partition_that_is_up_to_date_stays_failed(lab):
         assert pages.failed_partitions("raw") == ["a"]
 
 
-def at(monkeypatch, point, action, count=1):
-    seen = []
+def at(monkeypatch, *points, do):
+    """Do something once, when the failpoints have been reached in this order."""
+    left = list(points)
 
     def observe(reached):
-        seen.append(reached)
-        if reached == point and seen.count(point) == count:
-            action()
+        if left[:1] == [reached] and left.pop(0) and not left:
+            do()
 
     monkeypatch.setattr(failpoints, "observers", [observe])
 
 
 def test_a_store_that_fails_after_the_body_is_in_the_attempts_reason(store, tmp_path, monkeypatch):
     lab = Lab(tmp_path, retry=kfm.Retry(initial=0))
-    at(monkeypatch, "body_ran", store.take_down)
+    at(monkeypatch, "body_ran", do=store.take_down)
     assert "Nothing was published for whole." in run(lab, unpartitioned())
     store.bring_up()
     reason = lab.journal("whole")[-1].reason
@@ -183,9 +183,9 @@ def test_a_gate_that_cannot_load_the_value_rejects_nothing(minio, bucket, tmp_pa
 def test_a_commit_that_is_cut_off_says_that_it_may_have_published(ledger, tmp_path, monkeypatch):
     lab, raw = Lab(tmp_path), reader(**RANGES)
     drop(lab, a="one", b="two", c="three")
-    at(monkeypatch, "before_commit", ledger.take_down, count=2)
+    at(monkeypatch, "committed", "before_commit", do=ledger.take_down)
     error = run(lab, raw, span="ac")
-    assert "A commit of raw[b] got no answer, so it may have been published." in error, error[:600]
+    assert "A commit of raw[b] got no answer, so it may have been published." in error
     assert lab.instance.get_materialized_partitions(dg.AssetKey("raw")) == {"a"}
     ledger.bring_up()
     assert list(lab.run(raw, span="ac").outcomes.values()) == ["duplicate", "published", "published"]
@@ -249,6 +249,17 @@ def test_without_the_public_bucket_the_page_shows_the_private_copy_until_that_is
         assert ("kfm/public_copy" in shown, len(pages.events("raw", "b"))) == (False, 2)
 
 
+def test_a_source_in_the_store_that_is_down_leaves_no_trace_of_botocore(store, bucket, tmp_path):
+    lab = Lab(tmp_path, store_url=str(tmp_path / "store"), retry=kfm.Retry(1))
+
+    @kfm.asset(source=kfm.Source(f"s3://{bucket}/in.txt"))
+    def raw(step: kfm.Step):
+        return step.source.read_text()
+
+    with store.down():
+        assert f"The source s3://{bucket}/in.txt cannot be read" in run(lab, raw)
+
+
 def test_a_download_that_keeps_breaking_is_an_outage_too(store, tmp_path):
     blobs = Lab(tmp_path).engine.store.private
     blobs.put("large", bytes(30 << 20))
@@ -263,7 +274,7 @@ def test_a_step_that_waits_says_whose_run_holds_the_lock(each_lab, monkeypatch):
     monkeypatch.setattr(session, "_QUIET_SECONDS", 0.01)
     other = Lab(lab.folder, ledger_url=lab.engine.ledger)
     one, two = (kfm.asset(name=name, locks=["the table"])(lambda: 1) for name in ("one", "two"))
-    at(monkeypatch, "locked", lambda: (held.append(True), go.wait(60)))
+    at(monkeypatch, "locked", do=lambda: (held.append(True), go.wait(60)))
 
     def waiting():
         logs = (each for run in other.instance.get_runs() for each in other.instance.all_logs(run.run_id))

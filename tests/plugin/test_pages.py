@@ -110,7 +110,7 @@ def test_a_check_stays_red_while_any_partition_fails_it(each_lab):
         assert pages.executions("raw")["sound"]["evaluation"]["description"].startswith("raw[c]: It is bad.")
         before = count_of_events(lab)
         pages.tick("heads")
-        assert (count_of_events(lab), pages.failed("raw")) == (before, ["c"])
+        assert (count_of_events(lab), pages.failed_partitions("raw")) == (before, ["c"])
         drop(lab, c="three")
         lab.run(raw, partition="c")
         assert pages.checks("raw") == GREEN

@@ -33,13 +33,14 @@ def failure(
         str(each.error) if each.error and not isinstance(each.error, Outage) else each.attempt.reason
         for each in failed
     ]
-    # After an outage, the rest of a range has nothing new to say.
+    # A service that is down ends a range.
     down = (
         number for number, each in enumerate(failed, 1) if isinstance(each.error, Outage) and each.error.down
     )
-    named = min(next(down, _MOST_NAMED), _MOST_NAMED)
-    left = len(failed) - named
-    more = [f"{left} more partition{'s' if left > 1 else ''} failed."] if left > 0 else []
+    tried = next(down, len(failed))
+    named = min(tried, _MOST_NAMED)
+    counts = {"failed": tried - named, "not tried": len(failed) - tried}
+    more = [f"Further partitions {fate}: {count}." for fate, count in counts.items() if count]
     first = failed[0]
     held = {
         each.attempt.slot: each.checks[0].checksum
@@ -56,8 +57,14 @@ def failure(
         allow_retries=any(isinstance(result.error, TransientError | Outage) for result in failed),
     )
     # Dagster logs the whole chain, even the errors that `from None` hides.
-    raised.__cause__ = None if private or isinstance(first.error, Outage) else first.error
+    raised.__cause__ = None if private or _is_of_a_service(first.error) else first.error
     return raised
+
+
+def _is_of_a_service(error: Exception | None) -> bool:
+    """Its message says all. A trace would add only the AWS library's, which can quote a credential."""
+    cause = error.__cause__ if error else None
+    return isinstance(error, Outage) or type(cause).__module__.startswith("botocore.")
 
 
 def _withheld(slot: Slot, error: Exception) -> Exception:
