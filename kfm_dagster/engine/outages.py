@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Iterable
+from dataclasses import replace
 
 from kfm_dagster.engine.work import Result, Work
 from kfm_dagster.model import clock
@@ -10,6 +11,8 @@ from kfm_dagster.model.records import Attempt, Outcome, Slot
 
 
 def reason(slot: Slot, error: Outage) -> str:
+    if error.committed:
+        return error.saying(f"{slot} is published, but its copy_to target may be behind.")
     if error.in_doubt:
         return error.saying(
             f"A commit of {slot} got no answer, so it may have been published. "
@@ -42,6 +45,18 @@ def stopping(errors: Iterable[BaseException | None]) -> Outage | None:
 
 
 def doubted(error: Outage, earlier: Iterable[BaseException | None]) -> Outage:
-    """The error that ends a slot's starts. It keeps the doubt of an earlier one whose commit was cut off."""
-    error.in_doubt |= any(isinstance(each, Outage) and each.in_doubt for each in earlier)
+    """The error that ends a slot's starts. It keeps what an earlier start may have committed."""
+    for each in earlier:
+        if isinstance(each, Outage):
+            error.in_doubt |= each.in_doubt
+            error.committed |= each.committed
     return error
+
+
+def during_copy(result: Result, error: Outage) -> Result:
+    """The outage came after the step's own work. One that had failed already keeps its own error."""
+    if not result.attempt.outcome.ok:
+        return result
+    error.committed = True
+    attempt = replace(result.attempt, outcome=Outcome.FAILED, reason=reason(result.attempt.slot, error))
+    return replace(result, attempt=attempt, error=error)

@@ -95,7 +95,8 @@ class Outage(KfmError):
     """The ledger or a half of the store has failed. That says nothing of the data, or of the user's code.
 
     `original` is the driver's error, which may quote a credential and is kept out of tracebacks. A service
-    that is `down` takes no request at all. `in_doubt` is true if a commit got no answer.
+    that is `down` takes no request at all. `in_doubt` is true if a commit got no answer, and `committed`
+    if the step had its head by then.
     """
 
     def __init__(
@@ -110,6 +111,7 @@ class Outage(KfmError):
         super().__init__(problem)
         self.problem, self.repair, self.original = problem, repair, original
         self.down, self.in_doubt = down, in_doubt
+        self.committed = False
 
     def __str__(self) -> str:
         if self.in_doubt:

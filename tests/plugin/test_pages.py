@@ -305,3 +305,30 @@ def test_inputs_that_are_stored_elsewhere_or_are_effects_keep_a_range_in_sync(la
         assert pages.unsynced("built", "ab") == []
         lab.run(foreign)
         assert pages.unsynced("built", "ab") == ["a", "b"]
+
+
+def test_each_output_of_a_multi_asset_has_its_own_page(lab):
+    @kfm.multi_asset(
+        outs={"raw": dg.AssetOut(), "size": dg.AssetOut()},
+        internal_asset_deps={"raw": set(), "size": {dg.AssetKey("raw")}},
+        source=kfm.Source("in/{partition}.txt"),
+        gates={"raw": [sound, usual]},
+        **RANGES,
+    )
+    def both(step: kfm.Step):
+        return (text := step.source.read_text()), len(text)
+
+    with Pages(lab, [both]) as pages:
+        drop(lab, a="one", b="three")
+        lab.run(both, span="ab")
+        drop(lab, a="odd one")
+        lab.run(both, span="ab", ok=False)
+        assert pages.checks("raw") == GREEN | {"usual": "FAILED"}
+        approvals.approve(lab.engine, pages.project.definition("raw"), Slot("raw", "a"), None, ASKED)
+        assert report_heads(pages.project, lab.instance, [Slot("raw", "a")]) == [
+            Slot("raw", "a"),
+            Slot("size", "a"),
+        ]
+        assert (pages.checks("raw"), pages.unsynced("size", "ab")) == (GREEN, [])
+        for key in "ab":
+            assert pages.shown("size", key)["kfm/checksum"] == lab.state("size", key).artifact.checksum

@@ -38,6 +38,8 @@ def report_heads(
     The checks of their assets are corrected too, so call it after any decision.
     """
     running = {run.run_id for run in active_runs(instance)} if slots is None else set()
+    if slots is not None:
+        slots = {other for each in slots for other in _made_together(project, each)}
     named = project.keys if slots is None else {each.dataset for each in slots}
     reported: list[Slot] = []
     for dataset in (each for each in project.keys if each in named):
@@ -46,6 +48,12 @@ def report_heads(
         reported += report(project, instance, dataset, settled)
         checks.correct(project.engine, project.graph, instance, project.keys[dataset])
     return reported
+
+
+def _made_together(project: Project, slot: Slot) -> list[Slot]:
+    """A decision on one output of a body acts on all of them."""
+    keys = project.graph.inseparable(project.keys[slot.dataset]) if slot.dataset in project.keys else ()
+    return [Slot(project.graph.dataset(key), slot.partition) for key in keys]
 
 
 def sweep(

@@ -13,6 +13,7 @@ from kfm_dagster.plugin import event_log
 from kfm_dagster.plugin.graph import Graph
 from kfm_dagster.plugin.steps import metadata
 from kfm_dagster.plugin.steps.provenance import Provenance
+from kfm_dagster.plugin.windows import typed_key
 
 UNREPORTED = "Version {} is the published one, and no run here had reported it."
 
@@ -20,10 +21,8 @@ UNREPORTED = "Version {} is the published one, and no run here had reported it."
 def materialization(
     spec: dg.AssetSpec, slot: Slot, shown: Mapping[str, Any], tags: Mapping[str, str]
 ) -> dg.AssetMaterialization:
-    partition = slot.partition or None
-    if partition and isinstance(spec.partitions_def, dg.MultiPartitionsDefinition):
-        # Dagster tags the event with such a key's dimensions.
-        partition = spec.partitions_def.get_partition_key_from_str(partition)
+    # Dagster tags the event with the dimensions of a key that has some.
+    partition = typed_key(spec.partitions_def, slot.partition) if slot.partition else None
     return dg.AssetMaterialization(spec.key, partition=partition, metadata=shown, tags=tags)
 
 

@@ -18,6 +18,7 @@ from kfm_dagster.plugin.declaration import dataset_id
 from kfm_dagster.plugin.graph import Graph
 from kfm_dagster.plugin.placement import refuse_if_misplaced
 from kfm_dagster.plugin.steps import config, metadata, reporting
+from kfm_dagster.plugin.steps.earlier import stale_before
 from kfm_dagster.plugin.upstreams import Upstreams
 
 # What a step has loaded from the ledger, by argument and slot.
@@ -62,6 +63,7 @@ def publish(engine: Engine, context: dg.OutputContext, value: Any, reads: Reads)
         )
         read = {slot: each for loaded in reads.values() for slot, each in loaded.items()}
         given = config.given_to(step)
+        stale = stale_before(engine, graph, key, list(values), run, step.instance)
         works = [
             Work(
                 definition=definition,
@@ -74,6 +76,7 @@ def publish(engine: Engine, context: dg.OutputContext, value: Any, reads: Reads)
                 replay=tags.is_set(run, tags.REPLAY),
                 retried_outside=step.retried,
                 warn=context.log.warning,
+                stale=partial(stale, partition),
             )
             for partition, item in values.items()
         ]

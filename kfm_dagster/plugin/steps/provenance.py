@@ -35,7 +35,7 @@ class Provenance:
     def of(self, operations: Sequence[Operation]) -> list[dict[str, str]]:
         """Each operation's tags, with one look at each input."""
         found: list[dict[str, str]] = [{} for _ in operations]
-        inputs = [_by_dataset(each.recipe.inputs) for each in operations]
+        inputs = [_by_dataset((*each.recipe.inputs, *each.recipe.loaded)) for each in operations]
         for parent in sorted(self.graph.parents(self.key)):
             dataset, newest = self.graph.dataset(parent), self._latest(parent, [""]).get("")
             if newest and not any(dataset in each for each in inputs):
@@ -43,11 +43,10 @@ class Provenance:
                 dataset = text(newest.metadata, DATASET_ID) or dataset
             reads = [each.get(dataset, []) for each in inputs]
             log = self._log(parent, [read for each in reads if len(each) < _MOST_JUDGED for read in each])
-            made_together = parent != self.key and parent in self.graph.assets(self.key).keys
             for tags, own in zip(found, reads, strict=True):
                 if own and len(own) < _MOST_JUDGED:
                     version, event = self._pointer(parent, own, log)
-                elif own or made_together:
+                elif own:
                     version, event = (newest.data_version, newest.id) if newest else (_NO_VERSION, None)
                 else:
                     continue
@@ -116,7 +115,8 @@ def _shows(event: Logged, read: Input) -> bool:
     if read.artifact is None:
         return read.version in (event.version, event.checksum)
     if read.artifact.is_effect:
-        return event.sequence == read.sequence or event.data_version == _version(read)
+        same = event.sequence == read.sequence or text(event.metadata, "kfm/key") == read.key
+        return same or event.data_version == _version(read)
     # An earlier release gave all the slots of a range one digest, and no sequence number.
     return event.checksum == read.version or (bool(event.checksum) and event.sequence is None)
 
