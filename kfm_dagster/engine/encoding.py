@@ -1,35 +1,39 @@
-"""Mask a body's value, and turn it into bytes."""
+"""Mask a body's values, and turn them into bytes."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
+from kfm_dagster.engine.outputs import Output
 from kfm_dagster.engine.plan import Plan
-from kfm_dagster.engine.work import Definition
-from kfm_dagster.engine.writer import Writer
+from kfm_dagster.engine.work import Produced
 from kfm_dagster.model.errors import MaskRefused, NotStorable
-from kfm_dagster.store.staged import Staged
 from kfm_dagster.telemetry import tracing
 
 
-@dataclass(frozen=True, slots=True)
-class Encoded:
-    """`metadata` is what the mask has to say."""
+def encode(outputs: Sequence[Output], produced: Produced) -> Produced:
+    """The result with each value `staged`.
 
-    staged: Staged
-    metadata: dict[str, Any]
+    Call it while the body is still watched: a lazy value, or a user's codec, does its reading only now.
+    """
+    if (given := produced.outputs) is None:
+        return _staged(outputs[0], produced)
+    named = {each.plan.slot.dataset: each for each in outputs}
+    return replace(
+        produced, outputs={name: _staged(named[name], given[name]) for name in named if name in given}
+    )
 
 
-def encode(writer: Writer, definition: Definition, plan: Plan, value: Any) -> Encoded:
-    """Call it while the body is still watched: a lazy value, or a user's codec, does its reading only now."""
-    metadata = {}
+def _staged(output: Output, produced: Produced) -> Produced:
+    writer, mask = output.writer, output.work.definition.mask
+    value, metadata = produced.value, dict(produced.metadata)
     with tracing.span("kfm.encode"):
         try:
-            if definition.mask:
-                value, metadata["kfm/mask"] = definition.mask.apply(value)
-            staged = writer.cleanup.enter_context(writer.engine.store.stage(value, _known(plan)))
+            if mask:
+                value, metadata["kfm/mask"] = mask.apply(value)
+            staged = writer.cleanup.enter_context(writer.engine.store.stage(value, _known(output.plan)))
         except (MaskRefused, NotStorable) as error:
-            raise type(error)(f"{plan.slot} was not published. {error}") from None
-    return Encoded(staged, metadata)
+            raise type(error)(f"{output.plan.slot} was not published. {error}") from None
+    return replace(produced, metadata=metadata, staged=staged)
 
 
 def _known(plan: Plan) -> set[str]:

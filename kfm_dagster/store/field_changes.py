@@ -134,12 +134,11 @@ class Walk:
             yield "The shape or type of an array differs", at
         elif old.dtype.names:
             # The bytes between its fields are whatever the memory held. So are those under a mask.
-            yield from self._attributes(
-                *({n: each[n] for n in each.dtype.names} for each in (old, new)), at, None
-            )
+            before, after = ({name: each[name] for name in each.dtype.names} for each in (old, new))
+            yield from self._attributes(before, after, at, None)
         elif hasattr(old, "mask"):
-            masks = map(sys.modules["numpy"].ma.getmaskarray, (old, new))
-            yield from self._arrays(*masks, at)
+            mask = sys.modules["numpy"].ma.getmaskarray
+            yield from self._arrays(mask(old), mask(new), at)
             yield from self._arrays(old.compressed(), new.compressed(), at)
         elif old.dtype.kind == "O":
             yield from self._items(list(old.flat), list(new.flat), at)
@@ -182,26 +181,22 @@ def _reduced(value: Any) -> tuple[list[Any], Any]:
     """What makes an object and what it contains, and then its state."""
     try:
         parts = value.__reduce_ex__(4)
-    except TypeError:
+    except Exception:
         # It cannot be taken apart, so it equals only itself.
-        parts = str(id(value))
-    make, arguments, state, items, entries, *_ = (
-        *([parts] if isinstance(parts, str) else parts),
-        *[None] * 4,
-    )
+        parts = (id(value),)
+    parts = (parts,) if isinstance(parts, str) else parts
+    make, arguments, state, items, entries = (*parts, None, None, None, None)[:5]
     return [make, arguments, list(items or ()), dict(entries or ())], state
 
 
 def _named(state: Any) -> dict[Any, Any]:
-    """Python's own state is the attributes, or those and the slots."""
-    parts = [
-        each or {}
-        for each in (state if type(state) is tuple else [state])
-        if each is None or type(each) is dict
-    ]
-    merged = {name: item for each in parts for name, item in each.items()}
-    whole = len(parts) == (len(state) if type(state) is tuple else 1) and len(merged) == sum(map(len, parts))
-    return merged if whole else {"state": state}
+    """Python's own state is the attributes, or a pair of those and the slots."""
+    match state:
+        case None | dict():
+            return dict(state or {})
+        case (None | dict() as attributes, dict() as slots) if not slots.keys() & (attributes or {}):
+            return {**(attributes or {}), **slots}
+    return {"state": state}
 
 
 def _xarray_parts(value: Any) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from fractions import Fraction
 from pathlib import Path
 
 import dagster as dg
@@ -127,8 +128,8 @@ def test_types_are_checked_before_anything_is_published(lab):
 
 
 def test_a_value_that_would_not_come_back_is_refused_by_name(lab):
-    error = lab.run(kfm.asset(name="a")(lambda: Offset()), ok=False).error
-    assert "Offset" in error
+    error = lab.run(kfm.asset(name="a")(lambda: Fraction(1, 3)), ok=False).error
+    assert "Fraction" in error
     assert "allow_pickle" in error
 
 

@@ -145,6 +145,12 @@ def test_a_lazy_table_that_would_come_back_changed_is_refused(local, make, words
         local.stage(make())
 
 
+def test_a_write_that_fails_leaves_the_connection_free(local):
+    with pytest.raises(Exception, match="too far") as failure:
+        local.stage(duckdb.sql("select if(i < 200000, i, error('too far')) from range(300000) r(i)"))
+    assert (duckdb.sql("select 1").fetchall(), bool(failure.tb)) == ([(1,)], True)
+
+
 def test_a_reader_that_was_used_up_is_not_stored_as_an_empty_table(local):
     reader = SMALL.to_reader()
     local.stage(reader)

@@ -3,7 +3,6 @@
 import glob
 import json
 from collections import Counter
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +27,12 @@ _FLAT = {
 
 
 def write(value: Any, out: Out) -> Profile:
-    reader = _reader(value)
-    schema = pa.schema(map(_in_utc, reader.schema), {_TYPES: json.dumps(list(map(str, value.types)))})
-    rows = batches.write(schema, batches.pulled(reader.__iter__), out)
+    # A connection takes no other query while a reader is open.
+    with _reader(value) as reader:
+        types = {_TYPES: json.dumps(list(map(str, value.types)))}
+        rows = batches.write(
+            pa.schema(map(_in_utc, reader.schema), types), batches.pulled(reader.__iter__), out
+        )
     return Profile(rows, tuple(zip(value.columns, map(_type_name, value.types), strict=True)))
 
 
@@ -48,9 +50,9 @@ def load(path: Path, schema: Any = None) -> Any:
 
 
 def collected(value: Any) -> Any:
-    reader = _reader(value)
-    schema = pa.schema(map(_in_utc, reader.schema))
-    return pa.Table.from_batches(batches.pulled(reader.__iter__), reader.schema).cast(schema)
+    with _reader(value) as reader:
+        table = pa.Table.from_batches(batches.pulled(reader.__iter__), reader.schema)
+    return table.cast(pa.schema(map(_in_utc, table.schema)))
 
 
 def deferred(table: Any) -> Any:
@@ -65,7 +67,8 @@ def _reader(value: Any) -> Any:
                 raise NotStorable(f"Cannot store two columns that are both named {name!r}. Rename one.")
             if not _is_kept(kind):
                 raise parquet.refusal(f"column {name!r}", _type_name(kind))
-        return for_the_body(partial(value.to_arrow_reader, _ROWS))
+        # A new relation, since DuckDB 1 would leave out the rows that were fetched from this one.
+        return for_the_body(value.project("*").to_arrow_reader, _ROWS)
     except duckdb.ConnectionException:
         raise NotStorable(
             "The DuckDB relation's connection was closed before its rows could be read. "

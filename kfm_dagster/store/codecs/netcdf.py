@@ -109,7 +109,8 @@ def _coordinates(dataset: Any, name: str) -> dict[str, str]:
 @contextmanager
 def _opened(path: Path, mode: str) -> Iterator[tuple[Any, Any]]:
     """The file, and xarray's lock on the NetCDF library, which is not safe in threads."""
-    with closing(xr.backends.NetCDF4DataStore.open(str(path), mode=mode)) as store:
+    backend: Any = xr.backends.NetCDF4DataStore
+    with closing(backend.open(str(path), mode=mode)) as store:
         yield store.ds, store.lock
 
 

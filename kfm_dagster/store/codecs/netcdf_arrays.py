@@ -30,7 +30,7 @@ def encoded(variable: Any, values: Any, name: str) -> tuple[Any, Note, Note]:
         return npy.canonical(values.astype(held, copy=False)).reshape(values.shape), note, {}
     if dtype.kind in "mM":
         return _times(values, note)
-    cells = values.reshape(-1).tolist() if dtype.kind in "OSU" else [None]
+    cells: list[Any] = values.reshape(-1).tolist() if dtype.kind in "OSU" else [None]
     cells = [each.decode("latin-1") for each in cells] if dtype.kind == "S" else cells
     if all(type(each) is str and "\0" not in each and not SURROGATE.search(each) for each in cells):
         return np.array(cells, object).reshape(values.shape), note, {}

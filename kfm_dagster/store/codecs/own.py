@@ -28,7 +28,7 @@ class OwnCodec:
     @cached_property
     def code(self) -> str:
         """A digest of its code and settings, which all that it writes or reads depends on."""
-        parts = (self.codec.accepts, self.codec.write, self.codec.read)
+        parts: list[Any] = [self.codec.accepts, self.codec.write, self.codec.read]
         return sha256(" ".join(map(code_version, parts)))
 
     @property
@@ -106,10 +106,11 @@ def _comes_back(value: Any, back: Any) -> bool:
     """An object that cannot say what it equals is taken on trust, if its type is right."""
     from kfm_dagster.store.compare import is_storable, same_value
 
-    if type(back) is not type(value):
+    kind: Any = type(value)
+    if type(back) is not kind:
         return False
     if is_storable(value):
         return same_value(value, back)
     with suppress(TypeError, ValueError):
-        return type(value).__eq__ is object.__eq__ or bool(value == back) or same_value(value, back)
+        return kind.__eq__ is object.__eq__ or bool(value == back) or same_value(value, back)
     return True

@@ -1,5 +1,6 @@
 """A Polars `LazyFrame`."""
 
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,18 @@ from kfm_dagster.model.records import Profile
 from kfm_dagster.store.codecs import Out, batches, polars_frame
 from kfm_dagster.versioning.reads.deferred import for_the_body
 
+# Polars queues several batches between each two stages, so their size decides its memory.
+_ROWS = 1 << 13
+# They are the whole process's.
+_SETTINGS = threading.RLock()
+
 
 def write(value: Any, out: Out) -> Profile:
     empty = pl.DataFrame(schema=for_the_body(value.collect_schema))
     schema = pa.schema([polars_frame.encode(column)[0] for column in empty])
-    return Profile(batches.write(schema, _arrow(value), out), polars_frame.profile(empty).columns)
+    with _SETTINGS, pl.Config(streaming_chunk_size=_ROWS):
+        rows = batches.write(schema, _arrow(value), out)
+    return Profile(rows, polars_frame.profile(empty).columns)
 
 
 def _arrow(value: Any) -> Iterator[Any]:

@@ -5,11 +5,11 @@ No constructor or validator runs on reading, since it could change a value for a
 
 import dataclasses
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
 from enum import Enum, Flag
-from functools import cached_property
+from functools import cached_property, lru_cache
 from types import MemberDescriptorType
 from typing import Any
 
@@ -27,8 +27,11 @@ class Fields(dict[str, Any]):
 
 def family(kind: type) -> str | None:
     """Which kind of record the class makes. These words are stored."""
-    if kind.__module__ == "builtins" and kind.__flags__ & _BUILT_IN:
-        return None
+    return None if kind.__module__ == "builtins" and kind.__flags__ & _BUILT_IN else _family(kind)
+
+
+@lru_cache(maxsize=1024)
+def _family(kind: type) -> str | None:
     if issubclass(kind, Enum):
         return "enum"
     if _descends(kind, "pydantic.networks", "AnyUrl"):
@@ -91,14 +94,14 @@ def as_data(value: Any) -> Any:
 
 def attributes(value: Any) -> dict[str, Any]:
     """An object's own attributes and slots, without what it has only cached."""
-    kind = type(value)
-    found = {
-        name: item
-        for name, item in (vars(value) if kind.__dictoffset__ else {}).items()
-        if name != "__orig_class__"
-        and not any(type(vars(b).get(name)) is cached_property for b in kind.__mro__)
-    }
-    for name, slot in _slots(kind):
+    kind: type = type(value)
+    cached = {"__orig_class__", *_members(kind, cached_property)}
+    found = (
+        {name: item for name, item in vars(value).items() if name not in cached}
+        if kind.__dictoffset__
+        else {}
+    )
+    for name, slot in _members(kind, MemberDescriptorType).items():
         with suppress(AttributeError):
             found[name] = slot.__get__(value)
     return found
@@ -123,7 +126,7 @@ def build(annotated: Sequence[type], stored: str, name: str, names: list[str], h
             value = tuple.__new__(kind, [held.pop(each) for each in kind._fields])
         case _:
             value = object.__new__(kind)
-    slots = dict(_slots(kind))
+    slots = _members(kind, MemberDescriptorType)
     for each, item in held.items():
         if each in slots:
             slots[each].__set__(value, item)
@@ -153,9 +156,10 @@ def _changed(kind: type, how: str) -> Unreadable:
     )
 
 
-def _slots(kind: type) -> Iterator[tuple[str, Any]]:
-    for base in reversed(kind.__mro__):
-        yield from (each for each in vars(base).items() if isinstance(each[1], MemberDescriptorType))
+@lru_cache(maxsize=1024)
+def _members(kind: type, of_type: type) -> dict[str, Any]:
+    bases = reversed(kind.__mro__)
+    return {name: each for base in bases for name, each in vars(base).items() if isinstance(each, of_type)}
 
 
 def _descends(kind: type, module: str, name: str) -> bool:
