@@ -8,13 +8,14 @@ import stat
 import uuid
 import zlib
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import unquote, urlsplit
 
 from kfm_dagster.model.errors import UsageError
+from kfm_dagster.model.full_disk import writing_to
 from kfm_dagster.store.blobs import Blob, Temporary, checked
 
 _TEMPORARY = re.compile(r"\.kfm-[0-9a-f]{32}\.tmp")
@@ -94,7 +95,8 @@ class LocalBlobs:
             raise FileNotFoundError(self.url(key)) from None
 
     def put(self, key: str, data: bytes | Path, *, overwrite: bool = False) -> bool:
-        return self._put(key, data, overwrite, sealed=False)
+        with self.writing():
+            return self._put(key, data, overwrite, sealed=False)
 
     def note(self, key: str, data: bytes) -> None:
         path, temporary = self._path(key), self.temporary()
@@ -106,7 +108,11 @@ class LocalBlobs:
             temporary.unlink(missing_ok=True)
 
     def put_sealed(self, key: str, data: bytes | Path, *, overwrite: bool) -> bool:
-        return self._put(key, data, overwrite, sealed=True)
+        with self.writing():
+            return self._put(key, data, overwrite, sealed=True)
+
+    def writing(self) -> AbstractContextManager[None]:
+        return writing_to("private store" if self._mode == PRIVATE else "public store", self.root)
 
     def delete(self, key: str) -> None:
         path = self._path(key)

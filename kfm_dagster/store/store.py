@@ -275,8 +275,9 @@ class Store:
     def _stage(self, codec: str, name: str, write: Callable[[Out], Profile | None]) -> Staged:
         spool = Spool(self._staging.temporary, self._scratch)
         try:
-            profile = write(spool)
-            checksum, data = spool.finish()
+            with self._staging.writing():
+                profile = write(spool)
+                checksum, data = spool.finish()
             return Staged(Artifact(checksum, spool.tell(), codec, name), profile, data, self._decoder)
         except BaseException:
             spool.abandon()
