@@ -68,16 +68,32 @@ class Terms:
 
     @cached_property
     def _replaced(self) -> dict[str, Declared]:
-        """The datasets that were made from the same as this new one, and that its project does not have."""
+        """The datasets that this new one may have taken the place of, and that its project does not have."""
         if not (made_from := self.definition.made_from):
             return {}
+        records = slots.declared(self.session).items()
         same = {
-            name: each for name, each in slots.declared(self.session).items() if each.made_from == made_from
+            name: each
+            for name, each in records
+            if each.made_from == made_from or self._is_at_stake(name, each)
         }
         if not same or slots.states(self.session, self.definition.dataset):
             return {}
         project = self.definition.find_project()
         return {name: each for name, each in sorted(same.items()) if name not in project}
+
+    def _is_at_stake(self, dataset: str, record: Declared) -> bool:
+        """A protected dataset that leaves in the edit that brings this one may be it, whatever else changed."""
+        ours = any(each.entry.startswith(f"{self.engine.project_id}#") for each in record.owners)
+        if record.retired or not (ours and self.definition.knows_project):
+            return False
+        down = {
+            each.target.dataset
+            for each in self.controls.standing
+            if each.action == "takedown" and each.target
+        }
+        rules = record.rules
+        return bool(rules.mask or rules.areas or rules.sovereignty or down & {dataset, *record.formerly})
 
     @cached_property
     def declared(self) -> Rules:

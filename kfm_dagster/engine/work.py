@@ -103,6 +103,8 @@ class Definition:
     find_made_from: Callable[[], str] = str
     # All the datasets that its project declares.
     find_project: Callable[[], Collection[str]] = tuple
+    # Whether those are surely all, and not only what a script has asked to run.
+    knows_project: bool = False
     # The datasets of its pipeline, with what a schedule expects of each.
     find_pipeline: Callable[[], Mapping[str, Cadence]] = dict
     # What else in the declaration changes the body's work, under the names in `_SETTINGS`.

@@ -27,6 +27,9 @@ from kfm_dagster.plugin.declaration import (
 from kfm_dagster.plugin.internals import Partitions, partitions_of
 from kfm_dagster.plugin.resources import resources_of, settings_of
 
+# The job of `dagster.materialize`, which has only the assets that it was given.
+_AD_HOC = "__ephemeral_asset_job__"
+
 
 @dataclass(frozen=True, slots=True)
 class Edge:
@@ -51,16 +54,16 @@ class Edge:
 
 
 class Graph:
-    def __init__(self, *graphs: Any) -> None:
-        """The first of Dagster's graphs that has an asset answers for it."""
-        self._graphs = graphs
+    def __init__(self, *graphs: Any, whole: bool = True) -> None:
+        """The first of Dagster's graphs that has an asset answers for it. It may be the `whole` project's."""
+        self._graphs, self._whole = graphs, whole
         self._specs: dict[dg.AssetKey, dg.AssetSpec] = {}
         self._places: dict[dg.AssetKey, dict[str, int]] = {}
         self._origins: dict[dg.AssetKey, str] = {}
 
     @classmethod
     def of_job(cls, job: dg.JobDefinition) -> "Graph":
-        return cls(*internals.graphs_of_job(job))
+        return cls(*internals.graphs_of_job(job), whole=job.name != _AD_HOC)
 
     @classmethod
     def of_assets(cls, assets: list[dg.AssetsDefinition]) -> "Graph":
@@ -169,6 +172,7 @@ class Graph:
             find_beyond=partial(self._beyond, key),
             find_made_from=partial(self._made_from, key),
             find_pipeline=partial(cadences, self, key),
+            knows_project=self._whole,
             find_project=lambda: {self.dataset(each) for each in self.materializable()},
         )
         if (declared := declaration_of(assets)) is None:

@@ -99,15 +99,21 @@ def _marked(
     """Dagster's arguments, with every output optional, untyped and stored by our IO manager."""
     found, manager = {**arguments, **parts.arguments}, parts.declared.io_manager_key
     keys = stock.node_keys_by_output_name
-    if found.get("specs"):
-        names = {key: name for name, key in keys.items()}
-        found["specs"] = [
-            each.replace_attributes(skippable=True)
-            .merge_attributes(metadata=parts.marks(names[each.key]))
-            .with_io_manager_key(manager)
-            for each in found["specs"]
-        ]
-        return found
+    if specs := found.pop("specs", None):
+        # Beside specs, Dagster lets an input say nothing of how it is loaded.
+        deps = {each.asset_key: each for spec in specs for each in spec.deps}
+        given = {stock.keys_by_input_name[name]: name for name in parts.declared.input_types}
+        found["ins"] = {
+            name: found["ins"][name]._replace(partition_mapping=deps[key].partition_mapping)
+            for key, name in given.items()
+        }
+        upstream = set(stock.node_keys_by_input_name.values())
+        found["deps"] = [each for key, each in deps.items() if key in upstream and key not in given]
+        by_key = {spec.key: spec for spec in specs}
+        found["internal_asset_deps"] = {
+            name: {each.asset_key for each in by_key[key].deps} for name, key in keys.items()
+        }
+    found["partitions_def"] = stock.partitions_def
     found["outs"] = {
         name: dg.AssetOut.from_spec(
             stock.get_asset_spec(keys[name])

@@ -227,7 +227,11 @@ class Takedown:
                 ]
             )
         # Another name may be another dataset after all, so it is erased only when that is asked.
-        named = {slot: found for slot, found in roots.items() if slot.dataset == self.target.dataset}
+        named = {
+            slot: found - holdings.current(slot) if self.earlier else found
+            for slot, found in roots.items()
+            if slot.dataset == self.target.dataset
+        }
         copies, erasure = len(spread.exposed()), self._erasure(holdings, named) if self.erase else None
         reached = {slot for slot, found in spread.reached.items() if found} | set(
             erasure.derived if erasure else ()
@@ -246,6 +250,13 @@ class Takedown:
 
     def _erasure(self, holdings: Holdings, roots: Bytes) -> purge.Purge:
         derived = holdings.derived(roots)
+        if self.earlier:
+            # An incremental asset's head is built from its earlier versions.
+            derived = {
+                slot: rest
+                for slot, found in derived.items()
+                if (rest := found - holdings.current(slot) if slot in roots else found)
+            }
         reached = merged(roots, derived)
         # The dataset's own bytes go wherever they are, unless they hold nothing.
         certain = set(checksums_in(roots)).difference(*map(holdings.empty, roots))
@@ -280,6 +291,11 @@ class Takedown:
                 for each in others
             ),
             *(f"what {each} wrote elsewhere" for each in effects),
+            *(
+                f"the copy of {name} in {each.copy_to}, which changes only when a run finds another head"
+                for name, each in self.definitions.items()
+                if each.copy_to and name in datasets
+            ),
             *(f"{each}, which another IO manager stores" for each in self.stored_elsewhere(datasets)),
             *checkout.holding(self.engine, datasets),
             *(f"the history of the sink {each.name}" for each in sinks if not isinstance(each, ExportSink)),

@@ -1,0 +1,173 @@
+"""`copy_to`, on dagster-duckdb's IO managers."""
+
+import dagster as dg
+import duckdb
+import pandas as pd
+import polars as pl
+import pytest
+from dagster_duckdb_pandas import DuckDBPandasIOManager
+from dagster_duckdb_polars import DuckDBPolarsIOManager
+
+import kfm_dagster as kfm
+from kfm_dagster.model import failpoints
+from tests.cli.shell import FOOTER, HEADER, name, outcomes, run
+
+PROJECT = """
+from dagster_duckdb_{library} import DuckDB{title}IOManager
+import {library} as tables
+
+def positive(table):
+    least = min(table["n"])
+    return kfm.Verdict(least > 0, "n must be positive", "hold" if least == 0 else "reject")
+
+@kfm.asset(
+    source=kfm.Source("in/{{partition}}.csv"),
+    partitions_def=dg.StaticPartitionsDefinition(["a", "b"]),
+    metadata={{"partition_expr": "place"}},
+    gates=[positive],
+    copy_to="duckdb",
+)
+def counts(step: kfm.Step):
+    return tables.read_csv(step.source)
+
+@kfm.asset(deps=[counts], volatile=False)
+def total():
+    import duckdb
+    with duckdb.connect("w.duckdb") as connection:
+        return connection.sql("select coalesce(sum(n), 0)::int from public.counts").fetchall()[0][0]
+"""
+
+
+def rows(table="counts", file="w.duckdb"):
+    with duckdb.connect(file) as connection:
+        return sorted(connection.sql(f"select * from public.{table}").fetchall())
+
+
+@pytest.fixture
+def copies(monkeypatch):
+    points = []
+    monkeypatch.setattr(failpoints, "observers", [points.append])
+    return lambda: points.count("copy.began")
+
+
+def planned():
+    return {name(each): (each["action"], each["blocked_by"]) for each in run("plan --json")["slots"]}
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+def test_the_warehouse_follows_the_heads(lab, copies, library):
+    def define(file):
+        footer = FOOTER.replace(
+            '"other": other', f'"duckdb": DuckDB{library.title()}IOManager(database="{file}")'
+        )
+        lab.write("definitions.py", HEADER + PROJECT.format(library=library, title=library.title()) + footer)
+
+    def deliver(place, n):
+        lab.write(f"in/{place}.csv", f"place,n\n{place},{n}\n")
+
+    define("w.duckdb")
+    deliver("a", 1)
+    deliver("b", 2)
+    run("materialize")
+    assert (rows(), lab.io.load("total"), copies()) == ([("a", 1), ("b", 2)], 3, 2)
+    assert set(outcomes("materialize").values()) == {"duplicate"}
+    deliver("a", -1)
+    run("materialize", code=1)
+    assert (rows(), copies()) == ([("a", 1), ("b", 2)], 2)
+
+    deliver("a", 0)
+    run("materialize counts", code=1)
+    run("approve counts --partition a --reason fine --yes")
+    assert planned()["counts[a]"] == ("check", None)
+    run("materialize")
+    assert (rows(), lab.io.load("total")) == ([("a", 0), ("b", 2)], 2)
+
+    for partition in "ab":
+        run(f"rollback counts --partition {partition} --reason bad")
+    assert planned()["counts[a]"][0] == planned()["counts[b]"][0] == "check"
+    run("materialize")
+    assert (rows(), lab.io.load("total")) == ([("a", 1)], 1)
+    assert planned()["counts[a]"] == ("reuse", "rollback")
+
+    define("another.duckdb")
+    run("materialize counts")
+    assert rows(file="another.duckdb") == [("a", 1)]
+    run("verify")
+
+
+class Refusing(dg.IOManager):
+    def __init__(self):
+        self.refuses, self.given = True, []
+
+    def handle_output(self, context, obj):
+        if self.refuses:
+            raise ValueError("no room")
+        self.given.append(obj)
+
+    def load_input(self, context): ...
+
+
+def test_a_target_that_refuses_fails_the_step_and_readers_wait_for_the_next(lab):
+    target = Refusing()
+    table = kfm.asset(name="table", copy_to="target", volatile=False)(lambda: [1])
+    reader = kfm.asset(name="reader", deps=[table])(lambda: 1)
+    options = {"resources": {"target": target}}
+    error = lab.run(table, reader, ok=False, **options).error
+    assert "The copy of table to target failed" in error
+    assert "kfm materialize table" in error
+    assert lab.run(table, reader, selection=[reader], ok=False, **options).outcomes == {"reader": "blocked"}
+    target.refuses = False
+    assert lab.run(table, reader, **options).outcomes == {"table": "duplicate", "reader": "published"}
+    lab.run(table, **options)
+    assert target.given == [[1]]
+    lab.run(table, tags={"kfm/force": "true"}, **options)
+    lab.run(table, tags={"kfm/replay": "true"}, **options)
+    assert target.given == [[1], [1]]
+
+
+@pytest.mark.parametrize("point", ["committed", "copy.began", "copy.written"])
+def test_a_copy_that_is_cut_off_is_made_again(lab, monkeypatch, point):
+    def cut_off(reached):
+        if reached == point:
+            raise SystemExit
+
+    table = kfm.asset(name="counts", copy_to="duckdb", volatile=False)(lambda: pd.DataFrame({"n": [1]}))
+    resources = {"duckdb": DuckDBPandasIOManager(database="w.duckdb")}
+    with monkeypatch.context() as patch:
+        patch.setattr(failpoints, "observers", [cut_off])
+        lab.run(table, resources=resources, ok=False)
+    assert lab.state("counts").copy_is_behind("duckdb")
+    assert lab.run(table, resources=resources).outcomes == {"counts": "duplicate"}
+    assert (rows(), lab.state("counts").copy_is_behind("duckdb")) == ([(1,)], False)
+
+
+def test_outputs_of_a_range_with_two_dimensions_are_copied_beside_a_resource(lab):
+    days = dg.DailyPartitionsDefinition(start_date="2024-01-01", end_date="2024-01-03")
+    partitions = dg.MultiPartitionsDefinition({"day": days, "place": dg.StaticPartitionsDefinition(["a"])})
+
+    @kfm.multi_asset(
+        outs={
+            "counts": dg.AssetOut(metadata={"partition_expr": {"day": "day", "place": "place"}}),
+            "n": dg.AssetOut(),
+        },
+        partitions_def=partitions,
+        copy_to={"counts": "duckdb"},
+        volatile=False,
+        read_only=True,
+    )
+    def made(context, scale: dg.ResourceParam[int]):
+        keys = context.partition_key.keys_by_dimension
+        return pl.DataFrame(
+            {"day": [pd.Timestamp(keys["day"]).date()], "place": [keys["place"]], "n": [scale]}
+        ), 1
+
+    for scale in (1, 2):
+        resources = {"duckdb": DuckDBPolarsIOManager(database="w.duckdb"), "scale": scale}
+        lab.run(made, span=("2024-01-01|a", "2024-01-02|a"), resources=resources)
+    assert [(day.day, n) for day, _, n in rows()] == [(1, 2), (2, 2)]
+
+
+def test_another_io_manager_key_is_pointed_to_copy_to(lab):
+    table = kfm.asset(name="counts", io_manager_key="duckdb")(lambda: 1)
+    error = lab.run(table, resources={"duckdb": DuckDBPandasIOManager(database="w.duckdb")}, ok=False).error
+    assert 'copy_to="duckdb"' in error
