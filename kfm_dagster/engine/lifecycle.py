@@ -158,6 +158,11 @@ def _attempt(engine: Engine, work: Work, shared: _Shared) -> list[Result]:
                 tracing.report(result.attempt)
         try:
             return [copies.catch_up(*each) for each in zip(writers, works, results, strict=True)]
+        except Outage as error:
+            results = [outages.during_copy(each, error) for each in results]
+            if isinstance(error, LockLost):
+                raise Interrupted(results) from None
+            return results
         except LockLost as moved:
             raise Interrupted([copies.interrupted(each, moved) for each in results]) from None
 

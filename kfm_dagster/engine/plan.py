@@ -192,7 +192,10 @@ class Decider:
             return self._staying(replace(plan, action=Action.REUSE), known)
         if self.stored(known.artifact):
             return self._from_store(plan, self._recall(state, known, Origin.of(recipe)))
-        if state.waiting and known is state.waiting.operation:
+        purged = self.terms.controls.decisions("purge", known.artifact.checksum)
+        is_head = known.artifact.same_content(state.artifact)
+        if (state.waiting and known is state.waiting.operation) or not (is_head or purged):
+            # Nobody reads these bytes now, so the body may give others.
             return replace(plan, operation=None)
         return replace(plan, reasons=(*plan.reasons, "Its stored result is missing or damaged."))
 

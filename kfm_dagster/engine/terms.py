@@ -83,7 +83,7 @@ class Terms:
         return {name: each for name, each in sorted(same.items()) if name not in project}
 
     def _is_at_stake(self, dataset: str, record: Declared) -> bool:
-        """A protected dataset that leaves in the edit that brings this one may be it, whatever else changed."""
+        """A protected dataset that leaves as this one comes may be this one, whatever else changed."""
         ours = any(each.entry.startswith(f"{self.engine.project_id}#") for each in record.owners)
         if record.retired or not (ours and self.definition.knows_project):
             return False

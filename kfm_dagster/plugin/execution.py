@@ -72,7 +72,9 @@ def _materialize(declared: Declaration, steps: Sequence["_Step"], values: Mappin
             (each for each, _ in failures), key=lambda each: errors.are_private(each, each.protection)
         )
         raise reporting.failure(
-            strictest, list({id(each.error or each): each for _, each in failures}.values())
+            strictest,
+            list({id(each.error or each): each for _, each in failures}.values()),
+            declared.io_manager_key,
         )
 
 

@@ -145,7 +145,7 @@ def test_a_change_of_code_does_not_merge_the_last_batch_twice(lab, monkeypatch):
     run("materialize")
     run("materialize --force")
     assert lab.io.load("log") == ["a", "b", "A"]
-    run("gc --keep-versions 1 --older-than 0 --apply")
+    run("gc --keep-versions 1 --older-than 0 --yes")
     assert outcomes("replay log") == {"log": "replayed"}
 
 
@@ -242,3 +242,20 @@ def test_a_fetch_that_gives_something_else_is_refused(lab):
 def test_a_unit_test_gives_the_previous_value():
     assert kfm.Step(previous=pd.DataFrame({"n": [1]})).previous.n.sum() == 1
     assert kfm.Step().previous is None
+
+
+def test_a_result_that_gc_removed_is_made_again_even_if_it_differs(lab):
+    define("""
+    import time
+
+    @kfm.asset(source=kfm.Source("in.txt"), volatile=False)
+    def stamped(step: kfm.Step):
+        return [step.source.read_text(), time.time_ns()]
+    """)
+    for text in "ABC":
+        lab.write("in.txt", text)
+        run("materialize")
+    run("gc --keep-versions 1 --older-than 0 --yes")
+    lab.write("in.txt", "A")
+    assert [outcomes("materialize")["stamped"] for _ in range(2)] == ["published", "duplicate"]
+    assert lab.io.load("stamped")[0] == "A"

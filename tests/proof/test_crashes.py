@@ -13,6 +13,7 @@ from kfm_dagster.engine.admin import decisions
 from kfm_dagster.engine.admin.rollback import rollback
 from kfm_dagster.model import failpoints
 from kfm_dagster.model.records import Slot
+from kfm_dagster.model.retries import machine_fault
 from tests import servers
 from tests.conftest import needs
 from tests.proof.pipeline import Pipeline, killed_at, processes
@@ -140,7 +141,7 @@ def test_no_space_at_the_flush_fails_the_step_and_leaves_no_half_file(pipeline, 
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", full)
         [raw] = pipeline.run(datasets=["raw"])
-    assert (raw.error.errno, pipeline.load()) == (errno.ENOSPC, 1)
+    assert (machine_fault(raw.error), pipeline.load()) == (os.strerror(errno.ENOSPC), 1)
     assert not list(pipeline.engine.home.rglob("*.tmp"))
     pipeline.run()
     pipeline.check_settled()

@@ -280,6 +280,32 @@ def test_a_rename_ends_no_takedown(old):
     assert public()["layer"] == BOTH[1:]
 
 
+@pytest.mark.parametrize("source", ["", "source=kfm.Source('{}.txt'),"])
+def test_a_rename_ends_no_takedown_whatever_else_changes(source):
+    for name in ("sites", "places"):
+        Path(f"{name}.txt").write_text(name)
+        write(f"""
+        PUBLIC = kfm.Governance(care_label="public", license="MIT", steward="Office")
+
+        @kfm.asset({source.format(name)} governance=PUBLIC, description="Sites.")
+        def {name}():
+            return "{name}"
+        """)
+        run("materialize")
+        if name == "sites":
+            run(f"takedown sites {YES}")
+    assert not list(Path("home/store/public").glob("data/**/*.json"))
+
+
+def test_erasing_earlier_versions_keeps_the_head_of_a_dataset_that_seems_renamed():
+    two_versions()
+    head = run("history sites --json")[0]["checksum"]
+    rename("sites", "places")
+    deliver(3, 37.5)
+    run("materialize")
+    assert head not in run("takedown sites --earlier --erase --dry-run --reason test --json")["erased"]
+
+
 def test_a_renamed_dataset_does_not_store_an_erased_source_again():
     two_versions()
     run(f"takedown sites --erase {YES}")
