@@ -110,6 +110,8 @@ class Backfill:
             if not plans:
                 self._nothing_to_build(key, named=named)
         forced = self.launcher.tags or self._project.graph.has_checks_or_hooks(key)
+        # Only a step looks at the partitions before those that were asked for.
+        forced = forced or (asked is not None and self._project.is_chain(key))
         skips = not forced and self._project.keys.get(dataset) == key
         idle = {
             each.slot.partition: each

@@ -51,6 +51,10 @@ class Graph(Protocol):
         """
 
 
+def has_work(plan: Plan) -> bool:
+    return plan.action not in (Action.CURRENT, Action.ABSENT)
+
+
 @dataclass(kw_only=True)
 class Planner:
     """Make one for each question, since it remembers its answers.
@@ -62,7 +66,7 @@ class Planner:
     engine: Engine
     graph: Graph
     quick: bool = False
-    expects: Callable[[Plan], bool] = lambda plan: plan.action not in (Action.CURRENT, Action.ABSENT)
+    expects: Callable[[Plan], bool] = has_work
     # Whether an artifact is in the store. By default: at its size.
     stored: Callable[[Slot, Artifact], bool] | None = None
     sources: dict[str, SourceCheck] = field(default_factory=dict)
@@ -116,7 +120,7 @@ class Planner:
                 self.graph.definition(dataset),
                 dependencies=dependencies,
                 source=self._source_of(dataset, asked),
-                config=lambda partition=None: self.graph.config(dataset, None if self.quick else partition),
+                config=lambda partition: self.graph.config(dataset, None if self.quick else partition),
                 keep_config=self.quick,
                 resources=resources,
                 stored=self.stored or self._has_size,

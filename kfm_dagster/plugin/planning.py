@@ -9,7 +9,7 @@ import dagster as dg
 
 from kfm_dagster.engine.dataset_plan import Dependencies, Requirement
 from kfm_dagster.engine.plan import Plan
-from kfm_dagster.engine.planner import Planner
+from kfm_dagster.engine.planner import Planner, has_work
 from kfm_dagster.engine.queries import versions
 from kfm_dagster.engine.work import Definition
 from kfm_dagster.model.errors import UsageError
@@ -155,7 +155,17 @@ def plan_project(
     """Plan these datasets or all, as `materialize` would. Nothing is written, not even a new ledger."""
     with project.engine.without_new_ledger() as engine:
         graph = ProjectGraph(replace(project, engine=engine), instance, run_config)
-        planner = Planner(engine=engine, graph=graph)
+        # A run of one partition of a running total builds none of the earlier ones.
+        chains = {
+            name for name, key in project.keys.items() if partition is not None and project.is_chain(key)
+        }
+        planner = Planner(
+            engine=engine,
+            graph=graph,
+            expects=lambda plan: (
+                has_work(plan) and (plan.slot.dataset not in chains or plan.slot.partition == partition)
+            ),
+        )
         orphans = planner.orphans(project.keys, datasets)
         wanted = [each if each in orphans else project.dataset(each) for each in datasets] or [
             *project.keys,

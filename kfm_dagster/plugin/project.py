@@ -109,6 +109,11 @@ class Project:
         conditions = (assets.specs_by_key[each].automation_condition for each in self.graph.inseparable(key))
         return (declared is None or declared.definition.auto) and all(each is None for each in conditions)
 
+    def is_chain(self, key: dg.AssetKey) -> bool:
+        """Whether the asset's op reads its own earlier partitions, as a running total does."""
+        outputs = self.graph.inseparable(key)
+        return any(edge.key in outputs for each in outputs for edge in self.graph.edges(each))
+
     def walks_ranges(self, key: dg.AssetKey) -> bool:
         """Whether a run can take a range of the asset's partitions, whatever its backfill policy.
 
@@ -133,9 +138,6 @@ class Project:
     def is_dynamic(self, dataset: str) -> bool:
         """Whether its partitions, or one of their dimensions, can be added to."""
         return any(map(_dynamic_name, self._dimensions(dataset)))
-
-    def dynamic_name(self, dataset: str) -> str | None:
-        return next(filter(None, map(_dynamic_name, self._dimensions(dataset))), None)
 
     def dynamic_keys(self, dataset: str, keys: Iterable[str]) -> dict[str, list[str]]:
         """What each dynamic definition needs, in order, for those of the keys that can be partitions."""

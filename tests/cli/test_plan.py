@@ -138,10 +138,11 @@ def test_config_volatile_and_plain_assets(lab):
     """)
     for factor in (2, 3):
         lab.write(f"{factor}.yaml", f"ops: {{scaled: {{config: {{factor: {factor}}}}}}}")
+    assert needs("scaled") == {"scaled": "run declaration"}
     run("materialize --config 2.yaml")
     assert needs("--config 2.yaml") == {"plain": "always", "after": "always"}
     assert "Config factor changed." in said("scaled", "--config 3.yaml")
-    assert needs("scaled") == {"scaled": "run declaration"}
+    assert needs("scaled") == {}
     assert run("status scaled --json")["slots"][0]["action"] == "current"
     assert run("materialize scaled --config 2.yaml --json")[0]["run_id"] is None
 

@@ -11,7 +11,7 @@ from kfm_dagster.engine.maintenance.drain import retry
 from kfm_dagster.model.errors import LedgerOutage, StoreOutage
 from kfm_dagster.plugin.sensing import backoff
 from tests import servers
-from tests.cli.shell import define, run
+from tests.cli.shell import define, outcomes, run
 from tests.lab import Lab
 from tests.plugin.test_sensors import (  # noqa: F401
     ASKED,
@@ -272,6 +272,9 @@ def test_materialize_takes_a_running_total_in_one_range_too(lab):
         lab.write(f"in/{day}.txt", "1")
     run("materialize")
     lab.write("in/2020-01-02.txt", "100")
+    [planned] = run("plan --partition 2020-01-05 --json")["slots"]
+    assert planned["blocked_by"] == "earlier"
+    assert outcomes("materialize --partition 2020-01-05", code=1) == {"total[2020-01-05]": "blocked"}
     first, *rest = [each["run_id"] for each in run("materialize --json")]
     assert (first, len(rest), len(set(rest)), lab.io.load("total", "2020-01-12")) == (None, 11, 1, 111)
 

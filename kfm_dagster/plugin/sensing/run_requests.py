@@ -30,7 +30,7 @@ class Shape:
     def of(cls, project: Project, key: dg.AssetKey) -> "Shape":
         graph = project.graph
         partitions, assets = graph.spec(key).partitions_def, graph.assets(key)
-        chain = assets.node_def.name if graph.readable(key) & set(graph.inseparable(key)) else None
+        chain = assets.node_def.name if project.is_chain(key) else None
         # A range of keys with two dimensions is a rectangle, not a stretch of their list.
         if partitions is None or isinstance(partitions, dg.MultiPartitionsDefinition):
             return cls(partitions, 1, chain)
