@@ -2,11 +2,10 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.step import Step
 from kfm_dagster.model.members import Member
 from kfm_dagster.model.records import Revision
 from kfm_dagster.model.snapshots import artifact_of, parts
@@ -16,19 +15,18 @@ from kfm_dagster.store.copies import room, safe_name
 _THREADS = 8
 
 
-def with_sources(engine: Engine, step: Step, source: Revision | None, cleanup: ExitStack) -> Step:
-    """The step with a copy of each source. A glob's folder lasts until `cleanup` ends."""
+def copies_of(engine: Engine, source: Revision | None, cleanup: ExitStack) -> dict[str, Any]:
+    """A step's `source` and `sources`. A glob's folder lasts until `cleanup` ends."""
     copies = {
         each.name: _copy(engine, each, cleanup) for each in parts(source) if each.snapshot or each.files
     }
     if not copies:
-        return step
+        return {}
     only, *others = copies.values()
-    return replace(
-        step,
-        source=Path("<this asset has several sources, in step.sources>") if others else only,
-        sources={name: each for name, each in copies.items() if name},
-    )
+    return {
+        "source": Path("<this asset has several sources, in step.sources>") if others else only,
+        "sources": {name: each for name, each in copies.items() if name},
+    }
 
 
 def _copy(engine: Engine, part: Revision, cleanup: ExitStack) -> Path:

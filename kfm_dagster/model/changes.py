@@ -42,9 +42,9 @@ def changes(earlier: Operation, new: Recipe, code: Mapping[str, str]) -> tuple[s
 def _file_changes(old: Revision | None, new: Revision | None) -> list[str]:
     before, after = ({redacted(each.uri): each.snapshot for each in each_file(one)} for one in (old, new))
     found = [
-        f"{uri} was removed"
+        f"the file {uri} was removed"
         if uri not in after
-        else f"{uri} was added"
+        else f"the file {uri} was added"
         if uri not in before
         else f"the content of {uri} changed"
         for uri in sorted(before | after)

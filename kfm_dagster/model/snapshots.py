@@ -21,6 +21,7 @@ def joined(named: Mapping[str, Revision]) -> Revision:
     return Revision(
         slot=found[0].slot,
         uri=", ".join(f"{each.name}={redacted(each.uri)}" for each in found),
+        revision=", ".join(each.revision for each in found if each.revision),
         envelope=next((each.envelope for each in found if each.envelope), None),
         parts=found,
     )

@@ -24,7 +24,7 @@ def check_patterns(asset: str, source: AnySource | None, partitions: Partitions 
             raise UsageError(f"{asset}: {each.problem}")
 
 
-def rival_keys(partitions: Partitions | None, keys: Collection[str]) -> list[str]:
+def rival_keys(partitions: Partitions, keys: Collection[str]) -> list[str]:
     """The keys that a file's name might belong to instead of these. One time is not taken for another."""
     dimensions = _by_name(partitions).values()
     values = [
@@ -33,7 +33,7 @@ def rival_keys(partitions: Partitions | None, keys: Collection[str]) -> list[str
         else each.get_partition_keys()
         for at, each in enumerate(dimensions)
     ]
-    return list(map(BETWEEN.join, product(*values))) if dimensions else []
+    return list(map(BETWEEN.join, product(*values)))
 
 
 def _by_name(partitions: Partitions | None) -> dict[str, Partitions]:

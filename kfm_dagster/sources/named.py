@@ -9,6 +9,7 @@ from kfm_dagster.model.records import Revision
 from kfm_dagster.sources.base import SourceKind
 from kfm_dagster.sources.dimensions import Dimension
 from kfm_dagster.sources.events import EventSource
+from kfm_dagster.sources.fetch import Fetch
 from kfm_dagster.sources.files import Files
 from kfm_dagster.sources.located import Located
 from kfm_dagster.sources.source import Source
@@ -49,7 +50,7 @@ def declared(given: object) -> AnySource | None:
         if not isinstance(name, str) or not name.strip() or not name.isprintable():
             raise UsageError(f"The name of a source must be text on one line, not {name!r}.")
         if not isinstance(each, Source | Files | EventSource):
-            alone = " Make it the only source of an asset that this one reads." * isinstance(each, SourceKind)
+            alone = " Make it the only source of an asset that this one reads." * isinstance(each, Fetch)
             raise UsageError(
                 f"The source {name!r} is a {type(each).__name__}, but a mapping holds only "
                 f"kfm.Source, kfm.Files and kfm.EventSource.{alone}"

@@ -105,9 +105,6 @@ class Source(Located):
         key = event_key(revision.slot.dataset, version, self._url(revision.slot.partition) or "")
         return replace(revision, withheld=replace(revision.withheld, version=version, event_key=key))
 
-    def match(self, dataset: str, uri: str, *, known: Collection[str] | None = None) -> Revision | None:
-        return next(iter(self.matches(dataset, uri, known=known)), None)
-
     def matches(self, dataset: str, uri: str, *, known: Collection[str] | None = None) -> list[Revision]:
         """The revisions that a notification's URI names. `known` is the dataset's partitions."""
         found = self._announced(uri, known)
