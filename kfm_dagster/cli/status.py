@@ -205,7 +205,10 @@ def _summary(dataset: str, plans: Sequence[Plan], found: Mapping[Slot, Finding])
 def _refused(slot: Slot, state: SlotState, waiting: Waiting) -> _Refused:
     checksum = waiting.operation.artifact.checksum
     why = [f"{c.gate}: {c.verdict.message}" for c in waiting.checks if c.fails("reject") or c.fails("hold")]
-    why += [f"{each.who} rejected it: {each.reason}" for each in state.decisions("reject", checksum)]
+    why += [
+        f"{each.who} rejected it: {each.reason}"
+        for each in state.decisions("reject", waiting.operation.identity)
+    ]
     return _Refused(
         slot, waiting.outcome, checksum, verbatim("; ".join(why)), next_step(slot, state, waiting)
     )

@@ -142,7 +142,7 @@ def _late(
             late[slot] = False
             if not due and len(late) >= _MOST_NAMED and not (debt and debt.since > last):
                 break
-    if not (due and due.new) and progress.served.get(name, -math.inf) < tick:
+    if not (any(late.values()) or (due and due.new)) and progress.served.get(name, -math.inf) < tick:
         late[Slot(name)] = True
     return late
 

@@ -217,3 +217,40 @@ def test_a_store_that_cannot_be_read_is_listed():
     pair.unlink()
     pair.symlink_to(pair.name)
     assert listed() == ["The store cannot be read"]
+
+
+def test_a_copy_that_failed_is_listed_until_it_has_caught_up():
+    define("""
+        @kfm.asset(source=kfm.Source("in.txt"), copy_to="other")
+        def table(step: kfm.Step):
+            return pd.DataFrame({"n": [step.source.read_text()]})
+    """)
+    Path("other").write_text("a file where the folder should be")
+    write("1", code=1)
+    assert listed() == ["table failed"]
+    Path("other").unlink()
+    write("2")
+    assert (listed(), "Still to be" in run("status")) == ([], False)
+    run("rollback table --reason wrong")
+    assert listed() == ["table was rolled back"]
+    assert "copy" in run("plan")
+
+
+def test_running_totals_need_a_person_only_once_a_day_has_failed():
+    define("""
+        days = dg.DailyPartitionsDefinition("2024-03-01", end_date="2024-03-04")
+        before = dg.AssetIn(partition_mapping=dg.TimeWindowPartitionMapping(start_offset=-1, end_offset=-1))
+
+        @kfm.asset(source=kfm.Source("in/{partition}.csv"), partitions_def=days, ins={"total": before})
+        def total(step: kfm.Step, total):
+            return (total or 0) + int(step.source.read_text().split(",")[-1])
+    """)
+    for day in "123":
+        deliver(f"2024-03-0{day}", 1)
+    run("materialize")
+    deliver("2024-03-01", 2)
+    assert listed() == []
+    deliver("2024-03-01", "many")
+    run("materialize", code=1)
+    assert listed()[0] == "total[2024-03-01] failed"
+    assert "total[2024-03-03]" in run("status")

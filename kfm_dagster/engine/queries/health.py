@@ -16,7 +16,9 @@ from kfm_dagster.engine.plan import Action, Plan
 from kfm_dagster.engine.work import Definition
 from kfm_dagster.ledger import journal, outbox, slots, statistics
 from kfm_dagster.model.journal import Decided
-from kfm_dagster.model.records import Outcome, Revision, Slot
+from kfm_dagster.model.keys import source_content
+from kfm_dagster.model.records import Outcome, Slot
+from kfm_dagster.model.snapshots import each_file
 from kfm_dagster.model.state import SlotState
 from kfm_dagster.telemetry.budget import Standing
 
@@ -77,18 +79,12 @@ def as_planned(engine: Engine, plans: Iterable[Plan]) -> Planned:
         had = plan.head.recipe.source if plan.head else None
         if plan.action is Action.CURRENT:
             current[plan.slot] = plan.last.at.timestamp() if plan.last else -math.inf
-        elif plan.due and source and (had is None or _content(had) != _content(source)):
+        elif plan.due and source and (had is None or source_content(had) != source_content(source)):
             # Only a file on a disk tells when it came.
             with suppress(OSError, ValueError):
-                places = (
-                    Path(engine.folder or "", each.root or each.uri) for each in source.parts or [source]
-                )
+                places = (Path(engine.folder or "", each.uri) for each in each_file(source))
                 waiting[plan.slot] = max(each.stat().st_ctime for each in places)
     return Planned(current, waiting)
-
-
-def _content(source: Revision) -> object:
-    return source.snapshot, source.files, [_content(each) for each in source.parts]
 
 
 def backlog(engine: Engine) -> Iterator[Backlog]:
