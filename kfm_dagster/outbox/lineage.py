@@ -22,6 +22,7 @@ _RECENT_BYTES = 1 << 18
 @dataclass(frozen=True)
 class Lineage:
     home: Path
+    isolated: bool = False
     name = "openlineage"
 
     @property
@@ -30,11 +31,11 @@ class Lineage:
         named = any(name.startswith("OPENLINEAGE__") for name in os.environ)
         files = ("openlineage.yml", os.path.expanduser("~/.openlineage/openlineage.yml"))  # noqa: PTH111
         given = os.environ.get("OPENLINEAGE_URL") or os.environ.get("OPENLINEAGE_CONFIG")
-        return not (named or given or any(map(os.path.isfile, files)))
+        return self.isolated or not (named or given or any(map(os.path.isfile, files)))
 
     def wants(self, entry: Entry) -> bool:
         disabled = os.environ.get("OPENLINEAGE_DISABLED", "").strip().lower() == "true"
-        return isinstance(entry.event, Began | Settled) and not disabled
+        return isinstance(entry.event, Began | Settled) and (self.isolated or not disabled)
 
     def follow(self, entries: Sequence[Sealed], session: Session, store: Store) -> None:
         events = [

@@ -1,0 +1,1 @@
+"""A project's own Dagster asset checks, asked as gates."""
