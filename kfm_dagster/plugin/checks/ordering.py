@@ -1,6 +1,6 @@
 """A check may read an asset that its own is not built from. That asset must have its turn first."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import dagster as dg
 
@@ -20,8 +20,12 @@ def in_order(graph: Graph, keys: Sequence[dg.AssetKey]) -> list[dg.AssetKey]:
     """`keys` come upstream first. Each now also comes after what its blocking checks read, where it can."""
     position, ordered = {key: at for at, key in enumerate(keys)}, dict[dg.AssetKey, None]()
     before = {key: graph.readable(key) & position.keys() - set(graph.assets(key).keys) for key in keys}
+    read = {key: read_by_checks(graph, key) for key in keys}
     for key in keys:
-        for other in sorted(_read_by_checks(graph, key) & position.keys()):
+        # Dagster too runs an asset only after its parents' checks, and so after all that those read.
+        for other in sorted(
+            {*read[key], *(other for each in before[key] for other in read[each])} & position.keys()
+        ):
             if key not in _behind(before, other):
                 before[key].add(other)
     for key in keys:
@@ -34,7 +38,20 @@ def in_order(graph: Graph, keys: Sequence[dg.AssetKey]) -> list[dg.AssetKey]:
     return list(ordered)
 
 
-def _read_by_checks(graph: Graph, key: dg.AssetKey) -> set[dg.AssetKey]:
+def check_selection(graph: Graph, keys: Collection[dg.AssetKey]) -> list[dg.AssetCheckKey] | None:
+    """None if a run of these assets can have all their checks. Dagster cannot run part of most functions."""
+    loaded = [each for key in keys for each in graph.checks(key)]
+    whole = [
+        each.spec.key
+        for each in loaded
+        if each.definition.can_subset or all(other.asset_key in keys for other in each.definition.check_keys)
+    ]
+    own = {each for key in keys for each in graph.assets(key).check_keys if each.asset_key == key}
+    return None if len(whole) == len(loaded) else sorted({*whole, *own})
+
+
+def read_by_checks(graph: Graph, key: dg.AssetKey) -> set[dg.AssetKey]:
+    """The other assets that its checks read, as gates."""
     gates = (
         check_gates(graph.definition(key)).values() if graph.checks(key) or graph.is_decorated(key) else ()
     )
