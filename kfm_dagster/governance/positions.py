@@ -81,13 +81,17 @@ def positions(value: Any) -> Iterator[Positions]:
 def _opened(node: Any) -> Any:
     """Plain data with a dict for each record, so that its fields' names count, and a list for each array."""
     if kind := family(type(node)):
-        held = {name: item for name, item in fields(node).items() if name != _SET_FIELDS}
+        # A pickle keeps what a record has cached, too.
+        held = {**({} if kind == "enum" else getattr(node, "__dict__", {})), **fields(node)}
+        held.pop(_SET_FIELDS, None)
         if kind == "namedtuple":
             # It is also a row, whatever its fields are called.
             return _opened([held, list(node)])
         return _opened(held["value"] if kind == "enum" else held["root"] if list(held) == ["root"] else held)
     if isinstance(node, dict):
         return {key: _opened(item) for key, item in node.items()}
+    if isinstance(node, np.ndarray) and node.dtype.names:
+        return {name: _opened(node[name].reshape(-1)) for name in node.dtype.names}
     if isinstance(node, np.ndarray):
         return None if node.dtype.kind in "mM" else _opened(np.asarray(node).tolist())
     return list(map(_opened, node)) if isinstance(node, list | tuple) else node

@@ -8,6 +8,8 @@ from datetime import datetime
 from enum import Enum, Flag, IntEnum
 from functools import cached_property
 from http import HTTPStatus
+from pathlib import Path
+from types import ModuleType
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -189,6 +191,15 @@ def test_an_own_class_is_imported_and_a_moved_one_is_found_by_the_annotation(loc
     assert type(staged.load()[0]).__module__ == "shapes_of_mine"
     module("")
     assert staged.load(list[Box]) == [Box(1)]
+
+
+def test_a_class_has_one_name_whether_its_file_is_imported_or_run(local, module, monkeypatch):
+    imported = module("@dataclass\nclass A: x: int")
+    monkeypatch.setitem(sys.modules, "__main__", script := ModuleType("__main__"))
+    script.__file__ = imported.__file__
+    exec(Path(imported.__file__).read_text(), vars(script))
+    assert checksum(local, script.A(1)) == checksum(local, imported.A(1))
+    assert through(local, imported.A(1), script.A) == script.A(1)
 
 
 @pytest.mark.parametrize("name", ["this:A", "tabnanny:NannyNag", "pip:A", "os:system", "subprocess:Popen"])

@@ -71,6 +71,7 @@ def test_other_readers_get_ordinary_netcdf(local):
         (xr.Dataset({"odd": ("x", np.array(["secret", None], object))}), "variable 'odd'"),
         (GRID.rain.stack(cell=("time", "x")), "unstack"),
         (GRID.rename(rain="a/b"), "Rename"),
+        (GRID.rename(rain="e\u0301"), "Rename"),
         (GRID.assign_attrs(odd=object()), "attrs"),
     ],
 )

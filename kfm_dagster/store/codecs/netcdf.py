@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from unicodedata import is_normalized
 
 import numpy as np
 import xarray as xr
@@ -93,7 +94,12 @@ def _layout(value: Any) -> tuple[Any, dict[str, Any]]:
 
 
 def _is_name(name: object) -> bool:
-    return type(name) is str and bool(_NAME.fullmatch(name))
+    return (
+        type(name) is str
+        and bool(_NAME.fullmatch(name))
+        and name.isprintable()
+        and is_normalized("NFC", name)
+    )
 
 
 def _links(variable: Any) -> dict[str, Any]:
