@@ -18,6 +18,7 @@ from kfm_dagster.model.records import Outcome
 from kfm_dagster.model.secrets import without_secrets
 from kfm_dagster.model.state import SlotState
 from kfm_dagster.store.codecs import table_library
+from kfm_dagster.store.tables import collected
 
 
 class CopyFailed(KfmError):
@@ -76,19 +77,19 @@ def _target(engine: Engine, definition: Definition, *, create: bool) -> str:
 
 
 def _value(writer: Writer, state: SlotState) -> Any:
-    """The head. If none is left, an empty table like the last one."""
+    """The head, with a lazy table collected. If none is left, an empty table like the last one."""
     if state.artifact:
-        return writer.engine.load(state.artifact)
+        return collected(writer.engine.load(state.artifact))
     import pandas as pd
 
     last = next(each for each in reversed(history.of_slot(writer.session, writer.slot)) if each.artifact)
     made = history.operation(writer.session, last.key)
     assert made
     with suppress(ArtifactDamaged):
-        if table_library(value := writer.engine.load(made.artifact)):
+        if table_library(value := collected(writer.engine.load(made.artifact))):
             return value[:0]
     empty = pd.DataFrame(columns=[name for name, _ in made.profile.columns] if made.profile else [])
-    if made.artifact.codec == "polars":
+    if made.artifact.codec in ("polars", "polars.lazy"):
         import polars as pl
 
         return pl.from_pandas(empty)

@@ -26,6 +26,7 @@ from kfm_dagster.model.changes import sentence
 from kfm_dagster.model.errors import KfmError, NoSource, Outage, Refused, SourceError, describe
 from kfm_dagster.model.labels import combined
 from kfm_dagster.model.records import Artifact, Input, Outcome, Recipe, Slot
+from kfm_dagster.model.snapshots import snapshots
 from kfm_dagster.model.state import SlotState
 
 # How often a file is fetched whose server cannot prove that it is the same.
@@ -247,7 +248,7 @@ class DatasetPlan:
 
     def _given_source(self, plan: Plan, file: SourceFile) -> Plan:
         revision, last = file.revision, plan.last
-        if revision is None or revision.snapshot is None:
+        if revision is None or (content := keys.source_content(revision)) is None:
             return plan
         old = last is None or clock.now() - last.at > POLL
         if file.touched or (
@@ -257,9 +258,13 @@ class DatasetPlan:
             action = Action.ALWAYS if plan.action is Action.ALWAYS else Action.MAYBE
             return replace(plan, action=action, blocked_by=None, reasons=(reason,), due=True, operation=None)
         had = plan.head.recipe.source if plan.head else None
-        if had and had.snapshot == revision.snapshot and not self._stored(plan.slot, revision.snapshot):
-            reason = f"The snapshot of {revision.uri} is missing or damaged."
-            if file.warning:
+        needed = (
+            file.to_look_for(quick=self._keep_config) if had and keys.source_content(had) == content else []
+        )
+        lost = (each for each in needed if each.snapshot and not self._stored(plan.slot, each.snapshot))
+        if first := next(lost, None):
+            reason = f"The snapshot of {first.uri} is missing or damaged."
+            if first.uri in file.gone:
                 return replace(plan, action=Action.RUN).blocked(
                     Block.SOURCE, f"{reason} The file has gone too."
                 )
@@ -333,7 +338,7 @@ class DatasetPlan:
 
     def _given_controls(self, plan: Plan) -> Plan:
         source, definition = plan.recipe.source if plan.recipe else None, self._definition
-        stored = [source.snapshot if source else None, plan.operation.artifact if plan.operation else None]
+        stored = [*snapshots(source), plan.operation.artifact if plan.operation else None]
         try:
             for each in filter(None, stored if plan.action is not Action.CURRENT else ()):
                 refuse_purged(plan.slot, self._controls, each.checksum)

@@ -13,27 +13,30 @@ from typing import Any
 from kfm_dagster.engine import configs, previous
 from kfm_dagster.engine.admission import after_failed_canary, frozen, refuse_purged, retry_policy, why_stopped
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.encoding import encode
 from kfm_dagster.engine.outputs import Output, previous_of, scratch_of
 from kfm_dagster.engine.plan import Plan
 from kfm_dagster.engine.reads import Reads, unwatched, ways_to_settle
+from kfm_dagster.engine.source_copies import copies_of
 from kfm_dagster.engine.step import Step
 from kfm_dagster.engine.watched import RESTARTS, watched
 from kfm_dagster.engine.work import Produced
 from kfm_dagster.engine.writer import Writer
 from kfm_dagster.ledger import history, slots
 from kfm_dagster.model import clock, failpoints, keys
-from kfm_dagster.model.errors import ArtifactDamaged, Diverged, MaskRefused, NotStorable
+from kfm_dagster.model.errors import ArtifactDamaged, Diverged
 from kfm_dagster.model.journal import Began
 from kfm_dagster.model.labels import combined
 from kfm_dagster.model.reads import Kind
 from kfm_dagster.model.records import Check, Input, Operation, Recipe, Slot
 from kfm_dagster.model.retries import Retry
+from kfm_dagster.store.codecs import Unreadable
 from kfm_dagster.store.staged import Staged
 from kfm_dagster.telemetry import tracing
 from kfm_dagster.versioning.reads.watch import note
 
 # The libraries that write each kind of artifact. Their versions can change bytes without changing data.
-_WRITERS = ("pandas", "pyarrow", "polars", "geopandas", "numpy")
+_WRITERS = ("pandas", "pyarrow", "polars", "geopandas", "numpy", "duckdb", "netCDF4")
 
 
 @dataclass(frozen=True, slots=True)
@@ -186,14 +189,8 @@ def _encoded(output: Output, produced: Produced, ran: _Ran) -> Computed:
         previous=ran.bases[plan.slot] if incremental else None,
         result=ran.recipe.result,
     )
-    value, metadata = produced.value, dict(produced.metadata)
-    with tracing.span("kfm.encode"):
-        try:
-            if definition.mask:
-                value, metadata["kfm/mask"] = definition.mask.apply(value)
-            staged = writer.cleanup.enter_context(writer.engine.store.stage(value))
-        except (MaskRefused, NotStorable) as error:
-            raise type(error)(f"{plan.slot} was not published. {error}") from None
+    staged = produced.staged
+    assert staged
     artifact, checksum = staged.artifact, staged.artifact.checksum
     if produced.named_by_chance and plan.head and artifact.same_content(plan.head.artifact):
         artifact = plan.head.artifact
@@ -208,7 +205,7 @@ def _encoded(output: Output, produced: Produced, ran: _Ran) -> Computed:
         tools=_tools(),
         profile=staged.profile,
         config_file=writer.retrying(policy, partial(configs.keep, writer.engine, work.recorded_config)),
-        metadata=metadata,
+        metadata=produced.metadata,
         emitted=tuple(step.emitted),
         checks=tuple(
             Check(gate=name, checksum=checksum, verdict=each) for name, each in produced.verdicts.items()
@@ -239,7 +236,7 @@ def only_tools_differ(engine: Engine, computed: Computed, earlier: Operation) ->
     if any(tools.get(name, release) != release for name, release in earlier.tools.items()):
         from kfm_dagster.store.compare import same_value
 
-        with suppress(ArtifactDamaged):
+        with suppress(ArtifactDamaged, Unreadable):
             return same_value(engine.load(old), computed.staged.load())
     return False
 
@@ -263,10 +260,15 @@ def _call(
     writer, recipe = outputs[0].writer, outputs[0].plan.recipe
     assert recipe
     given = {"previous": previous_of([each.writer for each in outputs], bases), "scratch": scratch_of(writer)}
+<<<<<<< ours
+    steps.append(Step.of(recipe, **given, **copies_of(writer.engine, recipe.source, writer.cleanup)))
+    produced = outputs[0].work.body(steps[-1], recipe.inputs, recorded_config)
+=======
     if recipe.source and recipe.source.snapshot:
         given["source"] = writer.engine.store.load(recipe.source.snapshot)
     steps.append(Step.of(recipe, **given))
-    produced = outputs[0].work.body(steps[-1], recipe.inputs, recorded_config)
+    produced = encode(outputs, outputs[0].work.body(steps[-1], recipe.inputs, recorded_config))
+>>>>>>> theirs
     if given["previous"].was_asked_for:
         note(Kind.PREVIOUS, "")
     return produced

@@ -12,6 +12,7 @@ from kfm_dagster.model.keys import revision_id
 from kfm_dagster.model.labels import Label, Protection, combined, strictest
 from kfm_dagster.model.names import listed
 from kfm_dagster.model.records import Input, Operation, Publication, Recipe, Slot
+from kfm_dagster.model.snapshots import parts
 from kfm_dagster.model.state import SlotState
 
 
@@ -108,7 +109,9 @@ def origin_today(
         if not is_current(each, now):
             past = [each.protection, states.get(each.slot, SlotState()).marked(each.sequence)]
         inputs.append(replace(each, protection=combined([*past, *([now.protection] if now else [])])))
-    sources = [each.source for each in (recipe, instead_of and instead_of.recipe) if each and each.source]
+    sources = [
+        part for each in (recipe, instead_of and instead_of.recipe) if each for part in parts(each.source)
+    ]
     named = {revision_id(each) for each in sources if each.envelope}
     # An envelope that came again may have brought a stricter label.
     sources += [each for each in reader.revisions(recipe.slot) if revision_id(each) in named] if named else []

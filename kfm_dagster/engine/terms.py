@@ -20,6 +20,7 @@ from kfm_dagster.model.keys import sha256
 from kfm_dagster.model.labels import Label, Protection, combined, union
 from kfm_dagster.model.records import Operation, Slot
 from kfm_dagster.model.rules import Quorum, Rules
+from kfm_dagster.model.snapshots import snapshots
 from kfm_dagster.model.state import SlotState
 from kfm_dagster.model.text import to_text
 
@@ -71,16 +72,29 @@ class Terms:
         """The datasets that this new one may have taken the place of, and that its project does not have."""
         if not (made_from := self.definition.made_from):
             return {}
-        records = slots.declared(self.session).items()
+        records = slots.declared(self.session)
         same = {
             name: each
-            for name, each in records
+            for name, each in records.items()
             if each.made_from == made_from or self._is_at_stake(name, each)
         }
         if not same or slots.states(self.session, self.definition.dataset):
             return {}
         project = self.definition.find_project()
-        return {name: each for name, each in sorted(same.items()) if name not in project}
+        # Where another new dataset is made from the same, that is the one which took its place.
+        taken = {
+            name
+            for each in records.values()
+            for name in each.formerly
+            if each.made_from == records[name].made_from
+        }
+        others = {origin for name, origin in project.items() if name not in records}
+        return {
+            name: each
+            for name, each in sorted(same.items())
+            if name not in project
+            and (each.made_from == made_from or not (name in taken or each.made_from in others))
+        }
 
     def _is_at_stake(self, dataset: str, record: Declared) -> bool:
         """A protected dataset that leaves as this one comes may be this one, whatever else changed."""
@@ -161,10 +175,10 @@ class Terms:
         return Protection(takedowns=tuple(sorted(ids)))
 
     def kept_down(self, state: SlotState, operation: Operation) -> Protection:
-        """The takedowns of these very bytes, and of the snapshot that they were made from."""
-        source = operation.recipe.source
+        """The takedowns of these very bytes, and of the snapshots that they were made from."""
+        read = snapshots(operation.recipe.source) if any(each.marks for each in self._marked) else []
         result = [each.marked(0, operation.artifact) for each in (state, *self._marked)]
-        snapshot = [self.live(each.marked(0, source.snapshot)) for each in self._marked if source]
+        snapshot = [self.live(each.marked(0, one)) for each in self._marked for one in read]
         return combined([*result, *snapshot])
 
     @cached_property

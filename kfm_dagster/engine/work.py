@@ -1,6 +1,6 @@
 """What an orchestrator hands the engine, and what it gets back."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -34,8 +34,9 @@ from kfm_dagster.model.records import (
 from kfm_dagster.model.retries import Retry
 from kfm_dagster.model.rules import Owner, Rules
 from kfm_dagster.model.state import SlotState
-from kfm_dagster.sources.base import SourceKind
+from kfm_dagster.sources.named import AnySource
 from kfm_dagster.sources.source import Source
+from kfm_dagster.store.staged import Staged
 from kfm_dagster.versioning import code_parts, home_of
 from kfm_dagster.versioning.project import OwnCode
 from kfm_dagster.versioning.reads.reach import Reach, Unwrap, reach
@@ -101,8 +102,8 @@ class Definition:
     find_beyond: Callable[[], Sequence[str]] = tuple
     # A digest of its source and of what its inputs are made from, which renames leave alone.
     find_made_from: Callable[[], str] = str
-    # All the datasets that its project declares.
-    find_project: Callable[[], Collection[str]] = tuple
+    # All the datasets that its project declares, and what each is made from.
+    find_project: Callable[[], Mapping[str, str]] = dict
     # Whether those are surely all, and not only what a script has asked to run.
     knows_project: bool = False
     # The datasets of its pipeline, with what a schedule expects of each.
@@ -118,7 +119,7 @@ class Definition:
     copy_to: str | None = None
     find_target: Callable[[], Mapping[str, Any] | None] = dict
     fetch: Probe | None = None
-    source: SourceKind | None = None
+    source: AnySource | None = None
     gates: Sequence[Gate] = ()
     governance: Governance | None = None
     volatile: bool | None = None
@@ -320,6 +321,8 @@ class Produced:
     # What readers count, if the value is None.
     data_version: str | None = None
     named_by_chance: bool = False
+    # The engine adds the value's bytes.
+    staged: Staged | None = None
     # What a body of several outputs gave for each, by dataset.
     outputs: Mapping[str, "Produced"] | None = None
 

@@ -18,10 +18,11 @@ from kfm_dagster.model.keys import event_key
 from kfm_dagster.model.retries import Retry
 from kfm_dagster.model.state import APPROVAL, OUTPUTS
 from kfm_dagster.plugin import declaration as marks
+from kfm_dagster.plugin.dimensions import check_patterns
 from kfm_dagster.plugin.execution import execute
 from kfm_dagster.plugin.signature import Signature, dependencies, probe_of
 from kfm_dagster.plugin.steps.loading import lazy_input
-from kfm_dagster.sources.base import SourceKind
+from kfm_dagster.sources import named
 from kfm_dagster.sources.fetch import Fetch
 from kfm_dagster.versioning import code_version, home_of
 from kfm_dagster.versioning.reads import syntax
@@ -56,13 +57,12 @@ def of_body(
     **rest: Any,
 ) -> Definition:
     """The arguments that hold for all of a body's outputs."""
-    _expect("source", source, SourceKind | Fetch)
     _expect("retry", retry, Retry)
     _expect_lists(depends_on=depends_on, ignore_reads=ignore_reads, ignore_fields=ignore_fields)
     paths, probes = dependencies(depends_on)
     return Definition(
         dataset="",
-        source=None if isinstance(source, Fetch) else source,
+        source=None if isinstance(source, Fetch) else named.declared(source),
         fetch=probe_of(source.function) if isinstance(source, Fetch) else None,
         paths=paths,
         probes=probes,
@@ -148,6 +148,7 @@ def parts(
         raise UsageError(f"copy_to of {function.__name__} names the IO manager that stores it. Name another.")
     resources = set(op.required_resource_keys) - managers
     _check_resources(function, shared, resources)
+    check_patterns(op.name, shared.source, stock.partitions_def)
     syntax.remember(home_of(function))
     own = arguments.get("check_specs") or ()
     outputs = {

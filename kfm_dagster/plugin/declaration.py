@@ -10,6 +10,7 @@ from pydantic_core import to_jsonable_python
 from kfm_dagster.engine.work import CHECK_SPECS, TIME_WINDOWS, Definition
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.labels import Label, Protection, union
+from kfm_dagster.plugin.dimensions import source_for
 from kfm_dagster.plugin.internals import function_of
 
 # Keys of an asset's metadata. They stay readable where only the asset's spec is at hand.
@@ -86,6 +87,7 @@ def definition_of(assets: dg.AssetsDefinition, spec: dg.AssetSpec) -> Definition
     return replace(
         output.definition if output else plain,
         dataset=dataset_id(spec.key, spec.metadata),
+        source=source_for(output.definition.source, spec.partitions_def) if output else None,
         pipeline=spec.group_name or "default",
         description=spec.description or "",
         settings=_settings(output, spec) if output else {},

@@ -14,8 +14,8 @@ from kfm_dagster.model.gate import Gate
 from kfm_dagster.model.retries import Retry
 from kfm_dagster.plugin import building
 from kfm_dagster.plugin.signature import Signature
-from kfm_dagster.sources.base import SourceKind
 from kfm_dagster.sources.fetch import Fetch
+from kfm_dagster.sources.named import Given
 
 # The arguments of `dg.asset` that describe the asset, and those that describe the op behind it.
 _OF_THE_ASSET = {
@@ -35,7 +35,7 @@ def asset(function: Callable[..., Any], /) -> dg.AssetsDefinition: ...
 @overload
 def asset(
     *,
-    source: SourceKind | Fetch | None = ...,
+    source: Given | Fetch | None = ...,
     dataset_id: str | None = ...,
     dataset_version: str = ...,
     gates: Sequence[Gate | Callable[[Any], Any]] = ...,
@@ -58,7 +58,7 @@ def asset(
     function: Callable[..., Any] | None = None,
     /,
     *,
-    source: SourceKind | Fetch | None = None,
+    source: Given | Fetch | None = None,
     dataset_id: str | None = None,
     dataset_version: str = DEFAULT_VERSION,
     gates: Sequence[Gate | Callable[[Any], Any]] = (),
@@ -78,7 +78,8 @@ def asset(
     """Declare an asset that runs once for each real change, and is published only if it passes its gates.
 
     Args:
-        source: The file that each partition is made from. The body finds it at `step.source`.
+        source: The file or files that each partition is made from, which the body finds at `step.source`.
+            Those of a mapping of sources are at `step.sources[name]`.
         dataset_id: The dataset's name in the ledger. By default, the asset key joined with "/".
         dataset_version: Part of both keys, so raising it runs every partition again.
         gates: Checks that a result must pass before anyone can read it. A function of the value is one.

@@ -19,6 +19,7 @@ from kfm_dagster.model.errors import NotPublished, UsageError
 from kfm_dagster.model.records import Slot
 from kfm_dagster.plugin import internals, tags
 from kfm_dagster.plugin.declaration import Declaration, output_name
+from kfm_dagster.plugin.dimensions import rival_keys
 from kfm_dagster.plugin.graph import Graph
 from kfm_dagster.plugin.internals import partitions_of
 from kfm_dagster.plugin.io_manager import engine_in
@@ -29,6 +30,7 @@ from kfm_dagster.plugin.steps.earlier import stale_before
 from kfm_dagster.plugin.steps.events import Events
 from kfm_dagster.plugin.steps.loading import PromisedInput
 from kfm_dagster.plugin.upstreams import Upstreams
+from kfm_dagster.sources.named import patterns
 
 
 def execute(
@@ -192,12 +194,10 @@ class _Step:
 
     def known_partitions(self) -> Sequence[str]:
         partitions = self.graph.spec(self.key).partitions_def
-        if self.definition.source is None or not isinstance(
-            partitions, dg.StaticPartitionsDefinition | dg.DynamicPartitionsDefinition
-        ):
+        if all(each.is_shared for each in patterns(self.definition.source)):
             return ()
         with partitions_of(self.context.instance):
-            return partitions.get_partition_keys()
+            return rival_keys(partitions, self.partitions()) if partitions else ()
 
     @property
     def events(self) -> Events:

@@ -173,7 +173,9 @@ class Graph:
             find_made_from=partial(self._made_from, key),
             find_pipeline=partial(cadences, self, key),
             knows_project=self._whole,
-            find_project=lambda: {self.dataset(each) for each in self.materializable()},
+            find_project=lambda: {
+                self.dataset(each): self._made_from(each) for each in self.materializable()
+            },
         )
         if (declared := declaration_of(assets)) is None:
             return found

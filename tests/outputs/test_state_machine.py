@@ -79,9 +79,10 @@ class Machine(RuleBasedStateMachine):
             return self.engine.load(self.engine.artifact(Slot(dataset)))
         return None
 
-    @rule(
-        value=st.none() | st.integers(0, 5), point=st.none() | st.sampled_from(POINTS), replay=st.just(False)
-    )
+    @rule(value=st.none() | st.integers(0, 5), point=st.none() | st.sampled_from(POINTS))
+    def poll(self, value, point):
+        self.step(value, point, replay=False)
+
     def step(self, value, point, replay):
         def poll(step):
             return (

@@ -118,7 +118,7 @@ def test_a_kill_at_any_failpoint_loses_and_repeats_nothing(lab, api):
         killed_at(point, poll_in, lab.folder)
         run("materialize")
         assert table(lab) == api.table, point
-    assert len({each["event_id"] for each in lab.events()}) == len(points)
+    assert len({each["outbox_id"] for each in lab.events()}) == len(points)
 
 
 def test_a_quiet_poll_that_gives_bytes_does_not_bring_an_old_result_back(lab):

@@ -299,7 +299,7 @@ def test_a_rename_ends_no_takedown_whatever_else_changes(source):
 
 def test_erasing_earlier_versions_keeps_the_head_of_a_dataset_that_seems_renamed():
     two_versions()
-    head = run("history sites --json")[0]["checksum"]
+    head = max(run("history sites --json"), key=lambda each: each["sequence"])["checksum"]
     rename("sites", "places")
     deliver(3, 37.5)
     run("materialize")

@@ -27,6 +27,7 @@ from kfm_dagster.model.keys import revision_id
 from kfm_dagster.model.labels import Label, Protection, combined
 from kfm_dagster.model.names import listed
 from kfm_dagster.model.records import Operation, Outcome, Publication, Revision, Slot
+from kfm_dagster.model.snapshots import parts
 from kfm_dagster.model.state import SlotState
 from kfm_dagster.model.text import to_data
 
@@ -231,13 +232,9 @@ def _unapproved(
 def _withdrawn_source(session: Session, operation: Operation) -> Revision | None:
     waiting, seen = [operation], set[str | None]()
     for each in waiting:
-        source = each.recipe.source
-        if (
-            source
-            and (found := revisions.find(session, source.slot, revision_id(source)))
-            and found.withdrawn
-        ):
-            return source
+        for source in parts(each.recipe.source):
+            if (found := revisions.find(session, source.slot, revision_id(source))) and found.withdrawn:
+                return source
         # An input that has the same bytes today is sound, wherever they first came from.
         latest = history.latest(session, (read.slot for read in each.recipe.all_inputs if read.key))
         for read in (read for read in each.recipe.all_inputs if read.slot in latest and read.artifact):

@@ -258,8 +258,9 @@ class Takedown:
                 if (rest := found - holdings.current(slot) if slot in roots else found)
             }
         reached = merged(roots, derived)
-        # The dataset's own bytes go wherever they are, unless they hold nothing.
-        certain = set(checksums_in(roots)).difference(*map(holdings.empty, roots))
+        # The dataset's own bytes go wherever they are, unless they hold nothing or were one file of several.
+        alone = {slot: found - holdings.among_several(slot) for slot, found in roots.items()}
+        certain = set(checksums_in(alone)).difference(*map(holdings.empty, roots))
         kept = holdings.shared(reached, [each for each in checksums_in(reached) if each not in certain])
         erasures = holdings.erasures([each for each in checksums_in(reached) if each not in kept], derived)
         return purge.Purge(erasures, sorted(derived), kept, purge.runs_behind(holdings, reached))
