@@ -260,15 +260,8 @@ def _call(
     writer, recipe = outputs[0].writer, outputs[0].plan.recipe
     assert recipe
     given = {"previous": previous_of([each.writer for each in outputs], bases), "scratch": scratch_of(writer)}
-<<<<<<< ours
     steps.append(Step.of(recipe, **given, **copies_of(writer.engine, recipe.source, writer.cleanup)))
-    produced = outputs[0].work.body(steps[-1], recipe.inputs, recorded_config)
-=======
-    if recipe.source and recipe.source.snapshot:
-        given["source"] = writer.engine.store.load(recipe.source.snapshot)
-    steps.append(Step.of(recipe, **given))
     produced = encode(outputs, outputs[0].work.body(steps[-1], recipe.inputs, recorded_config))
->>>>>>> theirs
     if given["previous"].was_asked_for:
         note(Kind.PREVIOUS, "")
     return produced
