@@ -15,7 +15,7 @@ from kfm_dagster.engine.current import record_current
 from kfm_dagster.engine.plan import Action, Plan
 from kfm_dagster.engine.planner import Planner
 from kfm_dagster.engine.source_check import remember
-from kfm_dagster.model.errors import ArtifactDamaged, NotPublished, UsageError
+from kfm_dagster.model.errors import NotPublished, UsageError
 from kfm_dagster.model.records import Slot
 from kfm_dagster.plugin import tags
 from kfm_dagster.plugin.carrying import Given
@@ -151,7 +151,7 @@ class Backfill:
         slot = Slot(self._project.graph.dataset(key), partition)
         try:
             return {} if tags.REPLAY in self.launcher.tags else self._graph.carried(slot)
-        except (UsageError, ArtifactDamaged) as error:
+        except UsageError as error:
             return str(error)
 
     def _pass_over(self, plans: Sequence[Plan]) -> None:

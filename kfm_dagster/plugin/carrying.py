@@ -4,13 +4,15 @@ import json
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import dagster as dg
 
 from kfm_dagster.engine import configs
-from kfm_dagster.model.errors import UsageError
+from kfm_dagster.engine.queries import versions
+from kfm_dagster.engine.work import CHECK_SPECS, TIME_WINDOWS
+from kfm_dagster.model.errors import ArtifactDamaged, UsageError
 from kfm_dagster.model.keys import config_digests
 from kfm_dagster.model.records import Attempt, Operation, Slot
 from kfm_dagster.plugin.declaration import declaration_of
@@ -21,6 +23,7 @@ from kfm_dagster.plugin.steps import config
 Given = Mapping[str, Any]
 # A shorter partition key is in other text by chance.
 _TELLING = 4
+_LOST = {config.WITHHELD: False}
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +46,7 @@ class Carrier:
         self._project, self._instance, self._partitions = project, instance, partitions
         self._known, self._of_run = cache(self._read), cache(self._given_to_run)
         self._configurable = cache(self._takes_config)
+        self._latest = cache(partial(versions.latest, project.engine))
         self._records: dict[str, Mapping[str, Any]] = {}
 
     def carried(self, slot: Slot, replaced: Callable[[str, str | None], bool]) -> Given:
@@ -54,22 +58,18 @@ class Carrier:
         if not self._configurable(slot.dataset):
             return {}
         known = self._known(slot.dataset)
-        if slot in known.heads:
-            found, others = self.of_head(slot), []
-        elif found := self._of_attempt(known.attempts.get(slot)):
-            others = []
-        else:
-            others = self._nearest(slot)
-            found = self.of_head(others[0]) if others else {}
+        found = {} if slot in known.heads else self._of_attempt(known.attempts.get(slot))
+        others = [] if found or slot in known.heads else self._nearest(slot)
+        origin = others[0] if others else slot
+        found = self.of_head(origin) if origin in known.heads else found
         kept: dict[str, Any] = {}
         for part, field, value in _fields(found):
-            if replaced(part, field):
+            if part == config.UNSEEN or replaced(part, field):
                 continue
             name = ".".join(filter(None, [part, field])) or "config"
-            if config.WITHHELD in json.dumps(value):
+            if cause := self._why_not(origin, value, unseen=config.UNSEEN in found):
                 raise UsageError(
-                    f"{others[0] if others else slot} was given {name} as text that may be a secret, which "
-                    "is not kept. Run it with a dg.EnvVar there, or give it with "
+                    f"{origin} was given {name}{cause}. Run {slot} once with its config, or give that with "
                     "kfm.sensors(..., run_config=...) or --config FILE."
                 )
             if others and self._is_its_own(others, part, field, value):
@@ -82,20 +82,40 @@ class Carrier:
         return kept
 
     def of_head(self, slot: Slot) -> Given:
-        """With marks in place of its secrets."""
+        """With marks in place of what cannot be given again."""
         known = self._known(slot.dataset)
         head, last = known.heads[slot], known.attempts.get(slot)
-        if head.config_file and head.config_file not in self._records:
-            self._records[head.config_file] = configs.of(self._project.engine, head)
-        record = self._records.get(head.config_file or "", head.config)
+        record = self._record(head)
         if config.GIVEN in record or not record:
             return dict(record.get(config.GIVEN, {}))
-        # An earlier release has recorded only what the body got.
-        if last and last.key == head.key and last.default_config:
+        # An earlier release has recorded only what the body got, or the record is lost.
+        last = last if last and last.key == head.key else None
+        if last and last.default_config:
             return {}
-        return self._of_attempt(last if last and last.key == head.key else None) or self._unlike_defaults(
-            head, record
-        )
+        return self._of_attempt(last) or self._unlike_defaults(head, record)
+
+    def _record(self, head: Operation) -> Mapping[str, Any]:
+        if head.config_file is None:
+            return head.config
+        if head.config_file not in self._records:
+            try:
+                self._records[head.config_file] = configs.of(self._project.engine, head)
+            except ArtifactDamaged:
+                names = (each for each in head.recipe.config if each not in (TIME_WINDOWS, CHECK_SPECS))
+                self._records[head.config_file] = dict.fromkeys(names, _LOST)
+        return self._records[head.config_file]
+
+    def _why_not(self, origin: Slot, value: Any, *, unseen: bool) -> str | None:
+        if value == _LOST:
+            return ", and the record of that is missing from the store"
+        if config.WITHHELD in json.dumps(value):
+            return " as text that may be a secret. That is not kept, though the name of a dg.EnvVar would be"
+        if not unseen or self._instance.is_ephemeral:
+            return None
+        head = self._latest(origin.dataset)[origin]
+        if head.protection.guarded or head.protection.takedowns or head.mask:
+            return " outside Dagster, and its data is protected, so Dagster's UI must not show that"
+        return None
 
     def _nearest(self, slot: Slot) -> list[Slot]:
         """Two slots that have a head: those before it, or else those after it."""
@@ -130,7 +150,7 @@ class Carrier:
         found = config.as_given(
             {key: each for key, each in record.items() if digests.get(key) != defaults.get(key)}
         )
-        return {"": found.get("", found)} if found else {}
+        return {"": found.get("", found), config.UNSEEN: True} if found else {}
 
     def _assets(self, dataset: str) -> dg.AssetsDefinition:
         return self._project.graph.assets(self._project.keys[dataset])

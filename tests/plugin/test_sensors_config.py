@@ -238,3 +238,29 @@ def test_materialize_and_plan_carry_it_on_unless_their_config_names_the_op(lab):
     assert set(outcomes("replay model").values()) == {"replayed"}
     run("materialize --config defaults.yaml")
     assert [lab.io.load("model", each)[1] for each in "abc"] == [10, 10, 10]
+
+
+@pytest.mark.parametrize(("label", "trees"), [("public", 500), ("restricted", None)])
+def test_protected_datas_config_that_dagster_never_saw_is_not_put_into_its_ui(lab, label, trees):
+    governance = kfm.Governance(care_label=label, license="CC0-1.0", steward="Office")
+    assets = [reader("in/{revision}.txt"), model_of(governance=governance, description="A model.")]
+    drop(lab, "1")
+    lab.run(*assets, config={"model": {"trees": 500}})
+    drop(lab, "2")
+    with dg.instance_for_test() as lab.instance:
+        [request] = Watch(lab, assets).tick()
+    assert request.run_config == ({"ops": {"model": {"config": {"trees": trees}}}} if trees else {})
+    assert len(request.asset_selection) == (2 if trees else 1)
+
+
+@pytest.mark.parametrize(("given", "raw"), [({}, "2"), ({"trees": 500}, "1")])
+def test_a_lost_record_stops_only_what_had_config_of_its_own(lab, given, raw):
+    drop(lab, "1")
+    lab.run(*(assets := [reader("in/{revision}.txt"), model_of()]), config={"model": given})
+    forget_dagster(lab)
+    for record in lab.engine.home.rglob("config/*.json"):
+        record.unlink()
+    drop(lab, "2")
+    watch = Watch(lab, assets)
+    watch.settle()
+    assert (built(lab, "raw"), "missing from the store" in watch.said) == ([raw], bool(given))

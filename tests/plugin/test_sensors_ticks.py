@@ -315,3 +315,28 @@ def test_new_files_wait_one_tick_together_even_in_a_chain_and_beside_a_broken_so
     assert watch.step() == []
     assert "total[2020-01-01] waits. Its files may still be arriving." in watch.said
     assert (watch.settle(), watch.failed) == (["total[2020-01-01..2020-01-03]"], True)
+
+
+def test_the_outputs_of_one_running_total_share_their_range_and_their_config(lab):
+    yesterday = dg.TimeWindowPartitionMapping(start_offset=-1, end_offset=-1)
+
+    class Rate(dg.Config):
+        rate: int = 1
+
+    @kfm.multi_asset(
+        source=kfm.Source("in/{partition}.txt"),
+        partitions_def=DAYS,
+        outs={"change": dg.AssetOut(), "total": dg.AssetOut()},
+        ins={"before": dg.AssetIn("total", partition_mapping=yesterday)},
+        internal_asset_deps={"change": set(), "total": {dg.AssetKey("total")}},
+    )
+    def both(step: kfm.Step, config: Rate, before):
+        change = int(step.source.read_text()) * config.rate
+        return change, (before or 0) + change
+
+    for day in (1, 2, 3, 4):
+        lab.write(f"in/2020-01-0{day}.txt", "1")
+    lab.run(both, span=("2020-01-01", "2020-01-04"), config={"both": {"rate": 2}})
+    lab.write("in/2020-01-02.txt", "100")
+    assert Watch(lab, [both]).settle() == ["change+total[2020-01-02..2020-01-04]"]
+    assert lab.io.load("total", "2020-01-04") == 206

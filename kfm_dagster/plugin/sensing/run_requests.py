@@ -68,6 +68,12 @@ def selection(project: Project, datasets: Iterable[str]) -> set[dg.AssetKey]:
     return {key for dataset in datasets for key in project.graph.inseparable(project.keys[dataset])}
 
 
+def outputs_of(project: Project, dataset: str) -> list[str]:
+    """The dataset, with those of ours that the same op makes."""
+    made = map(project.graph.dataset, project.graph.inseparable(project.keys[dataset]))
+    return [each for each in made if each in project.keys]
+
+
 def for_resources(given: Given) -> str:
     """All the steps of a run have the same resources, so slots share one only if this is the same."""
     return repr({part: each for part, each in given.items() if part})
@@ -75,9 +81,13 @@ def for_resources(given: Given) -> str:
 
 def batches(project: Project, instance: dg.DagsterInstance, slots: Mapping[Slot, Given]) -> Iterator[Batch]:
     shapes = {each: Shape.of(project, project.keys[each]) for each in {slot.dataset for slot in slots}}
+    outputs = {each: outputs_of(project, each) for each in shapes}
     alike: dict[tuple[Shape, str], dict[str, dict[str, Given]]] = defaultdict(lambda: defaultdict(dict))
     for slot, given in slots.items():
-        alike[shapes[slot.dataset], for_resources(given)][slot.partition][slot.dataset] = given
+        together = alike[shapes[slot.dataset], for_resources(given)][slot.partition]
+        # An op's outputs are all made, whichever of them are due.
+        for each in outputs[slot.dataset]:
+            together.setdefault(each, given)
     for (shape, _), wanted in alike.items():
         first, *_ = next(iter(wanted.values()))
         for together, stretch in groupby(project.partitions(first, instance), key=wanted.get):

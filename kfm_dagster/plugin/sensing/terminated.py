@@ -28,7 +28,6 @@ class Terminated:
     ) -> None:
         self._project, self._instance, self._repository = project, instance, repository
         self._backoff, self._since = backoff, backoff.first_covered()
-        self._run = cache(instance.get_run_by_id)
         self._latest = cache(lambda dataset: versions.latest(project.engine, dataset))
 
     def run_of(self, plan: Plan, own: str) -> str | None:
@@ -49,8 +48,7 @@ class Terminated:
         # A recipe shows neither a changed read nor a file that has not been read yet.
         if plan.seen or plan.action is Action.MAYBE:
             same = same and covered is not None and covered.own == own
-        run = self._run(run_id) if same and run_id else None
-        return run_id if run and run.status is dg.DagsterRunStatus.CANCELED else None
+        return run_id if same and run_id in self._ids else None
 
     def _before_its_step(self, plan: Plan, covered: Covered) -> str | None:
         if (record := self._records.get(plan.slot)) is None:
@@ -63,6 +61,10 @@ class Terminated:
         heads = filter(None, (self._latest(each.dataset).get(each) for each in inputs))
         moved = any(each.at.timestamp() > covered.at and each.run_id != run_id for each in heads)
         return None if moved else run_id
+
+    @cached_property
+    def _ids(self) -> set[str]:
+        return set(self._instance.get_run_ids(dg.RunsFilter(statuses=[dg.DagsterRunStatus.CANCELED])))
 
     @cached_property
     def _records(self) -> dict[Slot, dg.RunRecord]:

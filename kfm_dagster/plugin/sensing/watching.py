@@ -21,7 +21,7 @@ from kfm_dagster.plugin.planning import ProjectGraph
 from kfm_dagster.plugin.project import Project
 from kfm_dagster.plugin.sensing.active_runs import busy
 from kfm_dagster.plugin.sensing.backoff import Backoff
-from kfm_dagster.plugin.sensing.run_requests import Shape, batches, for_resources, selection
+from kfm_dagster.plugin.sensing.run_requests import Shape, batches, for_resources, outputs_of, selection
 from kfm_dagster.plugin.sensing.telling import Notes, Wait
 from kfm_dagster.plugin.sensing.terminated import Terminated
 
@@ -94,7 +94,7 @@ class Tick:
                 self._planner.forget(dataset)
         given = {slot: self._given[slot] for slot in self._wanted}
         chosen = list(islice(batches(self.project, self.instance, given), MOST_RUNS))
-        for plan in (self._wanted[slot] for batch in chosen for slot in batch.slots):
+        for plan in (self._wanted[slot] for batch in chosen for slot in batch.slots if slot in self._wanted):
             self.backoff.cover(plan.slot, self._own_work(plan))
             # One that only follows its inputs' run has not been tried by itself.
             if plan.tightens or not plan.after:
@@ -197,7 +197,7 @@ class Tick:
             before = Slot(slot.dataset, self._previous.get(slot.partition, ""))
             goes_on = before in self._range and len(self._range) < shape.span and self._given[before] == given
             # The outputs of one op are built together.
-            op = {self.project.graph.dataset(key) for key in selection(self.project, [slot.dataset])}
+            op = outputs_of(self.project, slot.dataset)
             if not all(
                 goes_on and each.dataset in op and Slot(slot.dataset, each.partition) in self._range
                 for each in after

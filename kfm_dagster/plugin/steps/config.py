@@ -17,6 +17,8 @@ from kfm_dagster.plugin import internals
 _ENVIRONMENT, WITHHELD = "kfm/env", "kfm/withheld"
 # Beside the fields of a record: what its run was given, in the form of run config.
 GIVEN = "kfm/given"
+# Among its parts: no lasting Dagster instance has seen it.
+UNSEEN = "kfm/unseen"
 # Shorter values, such as "1" or "prod", are in the environment by chance.
 _SHORTEST_SECRET = 8
 
@@ -94,7 +96,8 @@ def given_to(step: internals.StepInfo) -> dict[str, Any]:
     # A job's own config may have been made from variables, whose values Dagster does not show.
     shown = set(_texts(step.run.run_config))
     hidden = {each for each in os.environ.values() if len(each) >= _SHORTEST_SECRET} - shown
-    return {part: withheld("", each, hidden.__contains__) for part, each in found.items()}
+    kept = {part: withheld("", each, hidden.__contains__) for part, each in found.items()}
+    return {**kept, UNSEEN: True} if kept and step.instance.is_ephemeral else kept
 
 
 def given_in(
