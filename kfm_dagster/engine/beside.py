@@ -10,6 +10,7 @@ from kfm_dagster.engine.reads import head_name
 from kfm_dagster.engine.work import Upstream
 from kfm_dagster.ledger import history, slots
 from kfm_dagster.model.errors import NotPublished
+from kfm_dagster.model.gate import Candidate
 from kfm_dagster.model.journal import Waiting
 from kfm_dagster.model.reads import Kind
 from kfm_dagster.model.records import Operation, Slot
@@ -26,6 +27,7 @@ class Others:
     staged: Mapping[Slot, Callable[..., Any]]
 
     def read(self, slot: Slot, annotation: Any) -> Any:
+        """What the same body gave for the slot, or else its head, which becomes a read of the gate."""
         checksum = dict(self.operation.outputs).get(slot.dataset)
         if checksum is None or slot.partition != self.operation.recipe.slot.partition:
             return self._head(slot, annotation)
@@ -48,12 +50,15 @@ class Others:
         return self.engine.load(head.artifact, annotation)
 
     def partitions(self, dataset: str) -> list[str]:
+        """Those that have a head."""
         return [each.slot.partition for each in self.engine.heads(dataset)]
 
     def published(self, slot: Slot, annotation: Any) -> Any:
+        """The head, without its becoming a read."""
         return self.engine.load(self.engine.artifact(slot, None, None), annotation)
 
     def waits_for(self, slot: Slot, gates: Collection[str]) -> bool:
+        """Whether the slot has a result that only these gates refuse."""
         waiting = None if slot.dataset in dict(self.operation.outputs) else self._waiting(slot)
         failed = {
             each.gate
@@ -70,3 +75,8 @@ class Others:
     def _waiting(self, slot: Slot) -> Waiting | None:
         with self.engine.session() as session:
             return slots.state(session, slot).undecided
+
+
+@dataclass(frozen=True, kw_only=True)
+class CandidateAmongOthers(Candidate):
+    _others: Others

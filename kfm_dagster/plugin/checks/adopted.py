@@ -1,5 +1,6 @@
 """Which of a project's asset checks judge before publication."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache
@@ -80,7 +81,9 @@ def _why_later(gate: CheckGate, definition: Definition) -> str | None:
 @lru_cache(maxsize=256)
 def _reads_the_log(function: Callable[..., Any]) -> bool:
     """As all of Dagster's ready-made checks do."""
-    return (
-        str(home_of(function).get("__name__")).startswith("dagster.")
-        or "instance" in reach(function).mentions
+    if str(home_of(function).get("__name__")).startswith("dagster."):
+        return True
+    takes_context = any("context" in name for name in inspect.signature(function).parameters)
+    return not reach(function).mentions.isdisjoint(
+        {"DagsterInstance", *(["instance"] if takes_context else [])}
     )

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import dagster as dg
 from pydantic_core import to_jsonable_python
 
+from kfm_dagster.engine.beside import CandidateAmongOthers
 from kfm_dagster.engine.reads import head_name
 from kfm_dagster.gates.base import GateError
 from kfm_dagster.model.gate import Candidate
@@ -96,6 +97,7 @@ class CheckGate:
         return found
 
     def check(self, candidate: Candidate) -> Verdict:
+        assert isinstance(candidate, CandidateAmongOthers)
         if watch := current():
             watch.stand_ins[head_name(Slot(candidate.dataset, candidate.partition or ""))] = lambda: (
                 candidate.value

@@ -6,9 +6,9 @@ from typing import Any, get_origin
 
 import dagster as dg
 
+from kfm_dagster.engine.beside import CandidateAmongOthers, Others
 from kfm_dagster.gates.base import GateError
 from kfm_dagster.model.errors import KfmError, NotPublished
-from kfm_dagster.model.gate import Beside, Candidate
 from kfm_dagster.model.records import Slot
 
 
@@ -19,7 +19,7 @@ class CheckInputs:
     `names` are all the checks that its function makes. It is written for one partition, if `by_partition`.
     """
 
-    candidate: Candidate
+    candidate: CandidateAmongOthers
     target: dg.AssetKey
     datasets: Mapping[dg.AssetKey, str]
     names: Collection[str]
@@ -57,9 +57,8 @@ class CheckInputs:
         return any(self._beside.waits_for(each, self.names) for each in others)
 
     @property
-    def _beside(self) -> Beside:
-        assert self.candidate._beside
-        return self.candidate._beside
+    def _beside(self) -> Others:
+        return self.candidate._others
 
     def partitions(self) -> list[str]:
         """Those of the candidate's dataset that are published."""
