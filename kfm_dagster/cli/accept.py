@@ -1,8 +1,6 @@
 """`kfm accept`."""
 
-import random
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import click
@@ -12,28 +10,10 @@ from kfm_dagster.cli.output import print_json, say
 from kfm_dagster.cli.runs import read_run_config
 from kfm_dagster.cli.slot_runs import Launcher
 from kfm_dagster.cli.workspace import Workspace
-from kfm_dagster.engine.admin import acceptance
-from kfm_dagster.engine.admin.decisions import Asked
-from kfm_dagster.engine.planner import Planner
-from kfm_dagster.model.errors import Refused, UsageError
 from kfm_dagster.model.names import counted
 from kfm_dagster.model.records import Outcome, Slot
 from kfm_dagster.plugin import tags
-from kfm_dagster.plugin.planning import ProjectGraph
-from kfm_dagster.plugin.sensing.unreported import report_heads
-
-
-@dataclass(frozen=True, slots=True)
-class _Refusal:
-    slot: Slot
-    reason: str
-
-
-@dataclass(frozen=True, slots=True)
-class _Done:
-    accepted: list[Slot] = field(default_factory=list)
-    replayed: list[Slot] = field(default_factory=list)
-    refused: list[_Refusal] = field(default_factory=list)
+from kfm_dagster.plugin.acceptance import Acceptance
 
 
 @click.command("accept")
@@ -63,23 +43,20 @@ def accept_command(
 
     After a refactoring or an upgrade, this spares the backfill. By default: every dataset.
     """
-    project, asked, done = workspace.project, workspace.asked(reason), _Done()
     launcher = Launcher(workspace, {tags.REPLAY: "true"}, read_run_config(config))
-    graph = ProjectGraph(project, workspace.instance, launcher.run_config)
-    named = {project.dataset(each) for each in datasets} or set(project.keys)
-    # A replay would apply the declarations, and so change the slots after they were planned.
-    project.apply_to(named)
-    chosen = [
-        each
-        for each in project.keys
-        if each in named and (not partition or partition in graph.partitions(each))
-    ]
-    if not chosen and partition:
-        raise UsageError(f"No dataset{' of those' if datasets else ''} has the partition {partition!r}.")
-    graph.add_assumed_partitions()
-    for dataset in chosen:
-        _accept(launcher, graph, dataset, partition, verify, asked, done)
-    report_heads(project, workspace.instance, done.accepted)
+
+    def replay(slot: Slot) -> str | None:
+        endings = launcher.launch(workspace.project.keys[slot.dataset], [slot.partition])
+        return next((each.reason for each in endings if each.outcome != Outcome.REPLAYED), None)
+
+    done = Acceptance(
+        project=workspace.project,
+        instance=workspace.instance,
+        run_config=launcher.run_config,
+        asked=workspace.asked(reason),
+        verify=verify,
+        replay=replay,
+    ).carry_out(datasets, partition)
     if as_json:
         print_json(done)
     else:
@@ -88,40 +65,3 @@ def accept_command(
         say(f"Accepted {counted(len(done.accepted), 'slot')}, after replaying {len(done.replayed)}.")
     if done.refused:
         raise SystemExit(1)
-
-
-def _accept(
-    launcher: Launcher,
-    graph: ProjectGraph,
-    dataset: str,
-    partition: str | None,
-    verify: int,
-    asked: Asked,
-    done: _Done,
-) -> None:
-    project = launcher.workspace.project
-    engine, definition, candidates = project.engine, graph.definition(dataset), list[acceptance.Candidate]()
-    planner = Planner(engine=engine, graph=graph, expects=lambda _: False)
-    for plan in planner.plan(dataset, [partition] if partition else None):
-        try:
-            candidates += filter(None, [acceptance.candidate(engine, definition, plan)])
-        except Refused as error:
-            done.refused.append(_Refusal(plan.slot, str(error)))
-    replayable = [each for each in candidates if each.replayable]
-    samples = random.sample(replayable, min(verify, len(replayable)))
-    try:
-        for each in samples:
-            (ending,) = launcher.launch(project.keys[dataset], [each.plan.slot.partition])
-            done.replayed.append(ending.slot)
-            if ending.outcome != Outcome.REPLAYED:
-                raise Refused(ending.reason)
-        found = acceptance.found_by_replay(engine, samples)
-    except Refused as error:
-        done.refused.append(_Refusal(Slot(dataset), str(error)))
-        return
-    for each in candidates:
-        try:
-            acceptance.accept(engine, definition, each, found, asked)
-            done.accepted.append(each.plan.slot)
-        except Refused as error:
-            done.refused.append(_Refusal(each.plan.slot, str(error)))

@@ -15,6 +15,7 @@ from kfm_dagster.model.errors import Refused, UsageError
 from kfm_dagster.model.journal import Waiting
 from kfm_dagster.model.records import Outcome, Slot
 from kfm_dagster.model.state import SlotState
+from kfm_dagster.plugin.jobs.call import with_outputs
 from kfm_dagster.plugin.sensing.unreported import report_heads
 
 
@@ -76,7 +77,7 @@ def approve_command(
     shown = {slot: each.operation.artifact.checksum for slot, each in held.items()}
     results = approvals.approve_each(engine, definition, shown, decision, given)
     done = [each for each in results if not isinstance(each, Refused)]
-    report_heads(workspace.project, workspace.instance, [each.slot for each in done if each.head])
+    report_heads(workspace.project, workspace.instance, with_outputs(workspace.project, held))
     if not as_json:
         for each in done:
             say(_in_words(each))
@@ -122,6 +123,7 @@ def reject_command(
         done.append({"slot": slot, "checksum": checksum})
         if not as_json:
             say(f"Rejected {checksum} for {slot}. The same bytes will not be held again.")
+    report_heads(workspace.project, workspace.instance, with_outputs(workspace.project, held))
     if as_json:
         print_json(done if every or partition_range or len(partitions) > 1 else done[0])
 

@@ -7,6 +7,7 @@ from kfm_dagster.cli.output import print_json, say
 from kfm_dagster.cli.workspace import Workspace
 from kfm_dagster.engine.admin import decisions
 from kfm_dagster.engine.admin.rollback import rollback
+from kfm_dagster.engine.queries.runs import run_named
 from kfm_dagster.model.errors import NotPublished, UsageError
 from kfm_dagster.plugin.sensing.unreported import report_heads
 
@@ -39,7 +40,9 @@ def invalidate_command(
 @options.optional_dataset
 @options.partition
 @click.option("--to", type=options.SEQUENCE, metavar="SEQUENCE", help="Default: the last good version.")
-@click.option("--run", "run_id", metavar="ID", help="Take back all that this Dagster run published.")
+@click.option(
+    "--run", "run_id", metavar="ID", help="Take back what this run published. Its id's start will do."
+)
 @click.option("--downstream", is_flag=True, help="Also take back what was built from it.")
 @click.option("--dry-run", is_flag=True, help="Only show the plan.")
 @options.reason
@@ -62,10 +65,13 @@ def rollback_command(
     """
     if partition is not None and dataset is None:
         raise UsageError("--partition needs a dataset.")
+    asked = workspace.asked(reason)
+    if run_id and dataset is None:
+        run_id = run_named(workspace.engine, run_id, workspace.instance.get_run_ids())
     done = rollback(
         workspace.engine,
         workspace.project.declared_or_bare,
-        workspace.asked(reason),
+        asked,
         slot=None if dataset is None else workspace.slot(dataset, partition),
         to=to,
         run_id=run_id,

@@ -8,15 +8,13 @@ import click
 from kfm_dagster.cli import options, signing
 from kfm_dagster.cli.output import print_json, say
 from kfm_dagster.cli.workspace import Workspace
-from kfm_dagster.engine import places
+from kfm_dagster.engine import checkout, places
 from kfm_dagster.engine.admin import purge
 from kfm_dagster.engine.admin.takedown import Takedown, TakenDown
 from kfm_dagster.model.errors import UsageError
-from kfm_dagster.model.names import listed
 from kfm_dagster.model.records import Slot
+from kfm_dagster.plugin.jobs.erasure import BEYOND_US, erasures, purged_except
 from kfm_dagster.plugin.sensing.unreported import report_heads
-
-_BEYOND_US = "Backups, downloads and the source's own files are out of reach."
 
 
 @click.command("takedown")
@@ -81,7 +79,7 @@ def _tell(done: TakenDown, as_json: bool) -> None:
     if as_json:
         print_json(done)
     else:
-        say("\n".join([*done.lines(), _BEYOND_US]))
+        say("\n".join([*done.lines(), BEYOND_US]))
 
 
 @click.command("purge")
@@ -130,30 +128,22 @@ def purge_command(
         project.definitions(),
     )
     if not as_json:
-        _show(purge.plan(engine, slot, checksums, definitions, reach), erased_too=downstream)
+        say(
+            "\n".join(
+                erasures(purge.plan(engine, slot, checksums, definitions, reach), erased_too=downstream)
+            )
+        )
     if not yes:
         click.confirm("Erase these bytes? It cannot be undone.", abort=True)
     done = purge.purge(engine, slot, checksums, definitions, decision, reach)
     touched = {each.dataset for one in done.erasures for each in one.holders}
-    elsewhere = project.stored_elsewhere(touched)
+    elsewhere, folders = project.stored_elsewhere(touched), checkout.holding(engine, touched)
+    report_heads(project, workspace.instance, {each for one in done.erasures for each in one.holders})
     if as_json:
-        return print_json({"purged": done.erasures, "kept": done.kept, "out_of_reach": elsewhere})
-    return say(
-        f"Purged. {_BEYOND_US}"
-        + f" So is what other IO managers store: {listed(elsewhere)}." * bool(elsewhere)
-    )
-
-
-def _show(found: purge.Purge, *, erased_too: bool) -> None:
-    for erasure in found.erasures:
-        say(f"Erases {erasure.checksum}, with its public copies.")
-        for title, some in (("Held by", erasure.holders), ("Left with no published version", erasure.heads)):
-            if some:
-                say(f"  {title}: {listed(some)}")
-    for checksum, others in found.kept.items():
-        say(f"Keeps {checksum}, which {listed(others)} has too.")
-    if found.derived and not erased_too:
-        say(f"Made from it, and not erased with it: {listed(found.derived, 40)}")
+        return print_json(
+            {"purged": done.erasures, "kept": done.kept, "out_of_reach": [*elsewhere, *folders]}
+        )
+    return say(purged_except(elsewhere, folders))
 
 
 @click.command("places")

@@ -16,6 +16,7 @@ from kfm_dagster.model.errors import NotPublished, UsageError
 from kfm_dagster.model.names import counted
 from kfm_dagster.model.records import Artifact, Publication, Slot
 from kfm_dagster.store.compare import TableDiff, diff, differences
+from kfm_dagster.store.tables import collected
 
 _KEYS_SHOWN = 10
 
@@ -97,7 +98,7 @@ def diff_command(
     new = new or state.sequence
     after = engine.artifact(slot, new or None)
     old = old or _last_other(slot, versions, new, after)
-    values = engine.load(engine.artifact(slot, old)), engine.load(after)
+    values = collected(engine.load(engine.artifact(slot, old))), collected(engine.load(after))
     found = differences(*values)
     table = diff(*values, key) if key else None
     counts = {name: len(getattr(table, name)) for name in ("added", "removed", "changed")} if table else None

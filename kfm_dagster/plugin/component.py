@@ -34,6 +34,7 @@ class KfmComponent(dg.Component, dg.Model, dg.Resolvable):
     publisher: str | None = Field(None, description="Who publishes the catalogues.")
     contact: str | None = Field(None, description="The catalogues' email address.")
     s3: _Object = Field(None, description="A template variable that gives an S3Resource.")
+    codecs: _Object = Field(None, description="A template variable that gives a list of kfm.Codec.")
     sinks: _Object = Field(None, description="A template variable that gives a list of sinks.")
     retry: _Object = Field(None, description="A template variable that gives a kfm.Retry.")
     objectives: _Object = Field(None, description="A template variable that gives a list of kfm.Objectives.")
@@ -42,9 +43,7 @@ class KfmComponent(dg.Component, dg.Model, dg.Resolvable):
     io_manager_key: str = Field("io_manager", description="The resource's key.")
     sensors: bool = Field(True, description="Add the sensors. They ask for runs of @kfm.asset only.")
     queue_url: str | None = Field(None, description="An SQS queue of envelopes, which gets a sensor too.")
-    jobs: bool = Field(
-        True, description="Add the jobs to plan, roll back, approve, reject, verify and freeze."
-    )
+    jobs: bool = Field(True, description="Add the jobs, with which an operator works from the UI.")
 
     def build_defs(self, context: dg.ComponentLoadContext) -> dg.Definitions:
         key = self.io_manager_key

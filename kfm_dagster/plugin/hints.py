@@ -14,8 +14,10 @@ Form = Mapping[str, object]
 UNSIGNED: Form = {"who": "", "reason": ""}
 
 _MOST = 5
-# One argument as shlex.quote writes it. Unquoted, it does not end in a sentence's punctuation.
-_WORD = r"""(?:(?:'[^']*'|"'")+|(?!--)[\w@%+=:,./-]*[\w@%+=/-])"""
+# One word as shlex.quote writes it. Unquoted, it ends in punctuation only if an option follows.
+_WORD = r"""((?:'[^']*'|"'")+|[\w@%+=:,./-]+(?= --)|[\w@%+=:,./-]*[\w@%+=/-])"""
+_ARGUMENT, _VALUE = re.compile(f" (?!--){_WORD}"), re.compile(f" {_WORD}")
+_OPTION = re.compile(" --([a-z-]+)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,17 +102,18 @@ def _commands(message: str) -> Iterator[tuple[str, dict[str, object]]]:
     while command := _COMMAND.search(message, at):
         job, at, form = _JOBS[command[1]], command.end(), dict[str, object]()
         for name in job.arguments.split():
-            if word := re.compile(f" ({_WORD})").match(message, at):
+            if word := _ARGUMENT.match(message, at):
                 form[name], at = _value(name, word[1]), word.end()
-        while option := re.compile(r" --([a-z-]+)").match(message, at):
+        while option := _OPTION.match(message, at):
             name, at = option[1], option.end()
             if name in job.flags.split():
                 form[name.removeprefix("no-").replace("-", "_")] = not name.startswith("no-")
-            elif word := re.compile(f" ({_WORD})").match(message, at):
+            elif name in job.options.split() and (word := _VALUE.match(message, at)):
+                form[name], at = _value(name, word[1]), word.end()
+            elif word := _ARGUMENT.match(message, at):
                 at = word.end()
-                if name in job.options.split():
-                    form[name] = _value(name, word[1])
-        yield job.action, {**form, **job.fixed}
+        if not message.startswith(" --help", command.end()):
+            yield job.action, {**form, **job.fixed}
 
 
 def _value(name: str, word: str) -> object:

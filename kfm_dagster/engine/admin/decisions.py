@@ -1,9 +1,10 @@
 """Decisions that an operator takes. Each is journalled with who took it and why."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import datetime
+from datetime import datetime, timedelta
 
+from kfm_dagster.engine import admission
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.ledger import slots
 from kfm_dagster.model import clock
@@ -11,14 +12,17 @@ from kfm_dagster.model.errors import Refused, UsageError
 from kfm_dagster.model.journal import CONTROLS, Decided, Decision, Run
 from kfm_dagster.model.records import Slot
 
+_MOST_HOURS = 24 * 90
+
 
 @dataclass(frozen=True, slots=True)
 class Asked:
-    """Who asks for a decision, and why."""
+    """Who asks for a decision, and why. Only a job has a `request`."""
 
     who: str
     reason: str
     run: Run = field(default_factory=Run)
+    request: str | None = None
 
     def __post_init__(self) -> None:
         if not self.reason.strip():
@@ -26,7 +30,12 @@ class Asked:
 
     def to(self, action: Decision, subject: str | None = None) -> Decided:
         return Decided(
-            action=action, who=self.who, reason=self.reason.strip(), at=clock.now(), subject=subject
+            action=action,
+            who=self.who,
+            reason=self.reason.strip(),
+            at=clock.now(),
+            subject=subject,
+            request=self.request,
         )
 
 
@@ -45,12 +54,34 @@ def freeze(engine: Engine, dataset: str | None, asked: Asked) -> None:
 
 
 def unfreeze(engine: Engine, dataset: str | None, asked: Asked) -> None:
-    with engine.session() as session:
-        freezes = [each.subject for each in slots.controls(session).standing if each.action == "freeze"]
-    if dataset not in freezes:
+    if dataset not in (freezes := frozen(engine)):
         others = ", ".join(each or "everything" for each in freezes) or "nothing"
         raise Refused(f"There is no freeze on {dataset or 'everything'} to lift. Frozen now: {others}.")
     _control(engine, asked.to("unfreeze", dataset))
+
+
+def frozen(engine: Engine) -> list[str | None]:
+    """The datasets that are frozen. None stands for all."""
+    with engine.session() as session:
+        return [each.subject for each in slots.controls(session).standing if each.action == "freeze"]
+
+
+def still_frozen(engine: Engine) -> list[str]:
+    switched = [f"everything, by {admission.KILL_SWITCH}"] if admission.kill_switch_is_set() else []
+    return [each or "everything" for each in frozen(engine)] + switched
+
+
+def override_for(
+    engine: Engine, pipeline: str, known: Collection[str], hours: float, asked: Asked
+) -> datetime:
+    """Override the budget of one of the `known` pipelines. Gives the time at which that ends."""
+    if pipeline not in known:
+        others = ", ".join(sorted(known)) or "none at all"
+        raise UsageError(f"There is no pipeline {pipeline!r}. There is: {others}.")
+    if not 0 < hours <= _MOST_HOURS:
+        raise UsageError(f"`hours` must be more than 0 and at most {_MOST_HOURS}.")
+    override(engine, pipeline, until := clock.now() + timedelta(hours=hours), asked)
+    return until
 
 
 def override(engine: Engine, pipeline: str, until: datetime, asked: Asked) -> None:
