@@ -106,11 +106,11 @@ def _comes_back(value: Any, back: Any) -> bool:
     """An object that cannot say what it equals is taken on trust, if its type is right."""
     from kfm_dagster.store.compare import is_storable, same_value
 
-    kind: Any = type(value)
-    if type(back) is not kind:
+    if type(back) is not type(value):
         return False
     if is_storable(value):
         return same_value(value, back)
     with suppress(TypeError, ValueError):
-        return kind.__eq__ is object.__eq__ or bool(value == back) or same_value(value, back)
+        has_equality = any("__eq__" in vars(each) for each in type(value).__mro__[:-1])
+        return not has_equality or bool(value == back) or same_value(value, back)
     return True
