@@ -158,7 +158,7 @@ def test_the_bare_body_can_be_called_in_a_unit_test(tmp_path):
 
 def test_another_io_manager_is_refused_with_the_way_out():
     with pytest.raises(kfm.KfmError, match="IdempotentIOManager"):
-        dg.materialize([one])
+        dg.Definitions([one]).resolve_implicit_global_asset_job_def().execute_in_process()
 
 
 def test_the_manager_may_be_under_any_key_or_on_the_asset(lab):
