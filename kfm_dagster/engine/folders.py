@@ -1,6 +1,6 @@
 """A step's work on a glob: keep a copy of each file that it has not read before."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
@@ -16,8 +16,9 @@ from kfm_dagster.model.members import Member
 from kfm_dagster.model.records import Revision
 from kfm_dagster.model.retries import Retry
 from kfm_dagster.model.snapshots import snapshots, unstamped
-from kfm_dagster.sources.base import SourceUnavailable
+from kfm_dagster.sources.base import SourceChanged
 from kfm_dagster.sources.files import Files
+from kfm_dagster.sources.listing import Listing
 from kfm_dagster.sources.places import Place
 from kfm_dagster.store.staged import Staged
 from kfm_dagster.store.store import Store
@@ -28,11 +29,11 @@ _THREADS = 8
 
 
 def snapshot_files(
-    writer: Writer, policy: Retry, source: Files, on_record: Revision, known: Collection[str]
+    writer: Writer, policy: Retry, source: Files, on_record: Revision, listing: Listing
 ) -> Revision:
-    """The files as they are now, with their bytes in the store. `known` are all the dataset's partitions."""
+    """The files as they are now, with their bytes in the store."""
     kept = _intact(writer.engine.store, on_record)
-    read = writer.retrying(policy, partial(_snapshot, writer, source, on_record, known, kept))
+    read = writer.retrying(policy, partial(_snapshot, writer, source, on_record, listing, kept))
     return unstamped(read)
 
 
@@ -48,12 +49,12 @@ def _intact(store: Store, on_record: Revision) -> dict[str, Member]:
 
 
 def _snapshot(
-    writer: Writer, source: Files, on_record: Revision, known: Collection[str], kept: dict[str, Member]
+    writer: Writer, source: Files, on_record: Revision, listing: Listing, kept: dict[str, Member]
 ) -> Revision:
     """`kept` gains each file that is stored, so that a retry goes on from there."""
     place = source.place(writer.engine.s3_client)
     # The listing is made under the slot's lock, or an older one could be published after a newer.
-    listed = source.settled(on_record, known, place)
+    listed = source.settled(on_record, listing.known, place, listing.patience)
     files = listed.files or ()
     fresh = [each for each in files if each.name not in kept or kept[each.name].stamp != each.stamp]
 
@@ -71,7 +72,7 @@ def _snapshot(
             kept |= read
         failpoints.reached("snapshot_stored")
     if fresh:
-        now = set(source.look(listed.slot, known, place).files or ())
+        now = set(source.look(listed.slot, listing.known, place).files or ())
         # Where files need not rest, one that has come meanwhile waits for the next run.
         if not now >= set(files) or (source.quiet_seconds and len(now) > len(files)):
             raise _changed(listed)
@@ -115,8 +116,8 @@ def _batches(files: Iterable[Member]) -> Iterator[list[Member]]:
         yield batch
 
 
-def _changed(listed: Revision) -> SourceUnavailable:
-    return SourceUnavailable(
+def _changed(listed: Revision) -> SourceChanged:
+    return SourceChanged(
         f"The files of {listed.slot}, {listed.uri}, changed while they were being read. "
         "Run again once they are complete."
     )

@@ -21,18 +21,12 @@ from kfm_dagster.model.retries import Retry
 from kfm_dagster.model.snapshots import joined, parts
 from kfm_dagster.sources.base import SourceKind
 from kfm_dagster.sources.files import Files
+from kfm_dagster.sources.listing import Listing
 from kfm_dagster.sources.named import AnySource, parts_of
 from kfm_dagster.sources.order import natural
+from kfm_dagster.sources.quiet import Patience
 from kfm_dagster.sources.remote import through_fsspec
 from kfm_dagster.sources.source import Source
-
-
-class Listing(list[Revision]):
-    """A slot's files, each with its source's name. A glob is listed later, among the `known` partitions."""
-
-    def __init__(self, found: Iterable[Revision], known: frozenset[str]) -> None:
-        super().__init__(found)
-        self.known = known
 
 
 def by_slot(found: Iterable[Revision]) -> dict[Slot, list[Revision]]:
@@ -89,10 +83,11 @@ def unrecorded(on_record: Sequence[OnRecord], listed: Sequence[Revision]) -> lis
     return [replace(each, stamp=None) for each in listed if (each.uri, each.revision) not in known]
 
 
-def for_reading(engine: Engine, source: SourceKind, *, in_step: bool) -> SourceKind:
+def for_reading(engine: Engine, source: SourceKind, patience: Patience | None) -> SourceKind:
+    """A plan has no `patience`, and writes nothing."""
     if not isinstance(source, Source):
         return source
-    return source.for_reading(partial(engine.store.keyed_digest, create=in_step), waits=in_step)
+    return source.for_reading(partial(engine.store.keyed_digest, create=patience is not None), patience)
 
 
 def on_the_web(revision: Revision) -> bool:
@@ -118,13 +113,13 @@ def snapshot(
 ) -> tuple[Revision, str | None]:
     """The chosen revision as it is now, with its bytes in the store, and a warning if a file has gone."""
     read, warnings = {}, []
+    listing = listed if isinstance(listed, Listing) else Listing(listed, frozenset(), Patience())
     for (name, kind), part in zip(parts_of(source).items(), parts(chosen), strict=True):
         part = replace(part, name="")
         if isinstance(kind, Files):
-            known = listed.known if isinstance(listed, Listing) else ()
-            read[name] = snapshot_files(writer, policy, kind, part, known)
+            read[name] = snapshot_files(writer, policy, kind, part, listing)
         else:
-            ready = for_reading(writer.engine, kind, in_step=True)
+            ready = for_reading(writer.engine, kind, listing.patience)
             read[name], warning = _snapshot_file(writer, policy, ready, part, named(listed, name))
             warnings += [warning] if warning else []
     return joined(read), " ".join(warnings) or None
@@ -180,8 +175,8 @@ def list_source(
             for each in kind.scan(definition.dataset, partitions, engine.s3_client, known=rivals)
         ]
         put_on_record(engine, found)
-        grouped = by_slot(found)
-        return {each.slot: Listing(grouped[each.slot], rivals) for each in works}
+        grouped, patience = by_slot(found), Patience()
+        return {each.slot: Listing(grouped[each.slot], rivals, patience) for each in works}
 
     try:
         return declared_policy(engine, works[0], definition.protection).call(listing)

@@ -21,7 +21,7 @@ from kfm_dagster.model.keys import revision_id, sha256, source_content
 from kfm_dagster.model.members import Member
 from kfm_dagster.model.records import Artifact, Revision, Slot
 from kfm_dagster.model.snapshots import each_file, joined
-from kfm_dagster.sources.base import SourceKind
+from kfm_dagster.sources.base import SourceChanged, SourceKind
 from kfm_dagster.sources.files import Files
 from kfm_dagster.sources.located import Located
 from kfm_dagster.sources.named import AnySource, Part, parts_of
@@ -43,7 +43,7 @@ class SourceFile:
     revision: Revision | None = None
     error: KfmError | None = None
     warning: str | None = None
-    # It was written to since its snapshot, and there was no time to read it.
+    # It was written to since its snapshot, and there was no time to read it, or no rest.
     touched: bool = False
     # Its server shows no change, but cannot prove that there is none.
     unproven: bool = False
@@ -167,7 +167,7 @@ class _PartCheck:
                 look = partial(_check_files, self._engine, source, chosen, source.checked(slot, listed))
             else:
                 chosen = snapshots.choose_file(source, slot, on_record, listed)
-                ready = snapshots.for_reading(self._engine, source, in_step=False)
+                ready = snapshots.for_reading(self._engine, source, None)
                 look = partial(_check, self._engine, ready, chosen, listed)
             # A file that all partitions read is asked about once.
             shared = isinstance(source, Located) and source.is_shared
@@ -254,7 +254,7 @@ def _check(
         trusted, hashed = source.read(chosen, partial(_Hashed, deadline), engine.s3_client)
         read = replace(chosen, stamp=trusted, snapshot=hashed.artifact if hashed else chosen.snapshot)
         return SourceFile(read, seen=stamp or trusted)
-    except _OutOfTime:
+    except (_OutOfTime, SourceChanged):
         return SourceFile(chosen, touched=True, seen=stamp)
     except SourceGone as error:
         if guess:
@@ -282,7 +282,7 @@ def _check_files(
                 raise _OutOfTime
             stamp, hashed = source.read(listed, each, partial(_Hashed, deadline), place)
             found.append(Member(each.name, hashed.artifact.size, hashed.artifact.checksum, stamp))
-    except (_OutOfTime, SourceGone):
+    except (_OutOfTime, SourceChanged, SourceGone):
         return SourceFile(on_record, touched=True, seen=seen)
     return SourceFile(replace(listed, files=tuple(found), validator=seen), seen=seen)
 

@@ -24,6 +24,10 @@ class SourceUnavailable(SourceError, TransientError):
     """A source cannot be read just now: it is being written, or its server is in trouble."""
 
 
+class SourceChanged(SourceUnavailable):
+    """A source was written to while it was being read."""
+
+
 @runtime_checkable
 class SourceKind(Protocol):
     def describe(self) -> str:

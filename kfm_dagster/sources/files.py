@@ -11,12 +11,13 @@ from kfm_dagster.model.errors import SourceError
 from kfm_dagster.model.members import Member
 from kfm_dagster.model.records import Revision, Slot
 from kfm_dagster.model.text import is_unicode
-from kfm_dagster.sources import local, quiet
+from kfm_dagster.sources import local
 from kfm_dagster.sources.base import S3Client, Stage, Staged
 from kfm_dagster.sources.limits import Limits
 from kfm_dagster.sources.located import Located, require_unicode
 from kfm_dagster.sources.pattern import REVISION, Wildcard
 from kfm_dagster.sources.places import Place, Seen
+from kfm_dagster.sources.quiet import Patience
 
 # Every version's record lists all its files.
 MAX_FILES = 20_000
@@ -128,7 +129,9 @@ class Files(Located):
         """The slot's files as they are now."""
         return self._revision(slot, self._seen([slot.partition], known, place)[slot.partition])
 
-    def settled(self, earlier: Revision, known: Collection[str], place: Place) -> Revision:
+    def settled(
+        self, earlier: Revision, known: Collection[str], place: Place, patience: Patience
+    ) -> Revision:
         """The same, once local ones have stopped changing. `earlier` has the files that were last read."""
         slot = earlier.slot
 
@@ -142,7 +145,7 @@ class Files(Located):
                     changes.append(local.look(str(self._start / folder))[1])
             return self._revision(slot, seen), max(changes, default=0.0)
 
-        found = quiet.wait(look, 0 if self._scheme else self.quiet_seconds, f"{earlier.uri} of {slot}")
+        found = patience.wait(look, 0 if self._scheme else self.quiet_seconds, f"{earlier.uri} of {slot}")
         return self.checked(slot, [found])
 
     def read(

@@ -12,8 +12,7 @@ from pathlib import Path
 from kfm_dagster.model.errors import SourceError, SourceGone
 from kfm_dagster.model.records import Revision, Slot
 from kfm_dagster.model.stamps import is_settled, stamp_of
-from kfm_dagster.sources import quiet
-from kfm_dagster.sources.base import CHUNK, SourceUnavailable, Stage, Staged
+from kfm_dagster.sources.base import CHUNK, SourceChanged, Stage, Staged
 from kfm_dagster.sources.pattern import Pattern
 from kfm_dagster.sources.places import Seen
 
@@ -101,10 +100,12 @@ def read(
     stage: Stage[Staged],
     guard: Callable[[str], None] | None = None,
     *,
-    quiet_seconds: float = 0,
+    settled: str | None = None,
 ) -> tuple[str | None, Staged | None]:
-    """`guard` is shown where the open file really lies, so that a link swapped in late is caught too."""
-    settled = quiet.wait(lambda: look(path), quiet_seconds, path) if quiet_seconds else None
+    """`guard` is shown where the open file really lies, so that a link swapped in late is caught too.
+
+    `settled` is the stamp that the file had come to rest at.
+    """
     now = time.time_ns()
     with _explained(path):
         before = Path(path).stat()
@@ -133,7 +134,7 @@ def read(
                 yield chunk
             raise changed
 
-    changed = SourceUnavailable(
+    changed = SourceChanged(
         f"The source {path} changed while it was being read. Run again once it is complete; "
         "writing under another name and then renaming avoids this."
     )

@@ -50,10 +50,14 @@ class Matcher:
             and self._pattern.with_texts(texts)
         }
         return {
-            texts: revision
-            for texts, revision in found.items()
-            if not any(other != texts and all(map(str.__contains__, other, texts)) for other in found)
+            texts: each for texts, each in found.items() if not any(self._beats(one, texts) for one in found)
         }
+
+    def _beats(self, longer: Texts, shorter: Texts) -> bool:
+        pairs = zip(self._pattern.fields, longer, shorter, strict=True)
+        return longer != shorter and all(
+            one == other if field.form else other in one for field, one, other in pairs
+        )
 
     def _what_precedes(self, field: Field) -> re.Pattern[str]:
         earlier = self._pattern.pieces[: self._pattern.pieces.index(field)]

@@ -30,23 +30,31 @@ def default() -> float:
         return checked(text, VARIABLE)
 
 
-def wait(look: Callable[[], tuple[T, float]], seconds: float, what: str) -> T:
-    """What `look` sees, once that has stayed the same for `seconds`. It also says when that last changed.
+class Patience:
+    """One step's waiting. Once it has waited in vain, its other slots do not each wait as long again."""
 
-    Files that were written long ago need no wait, so all the files of a range share one.
-    """
-    seen, changed = look()
-    started = time.monotonic()
-    since = started - max(0.0, time.time() - changed)
-    while (left := since + seconds - time.monotonic()) > 0:
-        if since > started + PATIENCE_SECONDS:
-            raise SourceError(
-                f"The source {what} is still being written after {PATIENCE_SECONDS:g} seconds. Run again "
-                "once it is complete. If it is whole at every moment, give it quiet_seconds=0."
-            )
-        looked = time.monotonic()
-        time.sleep(left)
-        before, (seen, changed) = seen, look()
-        if seen != before:
-            since = max(looked, time.monotonic() - max(0.0, time.time() - changed))
-    return seen
+    def __init__(self) -> None:
+        self._spent = False
+
+    def wait(self, look: Callable[[], tuple[T, float]], seconds: float, what: str) -> T:
+        """What `look` sees, once that has stayed the same for `seconds`. It also says when that last changed.
+
+        Files that were written long ago need no wait, so all the files of a range share one.
+        """
+        seen, changed = look()
+        started = time.monotonic()
+        since = started - max(0.0, time.time() - changed)
+        while (left := since + seconds - time.monotonic()) > 0:
+            if self._spent or since > started + PATIENCE_SECONDS:
+                self._spent = True
+                raise SourceError(
+                    f"The source {what} is still being written, and the step has waited "
+                    f"{PATIENCE_SECONDS:g} seconds. Run again once it is complete. "
+                    "If it is whole at every moment, give it quiet_seconds=0."
+                )
+            looked = time.monotonic()
+            time.sleep(left)
+            before, (seen, changed) = seen, look()
+            if seen != before:
+                since = max(looked, time.monotonic() - max(0.0, time.time() - changed))
+        return seen

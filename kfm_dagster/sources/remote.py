@@ -9,7 +9,7 @@ from typing import Any
 
 from kfm_dagster.model.errors import KfmError, SourceError, SourceGone
 from kfm_dagster.model.retries import Retry
-from kfm_dagster.sources.base import CHUNK, SourceUnavailable, Stage, Staged
+from kfm_dagster.sources.base import CHUNK, SourceChanged, SourceUnavailable, Stage, Staged
 from kfm_dagster.sources.pattern import Pattern
 from kfm_dagster.sources.places import Seen
 
@@ -99,7 +99,7 @@ class Remote:
                     size += len(chunk)
                     yield chunk
             if self.probe(uri) != stamp or (facts["type"] == "file" and size < (facts.get("size") or 0)):
-                raise SourceUnavailable(
+                raise SourceChanged(
                     f"The source {uri} changed or was cut short while it was being read. Run again."
                 )
 

@@ -21,6 +21,7 @@ from kfm_dagster.sources.located import Located, require_unicode
 from kfm_dagster.sources.matching import Matcher
 from kfm_dagster.sources.order import oddness, one_of_each_shape, shape
 from kfm_dagster.sources.pattern import REVISION
+from kfm_dagster.sources.quiet import Patience
 
 
 class Source(Located):
@@ -35,7 +36,7 @@ class Source(Located):
 
     _headers: Headers | None = None
     _keyed_digest: Callable[[object], str] | None = None
-    _waits = False
+    _patience: Patience | None = None
 
     def __init__(
         self,
@@ -60,10 +61,10 @@ class Source(Located):
     def has_headers(self) -> bool:
         return self._headers is not None
 
-    def for_reading(self, keyed_digest: Callable[[object], str], *, waits: bool) -> "Source":
+    def for_reading(self, keyed_digest: Callable[[object], str], patience: Patience | None) -> "Source":
         """The same source, with a way to tell headers apart that shows nothing of them. Only steps wait."""
         ready = copy.copy(self)
-        ready._keyed_digest, ready._waits = keyed_digest, waits
+        ready._keyed_digest, ready._patience = keyed_digest, patience
         return ready
 
     def scan(
@@ -142,9 +143,11 @@ class Source(Located):
             url = self._url(revision.slot.partition) or revision.uri
             return web.read(url, trusted, stage, self._limits, self._asking())
         stage = self._limits.counting(stage, revision.uri)
-        if self._scheme or not self._waits:
+        if self._scheme or not self._patience or not self.quiet_seconds:
             return self.place(s3_client).read(revision.uri, trusted, stage)
-        return local.read(str(self._start / revision.uri), trusted, stage, quiet_seconds=self.quiet_seconds)
+        path = str(self._start / revision.uri)
+        settled = self._patience.wait(lambda: local.look(path), self.quiet_seconds, path)
+        return local.read(path, trusted, stage, settled=settled)
 
     def _asking(self) -> web.Asking:
         if self._headers is None:
