@@ -35,7 +35,8 @@ def base(
     """The head, unless the body is given the head's own batch again. Then, what the head was built on."""
     if head is None or state.head is None:
         return None
-    if volatile or _batch(recipe) != _batch(head.recipe) or _brings_its_own_batch(reads, head, recipe):
+    polls = volatile and not recipe.source
+    if polls or _batch(recipe) != _batch(head.recipe) or _brings_its_own_batch(reads, head, recipe):
         return _as_base(state, state.head)
     if head.recipe.reads is not None:
         return marked(state, head.recipe.previous)
@@ -66,10 +67,10 @@ def why_unknown(head: Operation, doubts: Sequence[Read]) -> str | None:
         and (recipe.source or recipe.inputs)
         and any(each.kind in _OUTWARD for each in doubts)
     ):
+        every_run = "" if recipe.source else "volatile=True if every run adds, or "
         return (
             "It adds to its own version, and nothing shows whether there is more to add. Get the new data "
-            "with source=kfm.Fetch(...), or add volatile=True if every run adds, or volatile=False if none "
-            "of that matters."
+            f"with source=kfm.Fetch(...), or add {every_run}volatile=False if none of that matters."
         )
     return None
 

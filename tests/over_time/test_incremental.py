@@ -259,3 +259,15 @@ def test_a_result_that_gc_removed_is_made_again_even_if_it_differs(lab):
     lab.write("in.txt", "A")
     assert [outcomes("materialize")["stamped"] for _ in range(2)] == ["published", "duplicate"]
     assert lab.io.load("stamped")[0] == "A"
+
+
+def test_a_volatile_body_does_not_merge_its_source_again(lab):
+    batches = [b"a", None, None]
+
+    @kfm.asset(source=kfm.Fetch(lambda: batches.pop(0)), volatile=True)
+    def log(step: kfm.Step):
+        return [*(step.previous or []), step.source.read_text()]
+
+    for _ in range(3):
+        lab.run(log)
+    assert lab.io.load("log") == ["a"]
