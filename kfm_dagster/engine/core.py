@@ -80,6 +80,8 @@ class Engine:
     project_id: str = ""
     # What the user says that all workers have in common: "host", "disk" or nothing.
     workers_share: str = ""
+    # A test's engine heeds neither the kill switch nor OpenLineage's settings.
+    isolated: bool = False
 
     @property
     def ledger(self) -> str:
@@ -110,7 +112,7 @@ class Engine:
             Mirror(),
             Catalogues(self.publisher, self.contact),
             OldVersions(),
-            Lineage(self.home),
+            Lineage(self.home, self.isolated),
             *sinks,
         )
         for each in found:

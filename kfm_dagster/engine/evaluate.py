@@ -1,12 +1,13 @@
 """Evaluate a result against today's gates and governance. Every path to a head goes through `evaluate`."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from kfm_dagster.engine.beside import CandidateAmongOthers, Others
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.inputs import Origin
 from kfm_dagster.engine.terms import Terms
@@ -113,10 +114,11 @@ def evaluate(
     origin: Origin,
     *,
     load: Callable[..., Any] | None = None,
+    staged: Mapping[Slot, Callable[..., Any]] | None = None,
     known: Sequence[Check] = (),
     run_gates: bool = True,
 ) -> Evaluation:
-    """`load` gives a fresh copy of a value that is not in the store yet.
+    """`load` gives a fresh copy of a value that is not in the store yet, and `staged` of the body's others.
 
     A gate whose verdict is `known`, or whose pass is on record, is not asked again. A failure on record is,
     unless no gate may run.
@@ -131,6 +133,8 @@ def evaluate(
     setting = repr(
         (protection.told, protection.areas, ruling.public, artifact.codec, baseline and baseline.checksum)
     )
+    # A check may read the body's other outputs.
+    setting += repr(operation.outputs) if operation.outputs else ""
     if run_gates:
         on_record = [each for each in state.checks if each.verdict.passed or each.verdict.action == "warn"]
     else:
@@ -150,7 +154,7 @@ def evaluate(
                 continue
         unknown.append(gate.name)
         if run_gates:
-            candidate = Candidate(
+            candidate = CandidateAmongOthers(
                 _slot=slot,
                 _load=load or partial(engine.load, artifact),
                 _load_baseline=lambda: _load_baseline(engine, baseline),
@@ -160,6 +164,7 @@ def evaluate(
                 public=ruling.public,
                 _load_areas=lambda: [terms.outlines(each) for each in inherited_areas],
                 _quotable=engine.preview and not ruling.grounds,
+                _others=Others(engine, operation, staged or {}),
             )
             checks.append(_ask(gate, candidate, fingerprint, around))
     grounds = [*ruling.grounds, *(check.gate for check in checks if check.fails("hold"))]

@@ -261,16 +261,21 @@ def _judge(outputs: Sequence[Output], computed: dict[Slot, Computed]) -> list[Re
     if all(each.decider.rolled_back(each.plan.state, operation) for each, operation in made):
         return [keep_head(each.writer, each.decider, each.plan, operation) for each, operation in made]
     evaluated: dict[Slot, Evaluation] = {}
+    loads = {slot: each.staged.load for slot, each in computed.items() if each.staged}
     for each, operation in made:
-        slot, staged = each.plan.slot, computed[each.plan.slot].staged
+        slot = each.plan.slot
         assert each.plan.recipe
         recipe = built_on(each.plan.recipe, each.work.definition, evaluated)
         if each.plan.operation is None:
             operation = replace(operation, recipe=recipe)
             computed[slot] = replace(computed[slot], operation=operation)
-        load = staged.load if staged else None
         evaluated[slot] = evaluate(
-            each.writer.terms, each.plan.state, operation, Origin.of(recipe), load=load
+            each.writer.terms,
+            each.plan.state,
+            operation,
+            Origin.of(recipe),
+            load=loads.get(slot),
+            staged=loads,
         )
     # The commit checks the inputs that are pinned by a checksum. The others can only be read again.
     if not work.definition.plain and not all(each.is_pinned and each.artifact for each in plan.recipe.inputs):

@@ -80,6 +80,13 @@ def load_as_read(engine: Engine, slot: Slot, sequence: int | None, as_of: dateti
     """Load a version. In a body, the slot's head becomes a read, and passes on its protection."""
     if (watch := current()) is None:
         return engine.load(engine.artifact(slot, sequence, as_of))
+    if (
+        sequence is None
+        and as_of is None
+        and engine.ledger == watch.ledger
+        and head_name(slot) in watch.stand_ins
+    ):
+        return watch.stand_ins[head_name(slot)]()
     asked, bases = sequence is not None or as_of is not None, _bases.get(id(watch), {})
     if slot in bases and engine.ledger == watch.ledger:
         note(Kind.PREVIOUS, "")

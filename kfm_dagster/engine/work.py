@@ -121,6 +121,9 @@ class Definition:
     fetch: Probe | None = None
     source: AnySource | None = None
     gates: Sequence[Gate] = ()
+    # The orchestrator's own checks that `gates=` lists. It makes gates of them, and finds their reaches.
+    asset_checks: Sequence[Any] = ()
+    find_gate_reaches: Callable[[], Mapping[str, Reach]] = dict
     governance: Governance | None = None
     volatile: bool | None = None
     plain: bool = False
@@ -175,7 +178,8 @@ class Definition:
     @cached_property
     def gate_reaches(self) -> Mapping[str, Reach]:
         functions = {gate.name: function_behind(gate) for gate in self.gates}
-        return {name: reach(each, self.unwrap) for name, each in functions.items() if each}
+        found = {name: reach(each, self.unwrap) for name, each in functions.items() if each}
+        return {**found, **self.find_gate_reaches()}
 
     @cached_property
     def declared_upstream(self) -> Protection:

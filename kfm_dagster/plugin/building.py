@@ -18,8 +18,11 @@ from kfm_dagster.model.keys import event_key
 from kfm_dagster.model.retries import Retry
 from kfm_dagster.model.state import APPROVAL, OUTPUTS
 from kfm_dagster.plugin import declaration as marks
+from kfm_dagster.plugin import direct
+from kfm_dagster.plugin.checks.given import checks_among, is_check
 from kfm_dagster.plugin.dimensions import check_patterns
 from kfm_dagster.plugin.execution import execute
+from kfm_dagster.plugin.internals import OutputManagerRequirement
 from kfm_dagster.plugin.signature import Signature, dependencies, probe_of
 from kfm_dagster.plugin.steps.loading import lazy_input
 from kfm_dagster.sources import named
@@ -35,10 +38,19 @@ class Asset(dg.AssetsDefinition):
     __kfm_opaque__ = True
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
-        """Run the bare body, as in a unit test. No ledger or gate takes part."""
         declared = marks.declaration_of(self)
         assert declared
-        return declared.function(*args, **kwargs)
+        return direct.call(self, declared.function, declared.stock, args, kwargs)
+
+    def get_resource_requirements(self) -> Iterator[Any]:
+        """`materialize_to_memory` stands in for every IO manager that is required as one."""
+        yield from super().get_resource_requirements()
+        declared = marks.declaration_of(self)
+        for name, output in declared.outputs.items() if declared else ():
+            if target := output.definition.copy_to:
+                yield OutputManagerRequirement(
+                    key=target, node_description=f"{self.op.name}, in its copy_to,", output_name=name
+                )
 
     @classmethod
     def of(cls, built: dg.AssetsDefinition) -> "Asset":
@@ -93,7 +105,8 @@ def of_output(
     return replace(
         body,
         dataset=dataset_id or "",
-        gates=named_apart(map(as_gate, gates)),
+        gates=named_apart(as_gate(each) for each in gates if not is_check(each)),
+        asset_checks=tuple(filter(is_check, gates)),
         governance=governance,
         copy_to=copy_to,
     )
@@ -168,6 +181,7 @@ def parts(
     }
     declared = marks.Declaration(
         function=function,
+        stock=(dg.multi_asset if shared.output else dg.asset)(**arguments),
         outputs=outputs,
         io_manager_key=managers.pop(),
         context_argument=signature.context,
@@ -186,8 +200,14 @@ def parts(
             declared, context, {name: each for name, each in values.items() if name not in unasked}
         )
 
-    # The step needs what the Fetch takes and what copies go to. The body does not count as taking those.
-    extra = {*targets, *(shared.fetch.resources if shared.fetch else ())} - resources
+    # The step needs what the Fetch and listed checks take, and what copies go to. The body takes none.
+    listed = [check for each in definitions.values() for check in each.asset_checks if not check.keys]
+    judging = {key for each in listed for key in each.required_resource_keys - each.resource_defs.keys()}
+    extra = {
+        *targets,
+        *judging - {declared.io_manager_key},
+        *(shared.fetch.resources if shared.fetch else ()),
+    } - resources
     # Dagster takes resources either as arguments or as a set of keys.
     as_keys = not (resources & signature.names)
     signature.dress(step, resources=() if as_keys else sorted(extra))
@@ -238,7 +258,8 @@ def _with_code(
 def _check_specs(output: marks.Output, key: dg.AssetKey) -> list[dg.AssetCheckSpec]:
     definition = output.definition
     names = [gate.name for gate in definition.all_gates] + ([APPROVAL] if definition.governance else [])
-    taken = [*names, *output.own_checks, REPLAY, OUTPUTS]
+    listed = [each.spec.name for each in checks_among(definition.asset_checks, key)]
+    taken = [*names, *listed, *output.own_checks, REPLAY, OUTPUTS]
     if repeated := next((name for name in taken if taken.count(name) > 1), None):
         raise UsageError(f"Two checks of {key.to_user_string()} are named {repeated}. Rename one.")
     about = "A gate: it runs before the commit, and a result that it refuses is not published."

@@ -44,6 +44,8 @@ class Declaration:
     __kfm_opaque__ = True
 
     function: Callable[..., Any]
+    # Dagster's own decorator, with the arguments that were given for it.
+    stock: Callable[[Callable[..., Any]], dg.AssetsDefinition]
     outputs: Mapping[str, Output]
     io_manager_key: str
     context_argument: str | None

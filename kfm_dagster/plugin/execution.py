@@ -1,5 +1,6 @@
 """The step of a `@kfm.asset`. It yields nothing to Dagster until every lock is released."""
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -14,10 +15,13 @@ from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.evaluate import explain
 from kfm_dagster.engine.queries import versions
 from kfm_dagster.engine.step import Step
-from kfm_dagster.engine.work import Definition, Probe, Resource, Work
+from kfm_dagster.engine.work import Definition, Probe, Resource, Result, Work
 from kfm_dagster.model.errors import NotPublished, UsageError
 from kfm_dagster.model.records import Slot
 from kfm_dagster.plugin import internals, tags
+from kfm_dagster.plugin.checks.adopted import left_to_dagster, without_adopted
+from kfm_dagster.plugin.checks.ordering import try_later
+from kfm_dagster.plugin.checks.reporting import evaluations
 from kfm_dagster.plugin.declaration import Declaration, output_name
 from kfm_dagster.plugin.dimensions import rival_keys
 from kfm_dagster.plugin.graph import Graph
@@ -29,6 +33,8 @@ from kfm_dagster.plugin.steps.body import Body
 from kfm_dagster.plugin.steps.earlier import stale_before
 from kfm_dagster.plugin.steps.events import Events
 from kfm_dagster.plugin.steps.loading import PromisedInput
+from kfm_dagster.plugin.steps.trial import Trial
+from kfm_dagster.plugin.steps.values import with_values
 from kfm_dagster.plugin.upstreams import Upstreams
 from kfm_dagster.sources.named import patterns
 
@@ -36,11 +42,16 @@ from kfm_dagster.sources.named import patterns
 def execute(
     declared: Declaration, context: dg.AssetExecutionContext, values: Mapping[str, Any]
 ) -> Iterator[Any]:
-    graph, keys = Graph.of_job(context.job_def), context.assets_def.node_keys_by_output_name
+    graph, keys = (
+        Graph.of_job(context.job_def, internals.step_of(context)),
+        context.assets_def.node_keys_by_output_name,
+    )
     key = keys[next(iter(declared.outputs))]
-    engine = engine_in(context.resources, declared.io_manager_key, f"The @kfm.asset {key.to_user_string()}")
+    trial, user = Trial.of(context, declared.io_manager_key), f"The @kfm.asset {key.to_user_string()}"
+    engine = trial.engine if trial else engine_in(context.resources, declared.io_manager_key, user)
     steps = [
-        _Step(engine, graph, context, each, _definition(graph, context, each)) for each in graph.outputs(key)
+        _Step(engine, graph, context, each, _definition(graph, context, each, trial), trial)
+        for each in graph.outputs(key)
     ]
     refuse_if_misplaced(engine, context.job_def, context.instance, context.log)
     if key in context.selected_asset_keys:
@@ -49,10 +60,16 @@ def execute(
         yield from steps[0].check_heads()
 
 
-def _definition(graph: Graph, context: dg.AssetExecutionContext, key: dg.AssetKey) -> Definition:
+def _definition(
+    graph: Graph, context: dg.AssetExecutionContext, key: dg.AssetKey, trial: Trial | None
+) -> Definition:
     graph.refuse_shared_dataset(key)
     configured: Any = context.run.run_config.get("resources")
     definition = graph.definition(key, configured)
+    for warning in () if trial else left_to_dagster(definition, graph, key):
+        context.log.warning(warning)
+    # A test that has none of our publications expects its checks to run afterwards.
+    definition = without_adopted(definition) if trial else definition
     if definition.copy_to:
         copying.require_io_manager(context, key, definition.copy_to)
     return replace(definition, find_resources=partial(_as_in_step, definition, context))
@@ -62,11 +79,14 @@ def _materialize(declared: Declaration, steps: Sequence["_Step"], values: Mappin
     first, *others = steps
     works, bodies = first.works(declared, values, {each.output: each.definition.dataset for each in steps})
     works = [replace(first.of(work), others=[each.of(work) for each in others]) for work in works]
+    works, started = [first.trial.keeping(each) if first.trial else each for each in works], time.time()
     results, failures = lifecycle.run(first.engine, works, first.known_partitions()), []
+    try_later(first.context, [each.definition for each in steps], results, started)
     for step in steps:
         own = [each for each in results if each.attempt.slot.dataset == step.definition.dataset]
         given = {key: each.given[step.output] for key, each in bodies.items() if each.given}
-        yield from step.events.of_results(own, given)
+        yield from with_values(step.events.of_results(own, given), own, step.value, at_once=bool(step.trial))
+        yield from evaluations(step.context.instance, step.definition, own)
         failures += [(step.definition, each) for each in own if not each.attempt.outcome.ok]
     if failures:
         # One error of the body is every output's. The strictest declaration decides whether it may be shown.
@@ -100,6 +120,14 @@ class _Step:
     context: dg.AssetExecutionContext
     key: dg.AssetKey
     definition: Definition
+    trial: Trial | None
+
+    def value(self, result: Result) -> Any:
+        if self.trial:
+            return self.trial.value(self.definition, result)
+        assert result.head
+        assert result.head.artifact
+        return self.engine.load(result.head.artifact)
 
     def partitions(self) -> Sequence[str]:
         context = self.context

@@ -15,6 +15,8 @@ from kfm_dagster.model.keys import sha256
 from kfm_dagster.model.labels import Protection, combined
 from kfm_dagster.plugin import internals, windows
 from kfm_dagster.plugin.cadence import cadences
+from kfm_dagster.plugin.checks.adopted import with_checks
+from kfm_dagster.plugin.checks.given import AssetCheck
 from kfm_dagster.plugin.declaration import (
     DATASET_VERSION,
     dataset_id,
@@ -54,16 +56,19 @@ class Edge:
 
 
 class Graph:
-    def __init__(self, *graphs: Any, whole: bool = True) -> None:
-        """The first of Dagster's graphs that has an asset answers for it. It may be the `whole` project's."""
-        self._graphs, self._whole = graphs, whole
+    def __init__(self, *graphs: Any, whole: bool = True, step: internals.StepInfo | None = None) -> None:
+        """The first of Dagster's graphs that has an asset answers for it. It may be the `whole` project's.
+
+        Asset checks get their config from the `step`.
+        """
+        self._graphs, self._whole, self.step = graphs, whole, step
         self._specs: dict[dg.AssetKey, dg.AssetSpec] = {}
         self._places: dict[dg.AssetKey, dict[str, int]] = {}
         self._origins: dict[dg.AssetKey, str] = {}
 
     @classmethod
-    def of_job(cls, job: dg.JobDefinition) -> "Graph":
-        return cls(*internals.graphs_of_job(job), whole=job.name != _AD_HOC)
+    def of_job(cls, job: dg.JobDefinition, step: internals.StepInfo | None = None) -> "Graph":
+        return cls(*internals.graphs_of_job(job), whole=job.name != _AD_HOC, step=step)
 
     @classmethod
     def of_assets(cls, assets: list[dg.AssetsDefinition]) -> "Graph":
@@ -111,6 +116,20 @@ class Graph:
         """Whether a run of the asset does more than its own step."""
         assets = self.assets(key)
         return bool(assets.hook_defs or set(self._node(key).check_keys) - set(assets.check_keys))
+
+    def checks(self, key: dg.AssetKey) -> list[AssetCheck]:
+        """Those of the asset's checks that have steps of their own."""
+        graph = next(each for each in self._graphs if each.has(key))
+        made = {each: graph.assets_def_for_key(each) for each in sorted(graph.get(key).check_keys)}
+        return [
+            AssetCheck(spec, each)
+            for name, each in made.items()
+            for spec in each.check_specs
+            if spec.key == name and not each.keys
+        ]
+
+    def has(self, key: dg.AssetKey) -> bool:
+        return self._node(key) is not None
 
     def partition_keys(self, key: dg.AssetKey, store: Partitions) -> list[str]:
         """In order, or `[""]` if the asset has no partitions."""
@@ -177,6 +196,7 @@ class Graph:
                 self.dataset(each): self._made_from(each) for each in self.materializable()
             },
         )
+        found = with_checks(found, self, key)
         if (declared := declaration_of(assets)) is None:
             return found
         find = partial(

@@ -1,10 +1,11 @@
 """The one resource."""
 
 import os
+from collections.abc import Mapping
 from datetime import datetime
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import dagster as dg
 from pydantic import Field, PrivateAttr
@@ -31,6 +32,8 @@ class IdempotentIOManager(dg.ConfigurableIOManager):
     """Stores assets by content, publishes them atomically and keeps a ledger of every version."""
 
     __kfm_opaque__ = True
+    # Whether it ignores the environment's settings, as a test's does.
+    isolated: ClassVar[bool] = False
 
     home: str | None = Field(
         None, description="The folder for all that is local. Default: KFM_HOME, or .kfm in the project"
@@ -158,15 +161,16 @@ def engine_in(resources: object, key: str, user: str) -> Engine:
 
 def engine_of(manager: IdempotentIOManager) -> Engine:
     if manager._engine is None:
-        given, project = _setting(manager.home, "KFM_HOME"), Path(manager.project)
+        setting = partial(_setting, environment={} if manager.isolated else os.environ)
+        given, project = setting(manager.home, "KFM_HOME"), Path(manager.project)
         # With the default home, all other relative paths start at the project too.
         folder = None if given or project == Path.cwd() else project
         manager._engine = Engine(
             home=Path(given).expanduser().absolute() if given else default_home(project),
             folder=folder,
-            ledger_url=_within(folder, _setting(manager.ledger_url, "KFM_LEDGER_URL"), "sqlite:///"),
-            store_url=_within(folder, _setting(manager.store_url, "KFM_STORE_URL")),
-            public_url=_within(folder, _setting(manager.public_url, "KFM_PUBLIC_URL")) or None,
+            ledger_url=_within(folder, setting(manager.ledger_url, "KFM_LEDGER_URL"), "sqlite:///"),
+            store_url=_within(folder, setting(manager.store_url, "KFM_STORE_URL")),
+            public_url=_within(folder, setting(manager.public_url, "KFM_PUBLIC_URL")) or None,
             s3_client=cache(partial(_s3_client, manager.s3)),
             allow_pickle=manager.allow_pickle,
             codecs=() if manager.codecs is None else manager.codecs,
@@ -174,12 +178,13 @@ def engine_of(manager: IdempotentIOManager) -> Engine:
             retry=manager.retry,
             objectives=manager.objectives or (),
             lock_timeout=manager.lock_timeout,
-            workers_share=shared(_setting(manager.workers_share, "KFM_WORKERS_SHARE")),
+            workers_share=shared(setting(manager.workers_share, "KFM_WORKERS_SHARE")),
             ignore_reads=manager.ignore_reads,
             preview=manager.preview,
             project_id=manager.project_id,
-            publisher=_setting(manager.publisher) or None,
-            contact=_setting(manager.contact) or None,
+            isolated=manager.isolated,
+            publisher=setting(manager.publisher) or None,
+            contact=setting(manager.contact) or None,
         )
     return manager._engine
 
@@ -189,13 +194,13 @@ def _within(folder: Path | None, url: str, scheme: str = "") -> str:
     return f"{scheme}{folder / Path(path).expanduser()}" if folder and path and "://" not in path else url
 
 
-def _setting(value: str | None, variable: str = "") -> str:
+def _setting(value: str | None, variable: str = "", *, environment: Mapping[str, str]) -> str:
     # Dagster resolves an EnvVar only inside a run.
     if isinstance(value, dg.EnvVar):
         if (found := value.get_value()) is None:
             raise UsageError(f"The IO manager needs the environment variable {value.env_var_name}. Set it.")
         return found
-    return value or os.environ.get(variable, "")
+    return value or environment.get(variable, "")
 
 
 def _s3_client(resource: Any) -> Any:

@@ -54,10 +54,11 @@ class Signature:
             dg.Output[None],
         )
 
-    def stand_in(self) -> Callable[..., Any]:
+    def stand_in(self, body: Callable[..., Any] = lambda context, **values: None) -> Callable[..., Any]:
         """A function that looks to Dagster as the body would without its Step."""
 
-        def stand_in(context: Any, **values: Any) -> None: ...
+        def stand_in(context: Any, **values: Any) -> Any:
+            return body(context, **values)
 
         self.dress(stand_in, self._returns)
         return stand_in

@@ -15,6 +15,7 @@ from kfm_dagster.engine.work import Upstream
 from kfm_dagster.model.labels import Protection, combined
 from kfm_dagster.model.records import Publication, Slot
 from kfm_dagster.plugin import event_log, windows
+from kfm_dagster.plugin.dbt.models import Models
 from kfm_dagster.plugin.declaration import COPY_TO, DATASET_ID, protection_in, text
 from kfm_dagster.plugin.graph import Edge, Graph
 from kfm_dagster.plugin.internals import Partitions, partitions_of
@@ -98,13 +99,15 @@ class Upstreams:
         dataset = next(filter(None, named), edge.dataset)
         slots = [Slot(dataset, partition) for partition in partitions]
         published = versions.latest(self.engine, dataset, slots) if same_manager else {}
+        manager = self.graph.io_manager_key(self.key)
+        models = Models(engine=self.engine, graph=self.graph, instance=self.instance, io_manager_key=manager)
         return [
             self._ours(edge, slot)
             if promised is None
             and slot in published
             and (slot.partition not in logged or logged[slot.partition].checksum)
             and not _is_versioned_effect(published[slot], logged.get(slot.partition))
-            else self._foreign(edge, slot, logged.get(slot.partition), published.get(slot))
+            else self._foreign(edge, slot, logged.get(slot.partition), published.get(slot), models)
             for slot in slots
         ]
 
@@ -125,9 +128,14 @@ class Upstreams:
         )
 
     def _foreign(
-        self, edge: Edge, slot: Slot, logged: event_log.Logged | None, head: Publication | None
+        self,
+        edge: Edge,
+        slot: Slot,
+        logged: event_log.Logged | None,
+        head: Publication | None,
+        models: Models,
     ) -> Upstream:
-        version = logged.version if logged else None
+        version = models.version(edge.key, logged) if logged else None
         if (
             head
             and head.artifact
