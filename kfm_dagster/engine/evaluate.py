@@ -137,6 +137,8 @@ def evaluate(
     setting += repr(operation.outputs) if operation.outputs else ""
     if run_gates:
         on_record = [each for each in state.checks if each.verdict.passed or each.verdict.action == "warn"]
+        # A hold on record may have passed only by an approval that has been revoked since.
+        on_record = [each for each in on_record if not (state.revocations and each.verdict.action == "hold")]
     else:
         on_record = [*(state.waiting.checks if state.waiting else ()), *state.checks]
     remembered = {(each.gate, each.checksum, each.fingerprint): each for each in (*on_record, *known)}
