@@ -144,7 +144,7 @@ class Carrier:
         assets = self._assets(head.recipe.slot.dataset)
         declared, digests = declaration_of(assets), head.recipe.config
         try:
-            defaults = config_digests(config.planned(assets, declared and declared.config_type, {}))
+            defaults = config_digests(config.planned(assets, declared.config_type if declared else None, {}))
         except UsageError:
             defaults = {}
         found = config.as_given(
@@ -180,7 +180,7 @@ def _fields(given: Given) -> Iterator[tuple[str, str | None, Any]]:
     """Each part's fields. A part that is one value has the field None."""
     for part, value in given.items():
         whole = not isinstance(value, Mapping) or set(value) in ({"env"}, {config.WITHHELD})
-        yield from [(part, None, value)] if whole else ((part, *each) for each in value.items())
+        yield from [(part, None, value)] if whole else [(part, name, each) for name, each in value.items()]
 
 
 def with_carried(run_config: Mapping[str, Any], op: str, carried: Given) -> dict[str, Any]:

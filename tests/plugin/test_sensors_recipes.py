@@ -10,22 +10,32 @@ from tests.plugin.test_sensors_daemon import daemon
 from tests.servers import wait_for
 from tests.test_docs import examples
 
-# What the page warns of, beside its recipes.
-NEVER = """
+# Beside the recipes: what the page warns of, a source that is broken throughout, and a run to terminate.
+OTHERS = """
 @kfm.asset(automation_condition=when.data_version_changed())
 def bare(readings): ...
 
 @kfm.asset(automation_condition=when.on_cron("0 0 1 1 *"))
 def new_year(readings): ...
 
-assets = [bare, new_year, """
+@kfm.asset(source=kfm.Source("broken/{revision}.txt"))
+def broken(): ...
+
+@kfm.asset(source=kfm.Source("endless.txt"))
+def endless():
+    import time
+
+    for _ in range(6000):
+        time.sleep(0.1)
+
+assets = [bare, new_year, broken, endless, """
 
 
 def project():
     """The page's own code, with every time at each minute, and no pause between ticks."""
     code = re.sub(r'"0 \d \* \* \*"', '"* * * * *"', "\n".join(examples("automation.md")))
     for old, new in {
-        "assets = [": NEVER,
+        "assets = [": OTHERS,
         "kfm.sensors(assets)": "kfm.sensors(assets, minimum_interval_seconds=1)",
         '"conditions",': '"conditions", minimum_interval_seconds=1,',
         "IdempotentIOManager()},": 'IdempotentIOManager(home="home")}, executor=dg.in_process_executor,',
@@ -51,6 +61,8 @@ def test_each_recipe_starts_its_asset_when_the_manual_says_and_the_sensor_leaves
         lab.write("partial", text).rename(lab.folder / f"incoming/readings_{revision}.txt")
 
     (lab.folder / "incoming").mkdir()
+    lab.write("broken/1.txt", "")
+    lab.write("broken/stray.txt", "")
     with daemon(lab) as instance:
 
         def runs(dataset, sensor=None):
@@ -65,6 +77,13 @@ def test_each_recipe_starts_its_asset_when_the_manual_says_and_the_sensor_leaves
             return len(
                 instance.schedule_storage.get_auto_materialize_asset_evaluations(dg.AssetKey("lowest"), 100)
             )
+
+        def last_failure():
+            [state] = [
+                each for each in instance.all_instigator_state() if each.instigator_name == "kfm_sources"
+            ]
+            ticks = instance.get_ticks(state.instigator_origin_id, state.selector_id, limit=3)
+            return next((str(each.error) for each in ticks if each.error), "")
 
         # A condition counts only what happens after its first evaluation.
         wait_for(evaluations, "the conditions' first evaluation", 400)
@@ -92,3 +111,11 @@ def test_each_recipe_starts_its_asset_when_the_manual_says_and_the_sensor_leaves
         assert runs("bare") == runs("new_year") == []
         for each in ("bulletin", "highest", "lowest", "count"):
             assert runs(each, "kfm_sources") == []
+
+        lab.write("endless.txt", "")
+        wait_for(lambda: lab.state("endless").running, "the endless body", 400)
+        [run] = runs("endless")
+        assert instance.run_launcher.terminate(run.run_id)
+        wait_for(lambda: f"Its run {run.run_id[:8]} was terminated" in last_failure(), "the tick's word", 400)
+        assert "broken/stray.txt" in last_failure()
+        assert len(runs("endless")) == 1

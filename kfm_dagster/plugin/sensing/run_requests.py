@@ -84,10 +84,10 @@ def batches(project: Project, instance: dg.DagsterInstance, slots: Mapping[Slot,
     outputs = {each: outputs_of(project, each) for each in shapes}
     alike: dict[tuple[Shape, str], dict[str, dict[str, Given]]] = defaultdict(lambda: defaultdict(dict))
     for slot, given in slots.items():
-        together = alike[shapes[slot.dataset], for_resources(given)][slot.partition]
+        datasets = alike[shapes[slot.dataset], for_resources(given)][slot.partition]
         # An op's outputs are all made, whichever of them are due.
         for each in outputs[slot.dataset]:
-            together.setdefault(each, given)
+            datasets.setdefault(each, given)
     for (shape, _), wanted in alike.items():
         first, *_ = next(iter(wanted.values()))
         for together, stretch in groupby(project.partitions(first, instance), key=wanted.get):
