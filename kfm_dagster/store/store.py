@@ -161,6 +161,10 @@ class Store:
             )
         return self._decoder.decode(artifact, partial(self._chunks, artifact), annotation)
 
+    def unpack(self, artifact: Artifact, destination: Path) -> None:
+        """Write a file's verified bytes to a new file of the caller's, which need not outlast a crash."""
+        file.unpack(self._chunks(artifact), destination)
+
     def pieces(self, artifact: Artifact) -> Iterable[Any]:
         """The value, or if it is a lazy table, one batch of it after another."""
         if artifact.codec in FORMATS and FORMATS[artifact.codec].kind == "lazy":
