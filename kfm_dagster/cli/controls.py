@@ -1,22 +1,13 @@
 """`kfm freeze`, `kfm unfreeze` and `kfm override`."""
 
-from datetime import timedelta
-
 import click
 
 from kfm_dagster.cli import options
 from kfm_dagster.cli.output import print_json, say
 from kfm_dagster.cli.survey import pipelines
 from kfm_dagster.cli.workspace import Workspace
-from kfm_dagster.engine import admission
 from kfm_dagster.engine.admin import decisions
-from kfm_dagster.engine.queries import versions
-from kfm_dagster.model import clock
-from kfm_dagster.model.errors import UsageError
-from kfm_dagster.model.journal import CONTROLS
 from kfm_dagster.model.records import Slot
-
-_MOST_HOURS = 24 * 90
 
 
 @click.command("freeze")
@@ -47,11 +38,10 @@ def unfreeze_command(workspace: Workspace, dataset: str | None, reason: str, as_
     """Lift the freeze on one dataset, or the one on all."""
     asked = workspace.asked(reason)
     # A dataset that was frozen may have been removed since.
-    if dataset is not None and dataset not in _frozen(workspace):
+    if dataset is not None and dataset not in decisions.frozen(workspace.engine):
         dataset = workspace.dataset(dataset)
     decisions.unfreeze(workspace.engine, dataset, asked)
-    left = [each or "everything" for each in _frozen(workspace)]
-    left += [f"everything, by {admission.KILL_SWITCH}"] if admission.kill_switch_is_set() else []
+    left = decisions.still_frozen(workspace.engine)
     if as_json:
         print_json({"dataset": dataset, "still_frozen": left})
     else:
@@ -67,21 +57,9 @@ def unfreeze_command(workspace: Workspace, dataset: str | None, reason: str, as_
 @options.workspace
 def override_command(workspace: Workspace, pipeline: str, hours: float, reason: str, as_json: bool) -> None:
     """Let a pipeline publish for a while with a red budget."""
-    if pipeline not in (known := pipelines(workspace)):
-        raise UsageError(f"There is no pipeline {pipeline!r}. There is: {', '.join(known) or 'none at all'}.")
-    if not 0 < hours <= _MOST_HOURS:
-        raise UsageError(f"--hours must be more than 0 and at most {_MOST_HOURS}.")
-    until = clock.now() + timedelta(hours=hours)
-    decisions.override(workspace.engine, pipeline, until, workspace.asked(reason))
+    asked = workspace.asked(reason)
+    until = decisions.override_for(workspace.engine, pipeline, pipelines(workspace), hours, asked)
     if as_json:
         print_json({"pipeline": pipeline, "until": until})
     else:
         say(f"{pipeline} may publish with a red budget until {until:%Y-%m-%d %H:%M} UTC.")
-
-
-def _frozen(workspace: Workspace) -> list[str | None]:
-    return [
-        each.subject
-        for each in versions.state(workspace.engine, CONTROLS).standing
-        if each.action == "freeze"
-    ]
