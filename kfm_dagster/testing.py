@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from os import PathLike, fspath
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, ClassVar
 
 import dagster as dg
 
@@ -14,10 +15,25 @@ from kfm_dagster.model.records import Outcome, Slot
 from kfm_dagster.plugin import tags
 from kfm_dagster.plugin.graph import Graph
 from kfm_dagster.plugin.io_manager import IdempotentIOManager, engine_of
+from kfm_dagster.plugin.steps.trial import temporary_home
 
-__all__ = ["assert_idempotent"]
+__all__ = ["assert_idempotent", "io_manager"]
 
 _QUIET = {"console": {"config": {"log_level": "CRITICAL"}}}
+
+
+class _Isolated(IdempotentIOManager):
+    isolated: ClassVar[bool] = True
+
+
+def io_manager(home: str | PathLike[str] | None = None, **settings: Any) -> IdempotentIOManager:
+    """Our IO manager, deaf to the `KFM_` variables and to OpenLineage's, which may name production.
+
+    Args:
+        home: The folder for its ledger and store. By default a new one, which is removed when Python ends.
+        settings: The other arguments of `IdempotentIOManager`.
+    """
+    return _Isolated(home=fspath(home or temporary_home()), **settings)
 
 
 def assert_idempotent(
@@ -63,11 +79,8 @@ def assert_idempotent(
 
 
 def _temporary(home: Path, like: IdempotentIOManager) -> IdempotentIOManager:
-    return IdempotentIOManager(
-        home=home,
-        ledger_url=f"sqlite:///{home / 'ledger.db'}",
-        store_url=home / "store",
-        public_url=home / "public",
+    return io_manager(
+        home,
         allow_pickle=like.allow_pickle,
         codecs=like.codecs,
         ignore_reads=like.ignore_reads,
