@@ -1,6 +1,7 @@
 """All that we use of Dagster beyond its public API. If any of it is gone, importing this file fails."""
 
 import copy
+import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import MISSING, dataclass
@@ -26,7 +27,7 @@ try:
     from dagster._core.definitions.partitions.context import partition_loading_context
     from dagster._core.definitions.resource_requirement import OutputManagerRequirement
     from dagster._core.definitions.utils import NoValueSentinel
-    from dagster._core.events import DagsterEventBatchMetadata, generate_event_batch_id
+    from dagster._core.events import DagsterEventBatchMetadata
     from dagster._core.execution.build_resources import wrap_resource_for_execution
     from dagster._core.execution.context.compute import current_execution_context
     from dagster._core.execution.context.invocation import BaseDirectExecutionContext
@@ -81,14 +82,16 @@ _MEMBERS: dict[Any, str] = {
 _FIELDS: list[tuple[Any, str]] = [
     (dg.OutputContext.has_asset_key, "_asset_key"),
     (StepExecutionContext.plan_data, "_plan_data"),
-    (property(StepExecutionContext.get_asset_metadata), "_metadata_accumulator"),
+    (StepExecutionContext.get_asset_metadata, "_metadata_accumulator"),
 ]
 
 
 def _missing() -> Iterator[str]:
     for owner, names in _MEMBERS.items():
         yield from (f"{owner.__name__}.{name}" for name in names.split() if not hasattr(owner, name))
-    yield from (name for reader, name in _FIELDS if name not in reader.fget.__code__.co_names)
+    yield from (
+        name for reader, name in _FIELDS if name not in getattr(reader, "fget", reader).__code__.co_names
+    )
 
 
 if _gone := ", ".join(_missing()):
@@ -205,7 +208,7 @@ def in_one_batch(
     context: dg.AssetExecutionContext, events: Sequence[dg.AssetMaterialization]
 ) -> Iterator[dg.DagsterEvent]:
     """Log a step's materializations as Dagster logs those of a range, which an instance may write at once."""
-    step, batch = context.get_step_execution_context(), generate_event_batch_id()
+    step, batch = context.get_step_execution_context(), str(uuid.uuid4())
     for number, event in enumerate(events, 1):
         yield dg.DagsterEvent.asset_materialization(
             step, event, DagsterEventBatchMetadata(batch, number == len(events))

@@ -2,6 +2,7 @@
 
 import sys
 import uuid
+from unittest.mock import patch
 
 import dagster as dg
 from dagster._core.remote_origin import InProcessCodeLocationOrigin
@@ -20,26 +21,25 @@ _STATUSES = """assetPartitionStatuses { ... on DefaultPartitionStatuses { failed
 
 
 class Pages(Watch):
-    """Use it in `with`, which gives the lab an instance on disk."""
+    """Use it in `with`."""
 
     def __init__(self, lab, assets):
         super().__init__(lab, assets)
         self.project = Project(lab.engine, Graph(self.repository.asset_graph), "io_manager")
 
     def __enter__(self):
-        (home := self.lab.folder / "dagster").mkdir()
-        self.lab.instance = dg.DagsterInstance.local_temp(
-            str(home), overrides={"telemetry": {"enabled": False}}
-        )
         # Dagster remembers what it has loaded by its name.
         setattr(sys.modules[__name__], name := f"repository_{uuid.uuid4().hex}", self.repository)
         origin = InProcessCodeLocationOrigin(LoadableTargetOrigin(module_name=__name__, attribute=name))
-        self._server = WorkspaceProcessContext(self.lab.instance, InProcessTestWorkspaceLoadTarget(origin))
+        # The reference is for code servers in other processes, of which there are none.
+        with patch.object(self.lab.instance, "get_ref"):
+            self._server = WorkspaceProcessContext(
+                self.lab.instance, InProcessTestWorkspaceLoadTarget(origin)
+            )
         return self
 
     def __exit__(self, *error):
         self._server.__exit__(*error)
-        self.lab.instance.dispose()
 
     def ask(self, asset, fields):
         query = (

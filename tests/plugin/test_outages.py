@@ -1,5 +1,7 @@
 """Postgres and MinIO go away, and a lock is taken: what steps, commands and pages say."""
 
+import errno
+import os
 import socket
 import threading
 import uuid
@@ -9,6 +11,7 @@ from dataclasses import replace
 from urllib.parse import urlsplit
 
 import dagster as dg
+import pandas as pd
 import pytest
 
 import kfm_dagster as kfm
@@ -16,7 +19,7 @@ from kfm_dagster.engine import lifecycle
 from kfm_dagster.engine.maintenance.drain import drain
 from kfm_dagster.ledger import session
 from kfm_dagster.model import failpoints
-from kfm_dagster.model.errors import StoreOutage
+from kfm_dagster.model.errors import Outage, StoreOutage
 from kfm_dagster.plugin import internals
 from tests import servers
 from tests.cli import shell
@@ -69,12 +72,12 @@ def ledger(postgres, monkeypatch):
         yield line
 
 
-def run(lab, *assets, span=None, **options):
+def run(lab, *assets, span=None, target=None, **options):
     """A run that asks the ledger nothing afterwards. Gives its id, its failure and its whole log."""
     result = dg.materialize(
         assets,
         instance=lab.instance,
-        resources={"io_manager": lab.io},
+        resources={"io_manager": lab.io, "target": target},
         run_config=SILENT,
         raise_on_error=False,
         tags=span and dict(zip((internals.RANGE_START, internals.RANGE_END), span, strict=True)),
@@ -104,7 +107,7 @@ def test_an_outage_is_named_and_leaves_no_partition_failed_for_good(request, tmp
             assert "Nothing was published for raw[a]. Start it" in error
             assert "Further partitions not tried: 2." in error
             assert "Nothing was published for whole." in run(lab, whole)
-            with pytest.raises(Exception, match=named):
+            with pytest.raises(Outage, match=named):
                 pages.tick("heads")
         assert pages.failed_partitions("raw") == pages.failed_partitions("upper") == list("abc")
         for _ in range(2):
@@ -258,6 +261,24 @@ def test_a_source_in_the_store_that_is_down_leaves_no_trace_of_botocore(store, b
 
     with store.down():
         assert f"The source s3://{bucket}/in.txt cannot be read" in run(lab, raw)
+
+
+def test_a_full_disk_is_an_outage_of_the_store_on_it(lab, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "a path")
+
+    at(monkeypatch, "body_ran", do=lambda: monkeypatch.setattr(os, "fsync", full))
+    [attempt] = lab.run(unpartitioned(), ok=False).attempts
+    assert attempt.reason.startswith(
+        f"The private store at {lab.engine.store.private.root} cannot be written"
+    )
+
+
+def test_an_outage_after_the_commit_says_that_the_version_is_published(ledger, tmp_path, monkeypatch):
+    lab, target = Lab(tmp_path), dg.FilesystemIOManager(base_dir=str(tmp_path / "target"))
+    at(monkeypatch, "copy.began", do=ledger.take_down)
+    whole = kfm.asset(name="whole", copy_to="target")(lambda: pd.DataFrame({"a": [1]}))
+    assert "whole is published, but its copy_to target may be behind." in run(lab, whole, target=target)
 
 
 def test_a_download_that_keeps_breaking_is_an_outage_too(store, tmp_path):

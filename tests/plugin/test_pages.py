@@ -332,3 +332,24 @@ def test_each_output_of_a_multi_asset_has_its_own_page(lab):
         assert (pages.checks("raw"), pages.unsynced("size", "ab")) == (GREEN, [])
         for key in "ab":
             assert pages.shown("size", key)["kfm/checksum"] == lab.state("size", key).artifact.checksum
+
+
+@pytest.mark.parametrize(
+    "partitions",
+    [
+        dg.DailyPartitionsDefinition("2024-01-01", end_date="2024-01-03"),
+        dg.MultiPartitionsDefinition({"letter": LETTERS, "side": dg.StaticPartitionsDefinition(["left"])}),
+    ],
+    ids=["days", "two dimensions"],
+)
+def test_keys_of_an_earlier_partitioning_neither_fail_a_check_nor_stop_the_sensor(lab, partitions):
+    drop(lab, a="one", b="bad")
+    lab.run(reader(**RANGES), span="ab", ok=False)
+    keys = [str(each) for each in partitions.get_partition_keys()[:2]]
+    drop(lab, **dict.fromkeys(keys, "one"))
+    with Pages(lab, [raw := reader(**RANGES | {"partitions_def": partitions})]) as pages:
+        lab.run(raw, span=keys)
+        pages.tick("heads")
+        assert (pages.failed, pages.checks("raw"), pages.unsynced("raw", keys)) == (False, GREEN, [])
+        if isinstance(partitions, dg.MultiPartitionsDefinition):
+            assert pages.events("raw", keys[0])[0].tags["dagster/partition/side"] == "left"

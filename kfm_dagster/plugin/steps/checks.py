@@ -33,7 +33,7 @@ def result_of(judged: Sequence[Judged], io_manager_key: str) -> dg.AssetCheckRes
     if check.checksum != worst.head:
         description += " (This is about a candidate that was not published.)"
     if check.fails("hold") and check.checksum != worst.head:
-        description += f" To publish it: {worst.slot.command('approve')} --reason REASON"
+        description += f" To publish it: {worst.slot.command('approve')} --reason REASON."
         description = with_jobs(description, io_manager_key=io_manager_key, held={worst.slot: check.checksum})
     failed = sum(not each.check.verdict.passed for each in judged)
     shown = {

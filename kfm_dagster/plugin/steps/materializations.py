@@ -8,12 +8,11 @@ import dagster as dg
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.queries import pages, versions
 from kfm_dagster.engine.work import Result
-from kfm_dagster.model.records import Attempt, Publication, Slot
+from kfm_dagster.model.records import Attempt, Outcome, Publication, Slot
 from kfm_dagster.plugin import event_log
 from kfm_dagster.plugin.graph import Graph
 from kfm_dagster.plugin.steps import metadata
 from kfm_dagster.plugin.steps.provenance import Provenance
-from kfm_dagster.plugin.windows import typed_key
 
 UNREPORTED = "Version {} is the published one, and no run here had reported it."
 
@@ -21,9 +20,12 @@ UNREPORTED = "Version {} is the published one, and no run here had reported it."
 def materialization(
     spec: dg.AssetSpec, slot: Slot, shown: Mapping[str, Any], tags: Mapping[str, str]
 ) -> dg.AssetMaterialization:
-    # Dagster tags the event with the dimensions of a key that has some.
-    partition = typed_key(spec.partitions_def, slot.partition) if slot.partition else None
-    return dg.AssetMaterialization(spec.key, partition=partition, metadata=shown, tags=tags)
+    partitions = spec.partitions_def
+    # The ledger may also have keys from before the asset had two dimensions.
+    if isinstance(partitions, dg.MultiPartitionsDefinition) and slot.partition.count("|") == 1:
+        dimensions = partitions.get_partition_key_from_str(slot.partition).keys_by_dimension
+        tags = {**tags, **{f"dagster/partition/{name}": key for name, key in dimensions.items()}}
+    return dg.AssetMaterialization(spec.key, partition=slot.partition or None, metadata=shown, tags=tags)
 
 
 def version_tags(result: Result, code_version: str) -> dict[str, str]:
@@ -76,7 +78,7 @@ def _attempt(head: Publication, reason: str) -> Attempt:
         slot=head.slot,
         pipeline="",
         at=head.at,
-        outcome=head.outcome,
+        outcome=head.outcome if reason == UNREPORTED else Outcome.DUPLICATE,
         reason=reason.format(head.sequence),
         key=head.key,
         checksum=head.artifact.checksum,
