@@ -29,9 +29,9 @@ def kill_switch_is_set() -> bool:
     return os.environ.get(KILL_SWITCH, "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
-def why_frozen(controls: SlotState, dataset: str) -> str | None:
+def why_frozen(controls: SlotState, dataset: str, *, isolated: bool = False) -> str | None:
     """Why the dataset is frozen and how to lift that, or None."""
-    if kill_switch_is_set():
+    if kill_switch_is_set() and not isolated:
         return f"{KILL_SWITCH} is set. Unset it to go on"
     for decision in controls.decisions("freeze", None, dataset):
         command = Slot(dataset).command("unfreeze") if decision.subject else "kfm unfreeze"
@@ -60,7 +60,7 @@ def why_stopped(
     engine: Engine, session: Session, controls: SlotState, definition: Definition, *, repair: bool = False
 ) -> str | None:
     """Why the dataset may publish nothing new now, or None. No budget stops the `repair` of a head."""
-    freeze = why_frozen(controls, definition.dataset)
+    freeze = why_frozen(controls, definition.dataset, isolated=engine.isolated)
     return freeze or (None if repair else spent_budget(engine, session, controls, definition))
 
 
