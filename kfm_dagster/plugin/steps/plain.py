@@ -14,6 +14,8 @@ from kfm_dagster.engine.work import Definition, Produced, Upstream, Work
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.records import Input, Outcome, Slot
 from kfm_dagster.plugin import internals, tags
+from kfm_dagster.plugin.checks.adopted import left_to_dagster
+from kfm_dagster.plugin.checks.reporting import evaluations
 from kfm_dagster.plugin.declaration import dataset_id
 from kfm_dagster.plugin.graph import Graph
 from kfm_dagster.plugin.placement import refuse_if_misplaced
@@ -51,8 +53,10 @@ def publish(engine: Engine, context: dg.OutputContext, value: Any, reads: Reads)
         ]
     else:
         refuse_if_misplaced(engine, step.job, step.instance, context.log)
-        graph, key, run = Graph.of_job(step.job), context.asset_key, step.run
+        graph, key, run = Graph.of_job(step.job, step), context.asset_key, step.run
         definition, manager = graph.definition(key), graph.io_manager_key(key) or ""
+        for warning in left_to_dagster(definition, graph, key):
+            context.log.warning(warning)
         upstreams = Upstreams(
             engine=engine,
             graph=graph,
@@ -82,6 +86,9 @@ def publish(engine: Engine, context: dg.OutputContext, value: Any, reads: Reads)
         ]
     results = lifecycle.run(engine, works)
     if failed := [each for each in results if not each.attempt.outcome.ok]:
+        if step:
+            for each in evaluations(step.instance, definition, results):
+                step.instance.report_runless_asset_event(each)
         raise reporting.failure(definition, failed, manager)
     for result in results:
         if result.attempt.outcome is Outcome.REVOKED:
