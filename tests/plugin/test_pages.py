@@ -141,6 +141,28 @@ def test_a_blocking_check_that_another_partition_fails_does_not_fail_this_step(l
         assert pages.checks("raw") == {"own": "FAILED"}
 
 
+def test_a_blocking_check_of_a_plain_asset_shows_the_head_after_a_rollback(lab):
+    @dg.asset
+    def raw():
+        return (lab.folder / "in/all.txt").read_text()
+
+    @dg.asset_check(asset=raw, blocking=True)
+    def sound(raw):
+        return dg.AssetCheckResult(passed="bad" not in raw)
+
+    with Pages(lab, [raw, sound]) as pages:
+        for text in ("one", "two"):
+            drop(lab, all=text)
+            lab.run(raw, sound)
+        rollback(lab.engine, pages.project.definition, ASKED, slot=Slot("raw"))
+        pages.tick("heads")
+        assert pages.checks("raw") == {"sound": "SUCCEEDED"}
+        drop(lab, all="bad")
+        lab.run(raw, sound, ok=False)
+        pages.tick("heads")
+        assert pages.checks("raw") == {"sound": "FAILED"}
+
+
 def meanwhile(monkeypatch, action):
     """Do something after the next step has started, and before it has its lock."""
     run = lifecycle.run

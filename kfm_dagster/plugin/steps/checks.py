@@ -10,6 +10,7 @@ from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.queries import pages
 from kfm_dagster.engine.queries.pages import Judged
 from kfm_dagster.plugin import internals
+from kfm_dagster.plugin.checks.adopted import check_gates
 from kfm_dagster.plugin.declaration import text
 from kfm_dagster.plugin.event_log import CHECKSUM
 from kfm_dagster.plugin.graph import Graph
@@ -78,7 +79,9 @@ def correct(
     A step's `own` verdicts stand for its slots. The reports belong to no run, so that one partition's
     failure never fails the step of another.
     """
-    specs = graph.assets(key).check_specs
+    separate = [each.spec for each in graph.checks(key)]
+    adopted = check_gates(graph.definition(key)) if separate else {}
+    specs = [*graph.assets(key).check_specs, *(each for each in separate if each.name in adopted)]
     names = {each.name for each in specs if each.asset_key == key and each.partitions_def is None}
     if not names:
         return
@@ -97,7 +100,7 @@ def correct(
     latest, last = latest_materialization(instance, key), internals.last_checks(instance, key, gates)
     for name, found in gates.items():
         result = result_of(found, graph.io_manager_key(key) or "")
-        if not (name in last and _may_stay(last[name], latest, result, found)):
+        if not (name in last and _may_stay(last[name], latest, result, found, own_step=name in adopted)):
             instance.report_runless_asset_event(evaluation(key, name, result, latest))
 
 
@@ -106,7 +109,10 @@ def _may_stay(
     latest: dg.EventLogRecord | None,
     result: dg.AssetCheckResult,
     judged: Sequence[Judged],
+    *,
+    own_step: bool,
 ) -> bool:
+    """A check with its `own_step` also runs after publication, and may find what the ledger does not know."""
     if last.running:
         # That run corrects the check when it ends.
         return True
@@ -118,6 +124,8 @@ def _may_stay(
     same_run = latest is not None and last.run_id != "" and last.run_id == latest.run_id
     if latest and not same_run and not (target and target.storage_id == latest.storage_id):
         return False
+    if own_step and last.run_id and not shown.passed:
+        return True
     if result.passed or shown.passed:
         return result.passed == shown.passed
     failing = {each.slot.partition for each in judged if not each.check.verdict.passed}
