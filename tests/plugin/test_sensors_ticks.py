@@ -3,6 +3,7 @@
 import os
 
 import dagster as dg
+import pandas as pd
 import pytest
 
 import kfm_dagster as kfm
@@ -21,6 +22,7 @@ from tests.plugin.test_sensors import (  # noqa: F401
     files_settle_at_once,
     follower,
     reader,
+    roll_back,
 )
 from tests.plugin.ticks import Watch
 
@@ -340,3 +342,48 @@ def test_the_outputs_of_one_running_total_share_their_range_and_their_config(lab
     lab.write("in/2020-01-02.txt", "100")
     assert Watch(lab, [both]).settle() == ["change+total[2020-01-02..2020-01-04]"]
     assert lab.io.load("total", "2020-01-04") == 206
+
+
+def test_a_copy_is_caught_up_after_each_rollback_before_its_reader_runs(lab):
+    warehouse = dg.FilesystemIOManager(base_dir=str(lab.folder / "warehouse"))
+
+    @kfm.asset(source=kfm.Source("in/{revision}.txt"), copy_to="warehouse")
+    def raw(step: kfm.Step):
+        return pd.DataFrame({"text": [step.source.read_text()]})
+
+    @kfm.asset(deps=[raw], ignore_reads=["warehouse/*"])
+    def shown():
+        return pd.read_pickle("warehouse/raw").text[0]
+
+    watch = Watch(lab, [raw, shown], resources={"warehouse": warehouse})
+    for name in ("v1", "v2"):
+        drop(lab, name)
+        watch.settle()
+    for version in (1, 2):
+        roll_back(watch, to=version)
+        assert watch.settle()
+        assert [pd.read_pickle("warehouse/raw").text[0], lab.io.load("shown")] == [f"v{version}"] * 2
+
+
+def test_a_fetch_is_asked_for_once_and_then_left_to_a_schedule(lab, monkeypatch):
+    monkeypatch.setattr(backoff, "FIRST_WAIT", 0)
+
+    @kfm.asset(source=kfm.Fetch(lambda step: os.urandom(4).hex().encode()))
+    def raw(step: kfm.Step):
+        return (step.previous or "") + step.source.read_text()
+
+    watch = Watch(lab, [raw, follower()])
+    assert (watch.settle(), watch.said) == (["raw+upper"], "Nothing is due.")
+    lab.run(raw)
+    assert (watch.settle(), len(lab.io.load("upper"))) == (["upper"], 16)
+
+
+def test_a_fetch_that_has_nothing_yet_is_not_asked_for_in_a_loop(lab, monkeypatch):
+    monkeypatch.setattr(backoff, "FIRST_WAIT", 0)
+
+    @kfm.asset(source=kfm.Fetch(lambda step: None))
+    def raw(step: kfm.Step):
+        return step.source.read_text()
+
+    watch = Watch(lab, [raw])
+    assert (watch.step(), watch.step()) == (["raw"], [])
