@@ -16,9 +16,10 @@ from kfm_dagster.engine.plan import Action, Plan
 from kfm_dagster.engine.planner import Planner
 from kfm_dagster.engine.source_check import remember
 from kfm_dagster.model.errors import NotPublished, UsageError
-from kfm_dagster.model.records import Slot
+from kfm_dagster.model.records import Outcome, Slot
 from kfm_dagster.plugin import tags
 from kfm_dagster.plugin.carrying import Given
+from kfm_dagster.plugin.checks.ordering import in_order, read_by_checks
 from kfm_dagster.plugin.graph import Edge
 from kfm_dagster.plugin.planning import ProjectGraph
 from kfm_dagster.plugin.sensing.unreported import report_heads
@@ -59,7 +60,7 @@ class Backfill:
     def _materialize(self, named: set[dg.AssetKey], span: Span | None) -> None:
         project, graph = self._project, self._project.graph
         project.engine.require_pair()
-        keys = [key for key in graph.materializable() if key in named or not named]
+        keys = [key for key in in_order(graph, graph.materializable()) if key in named or not named]
         ours = [dataset for dataset, key in project.keys.items() if key in keys]
         Planner(engine=project.engine, graph=self._graph, quick=True).check_sources(
             list(filter(self._graph.is_dynamic, ours))
@@ -74,13 +75,20 @@ class Backfill:
         for key in keys:
             if key not in done:
                 done.update(graph.inseparable(key))
-                self._update(
-                    key, asked[key] if span and graph.spec(key).partitions_def else None, named=key in named
-                )
+                for each in [key, *self._refused_without(key)]:
+                    partitions = asked[each] if span and graph.spec(each).partitions_def else None
+                    self._update(each, partitions, named=each in named)
         # Current slots get no step, and neither do partitions and datasets that are no longer defined.
         changed = project.apply() if not named else project.apply_to(ours)
         if not self._instance.is_ephemeral:
             report_heads(project, self._instance, [each for each in changed if each.dataset in project.keys])
+
+    def _refused_without(self, key: dg.AssetKey) -> list[dg.AssetKey]:
+        """The assets that were rejected before this one's turn, and whose checks read it too."""
+        project, together = self._project, set(self._project.graph.inseparable(key))
+        rejected = {each.dataset for each in self._endings.values() if each.outcome == Outcome.REJECTED}
+        keys = (project.keys[each] for each in sorted(rejected))
+        return [each for each in keys if together & read_by_checks(project.graph, each)]
 
     def _update(self, key: dg.AssetKey, asked: Sequence[str] | None, *, named: bool) -> None:
         """Plan one asset, now that those before it have run, and run what it needs."""

@@ -23,6 +23,7 @@ from kfm_dagster.model.records import Attempt, Outcome, Slot
 from kfm_dagster.model.state import SlotState
 from kfm_dagster.plugin import tags
 from kfm_dagster.plugin.carrying import Given, with_carried
+from kfm_dagster.plugin.checks.ordering import check_selection
 from kfm_dagster.plugin.internals import RANGE_END, RANGE_START, on_event
 from kfm_dagster.plugin.steps import config
 
@@ -121,11 +122,19 @@ class Launcher:
     def _execute(self, key: dg.AssetKey, partitions: Sequence[str], op: Any) -> dg.ExecuteInProcessResult:
         job = self.workspace.definitions.resolve_implicit_global_asset_job_def()
         quiet = {"console": {"config": {"log_level": "INFO" if self.verbose else "CRITICAL"}}}
+        graph, given = self.workspace.project.graph, self.run_config.get("ops", {})
+        checks = {
+            check.definition.node_def.name for each in graph.inseparable(key) for check in graph.checks(each)
+        }
+        ops = {name: given[name] for name in checks & given.keys()}
         run_config = {
             **({"loggers": quiet} if "console" in job.loggers else {}),
             **{name: part for name, part in self.run_config.items() if name != "execution"},
-            "ops": {self.workspace.project.graph.assets(key).node_def.name: op} if op else {},
+            "ops": ops | ({graph.assets(key).node_def.name: op} if op else {}),
         }
+        keys = graph.inseparable(key)
+        if (chosen := check_selection(graph, keys)) is not None:
+            job = job.get_subset(asset_selection=set(keys), asset_check_selection=set(chosen))
         span = {RANGE_START: partitions[0], RANGE_END: partitions[-1]} if len(partitions) > 1 else {}
         run_id = str(uuid.uuid4())
         on_event(self.workspace.instance, run_id, self._retry_nothing_after_a_signal)
@@ -135,7 +144,7 @@ class Launcher:
                 run_config=run_config,
                 instance=self.workspace.instance,
                 partition_key=None if span else partitions[0] or None,
-                asset_selection=self.workspace.project.graph.inseparable(key),
+                asset_selection=keys if chosen is None else None,
                 tags={**self.tags, **span},
                 raise_on_error=False,
                 run_id=run_id,

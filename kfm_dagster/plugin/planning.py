@@ -31,7 +31,9 @@ class ProjectGraph:
         self._project, self._graph, self._instance = project, project.graph, instance
         self._ops, self._resources = ((run_config or {}).get(each, {}) for each in ("ops", "resources"))
         if self._ops:
-            names = {self._graph.assets(key).node_def.name for key in self._graph.materializable()}
+            keys = self._graph.materializable()
+            names = {self._graph.assets(key).node_def.name for key in keys}
+            names |= {each.definition.node_def.name for key in keys for each in self._graph.checks(key)}
             if unknown := sorted(set(self._ops) - names):
                 raise UsageError(
                     f"The config names the op {unknown[0]}. There is: {', '.join(sorted(names))}."

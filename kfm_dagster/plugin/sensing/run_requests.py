@@ -11,6 +11,7 @@ import dagster as dg
 
 from kfm_dagster.model.records import Slot
 from kfm_dagster.plugin.carrying import Given, with_carried
+from kfm_dagster.plugin.checks.ordering import check_selection
 from kfm_dagster.plugin.internals import RANGE_END, RANGE_START
 from kfm_dagster.plugin.project import Project
 
@@ -55,8 +56,10 @@ class Batch:
         first, last = self.partitions[0], self.partitions[-1]
         for dataset, given in self.given.items():
             run_config = with_carried(run_config, project.op_name(dataset), given)
+        keys = selection(project, self.given)
         return dg.RunRequest(
-            asset_selection=sorted(selection(project, self.given)),
+            asset_selection=sorted(keys),
+            asset_check_keys=check_selection(project.graph, keys),
             partition_key=first if first and first == last else None,
             tags={RANGE_START: first, RANGE_END: last} if first != last else None,
             run_config=run_config,
