@@ -7,10 +7,10 @@ from textwrap import indent
 from typing import Any
 
 import click
-import yaml
 
 from kfm_dagster.cli import options
 from kfm_dagster.cli.backfill import Backfill
+from kfm_dagster.cli.config_file import read_yaml
 from kfm_dagster.cli.output import print_json, print_table, say
 from kfm_dagster.cli.slot_runs import Ending, Launcher
 from kfm_dagster.cli.workspace import Workspace
@@ -75,12 +75,7 @@ def replay_command(
 
 
 def read_run_config(file: Path | None) -> dict[str, Any]:
-    try:
-        found = yaml.safe_load(file.read_bytes()) or {} if file else {}
-    except (yaml.YAMLError, RecursionError) as error:
-        # The parser's message quotes the line, which may hold a secret.
-        mark = getattr(error, "problem_mark", None)
-        raise UsageError(f"{file} is not valid YAML{f' at line {mark.line + 1}' if mark else ''}.") from None
+    found = read_yaml(file) or {} if file else {}
     if not isinstance(found, dict) or not all(isinstance(part, dict) for part in found.values()):
         raise UsageError(f"{file} must be Dagster run config, as in: ops: {{NAME: {{config: {{...}}}}}}")
     return found

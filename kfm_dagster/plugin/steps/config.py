@@ -10,7 +10,8 @@ import dagster as dg
 from pydantic_core import to_jsonable_python
 
 from kfm_dagster.model.errors import KfmError, UsageError
-from kfm_dagster.model.keys import config_digests
+from kfm_dagster.model.keys import MAX_DEPTH, config_digests
+from kfm_dagster.model.nesting import is_deeper
 from kfm_dagster.model.secrets import holds_a_secret, names_a_secret
 from kfm_dagster.plugin import internals
 
@@ -26,7 +27,13 @@ _SHORTEST_SECRET = 8
 def resolved(values: Any, config: object) -> Mapping[str, Any]:
     """`values` is Dagster's view, which lacks what default factories made. `config` is the body's object."""
     values = values if isinstance(values, Mapping) else {} if values is None else {"": values}
+    _refuse_deep(values, "The config")
     return {**(config.model_dump() if isinstance(config, dg.Config) else {}), **values}
+
+
+def _refuse_deep(fields: Any, whose: str) -> None:
+    if is_deeper(fields, MAX_DEPTH + 1):
+        raise UsageError(f"{whose} nests deeper than {MAX_DEPTH} levels. Flatten it.")
 
 
 def keyed(values: Any, config: object) -> Mapping[str, Any]:
@@ -93,6 +100,8 @@ def given_to(step: internals.StepInfo) -> dict[str, Any]:
     """What the step's run was given for it."""
     assert step.assets
     found = given_in(step.config, step.assets, step.job.resource_defs)
+    for part, each in found.items():
+        _refuse_deep(each, f"The config of the resource {part}" if part else "The config")
     # A job's own config may have been made from variables, whose values Dagster does not show.
     shown = set(_texts(step.run.run_config))
     hidden = {each for each in os.environ.values() if len(each) >= _SHORTEST_SECRET} - shown
