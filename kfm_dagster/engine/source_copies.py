@@ -42,9 +42,8 @@ def _copy(engine: Engine, part: Revision, cleanup: ExitStack) -> Path:
         artifact, path = artifact_of(member), folder / checked(member.name)
         assert artifact
         path.parent.mkdir(parents=True, exist_ok=True)
-        # On a disk that ignores case, this fails where a rename would let one file replace another.
-        path.touch(exist_ok=False)
-        engine.store.load(artifact).replace(path)
+        engine.store.unpack(artifact, path)
+        path.chmod(path.stat().st_mode & 0o444)
 
     with ThreadPoolExecutor(_THREADS) as pool:
         list(pool.map(add, part.files or ()))

@@ -188,6 +188,7 @@ def test_a_shapefile_is_read_with_its_sidecars(lab):
 
     @kfm.asset(source=kfm.Files("in/places.*"))
     def places(step: kfm.Step):
+        assert not any(each.stat().st_mode & 0o222 for each in step.source.iterdir())
         found = gpd.read_file(step.source / "places.shp")
         return [list(found["name"]), found.crs.to_epsg()]
 

@@ -102,6 +102,25 @@ def test_erasing_takes_every_file_but_one_that_an_unrelated_dataset_reads(comman
     run("verify --deep")
 
 
+def test_files_that_two_datasets_read_go_with_the_last_of_them():
+    write(
+        DEFINITIONS.replace("def sites", "def tally").replace(
+            "return pd.concat", "return len(list(tables)), 1  #"
+        )
+    )
+    run("materialize")
+    assert f"blake3:{digits(table(38.1))}" in run(f"takedown tally --erase {YES} --json")["kept"]
+    run(f"takedown sites --erase {YES}")
+    assert (anywhere(table(38.1)), anywhere(table(38.2))) == (False, False)
+
+
+def test_a_former_name_of_the_dataset_keeps_no_file():
+    write(DEFINITIONS.replace("def sites", "def places"))
+    run("materialize")
+    run(f"takedown places --erase {YES}")
+    assert (anywhere(table(38.1)), anywhere(table(38.2))) == (False, False)
+
+
 def test_a_purged_file_is_named_when_it_comes_back_under_another_name():
     deliver(a=38.1)
     run(f"purge sites --checksum {digits(table(38.2))} --downstream {YES}")

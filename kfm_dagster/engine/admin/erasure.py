@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 
 from blake3 import blake3
 
@@ -149,12 +150,29 @@ class Holdings:
         ]
 
     def shared(self, reached: Bytes, among: Collection[str]) -> dict[str, list[Slot]]:
-        """Those of the checksums that slots have for reasons of their own, with these slots."""
+        """Those of the checksums that slots have for reasons of their own, with these slots.
+
+        All else that is `reached` is taken to be erased.
+        """
+        purged = {each.subject for each in slots.controls(self._session).standing if each.action == "purge"}
+        erased = set(checksums_in(reached)).difference(among) | purged
+        spent = cache(lambda slot: self._only_behind(slot, erased))
         others = {
-            checksum: [each for each in found if checksum not in reached.get(each, ())]
+            checksum: [
+                each
+                for each in found
+                if checksum not in reached.get(each, ()) and checksum not in spent(each)
+            ]
             for checksum, found in self.holders(among).items()
         }
         return {checksum: found for checksum, found in others.items() if found}
+
+    def _only_behind(self, slot: Slot, results: Collection[str | None]) -> set[str]:
+        """The slot's snapshots from which it has made nothing but these."""
+        behind: dict[bool, set[str]] = {True: set(), False: set()}
+        for each in self.derivations.past(slot).results:
+            behind[each.artifact.checksum in results] |= snapshot_of(each.recipe)
+        return behind[True] - behind[False] - self.results(slot)
 
 
 def snapshot_of(recipe: Recipe) -> set[str]:

@@ -105,7 +105,10 @@ def _common_files(holdings: Holdings, slot: Slot, checksums: Sequence[str]) -> d
     if not behind:
         return {}
     roots = {slot: set(checksums)}
-    return holdings.shared(merged(roots, holdings.derived(roots)), sorted(behind))
+    derived = holdings.derived(roots)
+    uncertain = behind.union(*derived.values()) - {checksums[0]}
+    shared = holdings.shared(merged(roots, derived), sorted(uncertain))
+    return {each: others for each, others in shared.items() if each in behind}
 
 
 def runs_behind(holdings: Holdings, reached: Bytes) -> set[str]:
