@@ -5,23 +5,29 @@ import math
 import re
 from collections.abc import Iterator
 from difflib import get_close_matches
+from itertools import islice
 from typing import Any
 
 from kfm_dagster.model.errors import BadEnvelope
 from kfm_dagster.model.keys import event_key, normal_uri
 from kfm_dagster.model.labels import Label, strictest
+from kfm_dagster.model.nesting import holds_more
 from kfm_dagster.model.records import Envelope
 
 MAX_FILE_BYTES = 16 << 20
 MAX_ENVELOPES = 10_000
+MAX_VALUES = 1_000_000
 MAX_ENVELOPE_BYTES = 256 << 10
 MAX_FIELD_BYTES = 2048
 MAX_NESTING = 32
 
 _SPACE = re.compile(r"[ \t\r\n]*")
+# Up to the next comma or opening bracket that is not in a string, so there is one match for each value.
+_TO_A_VALUE = re.compile(r'(?s)(?:[^",\[{]++|"(?:[^"\\]++|\\.?)*+"?)*+[,\[{]?')
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _LABEL_WORDS = {"label", "care", "sensitivity", "classification", "access", "accesslevel", "visibility"}
 _TOO_DEEP = f"it nests deeper than {MAX_NESTING} levels"
+_TOO_LARGE = f"The envelope is larger than {MAX_ENVELOPE_BYTES >> 10} KiB. Put large data in its source."
 
 
 def read_envelopes(data: bytes) -> list[Envelope]:
@@ -32,6 +38,11 @@ def read_envelopes(data: bytes) -> list[Envelope]:
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise BadEnvelope(f"The input is not UTF-8 at byte {error.start}. Save it as UTF-8.") from None
+    if _has_too_many_values(text):
+        raise BadEnvelope(
+            f"The input has more than {MAX_VALUES:,} JSON values. Send it in parts, and keep each envelope "
+            f"within {MAX_ENVELOPE_BYTES >> 10} KiB."
+        )
     found: list[Envelope] = []
     for line, document in json_documents(text):
         for position, item in enumerate(document if isinstance(document, list) else [document], 1):
@@ -45,6 +56,14 @@ def read_envelopes(data: bytes) -> list[Envelope]:
     if not found:
         raise BadEnvelope("The input holds no envelope.")
     return found
+
+
+def _has_too_many_values(text: str) -> bool:
+    """They are counted in the text, since a parsed value takes up to 30 times the room."""
+    if sum(map(text.count, ",[{")) <= MAX_VALUES:
+        return False
+    # The text's end makes up to two matches more.
+    return any(islice(_TO_A_VALUE.finditer(text), MAX_VALUES + 2, None))
 
 
 def json_documents(text: str) -> Iterator[tuple[int, Any]]:
@@ -82,9 +101,12 @@ def parse_envelope(data: Any) -> Envelope:
     """An envelope from parsed JSON. Fields that we do not know are ignored."""
     if not isinstance(data, dict):
         raise BadEnvelope("An envelope must be a JSON object with dataset_id, version and source_uri.")
+    # Each value takes two bytes or more.
+    if holds_more(data, MAX_ENVELOPE_BYTES // 2):
+        raise BadEnvelope(_TOO_LARGE)
     _check(data, "", 0)
     if len(json.dumps(data, ensure_ascii=False, separators=(",", ":")).encode()) > MAX_ENVELOPE_BYTES:
-        raise BadEnvelope(f"The envelope is larger than {MAX_ENVELOPE_BYTES >> 10} KiB.")
+        raise BadEnvelope(_TOO_LARGE)
     dataset, version, uri = (_required(data, name) for name in ("dataset_id", "version", "source_uri"))
     key = event_key(dataset, version, uri)
     if (given := _text(data, "idempotency_key")) and given.strip().lower() != key:
@@ -114,8 +136,6 @@ def _check(value: Any, name: str, depth: int) -> None:
                 if not isinstance(key, str) or _UNSTORABLE.search(key):
                     raise _bad(name or "The envelope", "it has a key that is not plain text")
                 _check(item, f"{name}.{key[:80]}" if name else key[:80], depth + 1)
-        case list() if len(value) > MAX_ENVELOPE_BYTES:
-            raise _bad(name, f"it is larger than {MAX_ENVELOPE_BYTES >> 10} KiB")
         case list():
             for position, item in enumerate(value):
                 _check(item, f"{name}[{position}]", depth + 1)
@@ -152,6 +172,7 @@ def _required(data: dict[str, Any], name: str) -> str:
 
 def _label_fields(data: dict[str, Any]) -> Iterator[str]:
     """`care_label` counts in any spelling. A field that only comes close to it must not be passed over."""
+    guarded = any(_is_guarded(value) and _names_a_label(name) for name, value in data.items())
     for name, value in data.items():
         letters = re.sub(r"[\W_]", "", name).lower()
         if letters == "carelabel":
@@ -160,9 +181,9 @@ def _label_fields(data: dict[str, Any]) -> Iterator[str]:
             raise _bad(name[:80], "it looks like a label. Give that as care_label")
         elif isinstance(value, dict) and name != "parameters":
             nested = next(
-                (each for each, item in value.items() if _names_a_label(each) and _is_guarded(item)), None
+                (each for each, item in value.items() if _is_guarded(item) and _names_a_label(each)), None
             )
-            if nested and not any(_is_guarded(data[each]) for each in data if _names_a_label(each)):
+            if nested and not guarded:
                 raise _bad(
                     f"{name[:80]}.{nested[:80]}", "a label belongs at the top. Give it there as care_label"
                 )
@@ -170,7 +191,11 @@ def _label_fields(data: dict[str, Any]) -> Iterator[str]:
 
 def _names_a_label(name: str) -> bool:
     letters = re.sub(r"[\W_]", "", name).lower()[:80]
-    return "carelabel" in letters or bool(get_close_matches(letters, ["carelabel"], cutoff=0.8))
+    # A close match has six of the word's letters, and counting them is far quicker.
+    may_be_close = sum(map(letters.count, "carelb")) >= 6
+    return may_be_close and (
+        "carelabel" in letters or bool(get_close_matches(letters, ["carelabel"], cutoff=0.8))
+    )
 
 
 def _is_guarded(value: Any) -> bool:
