@@ -11,6 +11,7 @@ from typing import Any
 
 from kfm_dagster.model import keys
 from kfm_dagster.model.errors import UsageError
+from kfm_dagster.model.nesting import holds_more, is_deeper
 from kfm_dagster.model.records import Emitted, Recipe
 from kfm_dagster.outbox.announcements import OUR_EVENTS
 
@@ -86,12 +87,21 @@ class Step:
         """Send an event of your own if, and only if, this result changes the head's bytes."""
         if not isinstance(name, str) or not name.strip() or name in OUR_EVENTS:
             raise UsageError(f"An event needs a name, other than {', '.join(OUR_EVENTS)}.")
+        if is_deeper(payload, keys.MAX_DEPTH):
+            raise UsageError(
+                f"The payload of event {name} nests deeper than {keys.MAX_DEPTH} levels. Flatten it."
+            )
+        too_large = UsageError(
+            f"The payload of event {name} is larger than {MAX_EVENT_BYTES} bytes. Send less."
+        )
+        if holds_more(payload, MAX_EVENT_BYTES):
+            raise too_large
         try:
             text = json.dumps({**payload}, allow_nan=False, ensure_ascii=False).encode()
-        except (TypeError, ValueError, RecursionError) as error:
+        except (TypeError, ValueError) as error:
             raise UsageError(
                 f"The payload of event {name} must be a mapping of JSON values: {error}"
             ) from None
         if len(text) > MAX_EVENT_BYTES:
-            raise UsageError(f"The payload of event {name} is larger than {MAX_EVENT_BYTES} bytes.")
+            raise too_large
         self.emitted.append(Emitted(name, json.loads(text)))

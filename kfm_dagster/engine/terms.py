@@ -25,6 +25,8 @@ from kfm_dagster.model.state import SlotState
 from kfm_dagster.model.text import to_text
 
 LOOSENS = "loosens"
+# Whether some areas cover others, by their digests. Each tick asks while a smaller area waits for approval.
+_covers: dict[tuple[tuple[str, ...], tuple[str, ...]], bool] = {}
 # Stands for the protected areas of a version in format 1, whose outlines were not kept.
 _UNKNOWN_AREAS = "unknown"
 
@@ -243,6 +245,8 @@ class Terms:
     def _contains(self, outer: Sequence[str], inner: Sequence[str]) -> bool:
         if not outer or _UNKNOWN_AREAS in inner:
             return bool(outer)
+        if (key := (tuple(outer), tuple(inner))) in _covers:
+            return _covers[key]
         try:
             new, old = (
                 shape({"type": "GeometryCollection", "geometries": [self.outlines(each) for each in digests]})
@@ -250,7 +254,7 @@ class Terms:
             )
         except ArtifactDamaged:
             return False
-        return bool(new.covers(old))
+        return _covers.setdefault(key, bool(new.covers(old)))
 
     def _as_last_published(self) -> Rules | None:
         """Format 1 kept no rules, but its latest result shows its mask, areas and own sovereignty."""

@@ -63,8 +63,12 @@ def sha256(text: str) -> str:
 
 def digest(value: Any, name: str = "value") -> str:
     """SHA-256 of the value's canonical JSON. `name` says where it stands, for the error if it has none."""
+    return "sha256:" + hashlib.sha256(canonical(value, name)).hexdigest()
+
+
+def canonical(value: Any, name: str = "value") -> bytes:
     try:
-        return "sha256:" + hashlib.sha256(rfc8785.dumps(_tagged(value, name, 0))).hexdigest()
+        return rfc8785.dumps(_tagged(value, name, 0))
     except (rfc8785.CanonicalizationError, UnicodeError):
         raise NotCanonical(f"{name} cannot be part of a key: it holds text that is not Unicode.") from None
 
