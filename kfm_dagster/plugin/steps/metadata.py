@@ -11,8 +11,9 @@ import dagster as dg
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.queries import pages
 from kfm_dagster.engine.work import Result
-from kfm_dagster.model.errors import Outage
+from kfm_dagster.model.errors import Outage, UsageError
 from kfm_dagster.model.names import listed
+from kfm_dagster.model.nesting import is_deeper
 from kfm_dagster.model.records import Artifact
 from kfm_dagster.outbox.public import published_uri
 from kfm_dagster.plugin.declaration import DATASET_ID, protection_metadata
@@ -20,12 +21,16 @@ from kfm_dagster.plugin.event_log import CHECKSUM, PUBLIC_COPY, SEQUENCE
 from kfm_dagster.store.tables import as_pandas
 
 _SERIALIZED = "kfm/dagster"
+_DEEPEST = 100
 _PREVIEW_ROWS = 5
 _PREVIEW_BYTES = 8 << 20
 
 
 def recorded(metadata: Mapping[str, Any]) -> dict[str, Any]:
     """A body's own metadata as JSON, so that a duplicate can show it again and a replay can compare it."""
+    for name, value in metadata.items():
+        if is_deeper(value.data if isinstance(value, dg.JsonMetadataValue) else value, _DEEPEST):
+            raise UsageError(f"The metadata {name} nests deeper than {_DEEPEST} levels. Flatten it.")
     values = dg.AssetMaterialization("any", metadata=metadata).metadata if metadata else {}
     return {name: _plain(value) for name, value in values.items()}
 
