@@ -6,10 +6,12 @@ from pathlib import Path
 import dagster as dg
 import fsspec
 import pytest
+from blake3 import blake3
 
 import kfm_dagster as kfm
 from kfm_dagster.engine import folders
 from kfm_dagster.engine.admin import intake
+from kfm_dagster.ledger import journal
 from kfm_dagster.model.envelopes import parse_envelope
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.records import Slot
@@ -17,6 +19,7 @@ from kfm_dagster.plugin.graph import Graph
 from kfm_dagster.plugin.planning import plan_project
 from kfm_dagster.plugin.project import Project
 from kfm_dagster.plugin.sensing.reception import Reception
+from kfm_dagster.provenance import openlineage
 from kfm_dagster.sources import files
 from kfm_dagster.sources.files import Files
 from tests.plugin.ticks import Watch
@@ -263,6 +266,25 @@ def test_one_body_makes_several_outputs_from_a_mapping(lab):
     assert (lab.io.load("names"), Watch(lab, [both]).settle()) == (["a", "b"], [])
     shutil.rmtree("in")
     assert set(lab.run(both, tags={"kfm/replay": "true"}).outcomes.values()) == {"replayed"}
+
+
+def test_openlineage_names_each_file_or_a_large_glob_as_one(lab, monkeypatch):
+    for name in ("in/a", "in/b", "codes"):
+        lab.write(name, name)
+    lab.run(reader({"all": kfm.Files("in/*"), "codes": kfm.Source("codes")}))
+
+    def inputs():
+        with lab.engine.session() as session:
+            (began,) = journal.entries(session, Slot("raw"), kind="began")
+        (event,) = openlineage.run_events(began.entry, None, "test")
+        return {each["name"]: each["facets"]["version"]["datasetVersion"] for each in event["inputs"]}
+
+    assert inputs() == {
+        str(lab.folder / name): f"blake3:{blake3(name.encode()).hexdigest()}"
+        for name in ("in/a", "in/b", "codes")
+    }
+    monkeypatch.setattr(openlineage, "_MOST_FILES", 1)
+    assert list(inputs()) == [str(lab.folder / "in/*"), str(lab.folder / "codes")]
 
 
 def test_two_sources_that_trade_places_or_overlap_are_told_apart(lab):
