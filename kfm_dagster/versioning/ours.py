@@ -39,6 +39,12 @@ _STORED = {
     "testing": "assert_idempotent",
 }
 _MODULES = {name: f"{_PACKAGE}.{module}" for module, names in _STORED.items() for name in names.split()}
+# The classes that have been renamed since, with the names that they had.
+_FORMER_NAMES = {f"{_PACKAGE}.plugin.building.Asset": "_Asset"}
+
+
+def counted_name(kind: type) -> str:
+    return _FORMER_NAMES.get(f"{kind.__module__}.{kind.__name__}", kind.__name__)
 
 
 def counted_module(module: str | None, qualified_name: str) -> str | None:

@@ -13,7 +13,7 @@ from typing import Any
 
 from kfm_dagster.model.keys import sha256
 from kfm_dagster.versioning import libraries
-from kfm_dagster.versioning.ours import counted_module
+from kfm_dagster.versioning.ours import counted_module, counted_name
 from kfm_dagster.versioning.project import OwnCode
 from kfm_dagster.versioning.state import MISSING, State, first_seen
 from kfm_dagster.versioning.uses import Step, Use, reading
@@ -84,8 +84,8 @@ class Walk:
         if issubclass(kind, type):
             if self._project.owns_class(value) and not getattr(value, "__kfm_opaque__", False):
                 return self._queued(value), value.__name__
-            ours = self._project.owns_class(value)
-            return value.__name__, None if ours else self._module_of(value.__module__, value.__name__)
+            ours, name = self._project.owns_class(value), counted_name(value)
+            return name, None if ours else self._module_of(value.__module__, name)
         if issubclass(kind, ModuleType):
             return self._queued(value) if self._project.owns(vars(value)) else value.__name__
         if getattr(kind, "__kfm_opaque__", False):

@@ -26,19 +26,29 @@ _NOW = Moment("", inf, inf)
 class Models:
     """It remembers its answers, so make one for each look at the upstreams.
 
-    `io_manager_key` is that of the `engine`.
+    `io_manager_key` is that of the `engine`. A step `keeps` what it finds in hidden tags of dbt's run, so
+    that a machine without dbt's files, or a look after they are gone, gives the same version.
     """
 
     engine: Engine
     graph: Graph
     instance: dg.DagsterInstance
     io_manager_key: str | None
-    _versions: dict[tuple[dg.AssetKey, Moment], str | None] = field(default_factory=dict)
-    _starts: dict[str, float] = field(default_factory=dict)
+    keeps: bool = False
+    _parents: dict[tuple[dg.AssetKey, Moment], str | None] = field(default_factory=dict)
+    _runs: dict[str, dg.RunRecord | None] = field(default_factory=dict)
+    _found: dict[str, dict[str, str]] = field(default_factory=dict)
 
     def version(self, key: dg.AssetKey, logged: Logged) -> str:
         """What readers count of any asset that is stored elsewhere."""
-        return self._of_model(key, logged, _NOW) if self._is_model(key) else logged.version
+        if not self._is_model(key):
+            return logged.version
+        version = self._of_model(key, logged, _NOW)
+        while self.keeps and self._found:
+            run_id, tags = self._found.popitem()
+            if self._runs.pop(run_id):
+                self.instance.add_run_tags(run_id, tags)
+        return version
 
     def _is_model(self, key: dg.AssetKey) -> bool:
         """A source has the same metadata, and is not built by dbt."""
@@ -49,21 +59,30 @@ class Models:
         """A table has its parents' rows as of its build, and a view as of when it is `read`."""
         if logged.has_own_version:
             return logged.version
-        metadata = self.graph.spec(key).metadata
-        build = self._build(key, logged)
-        node = metadata[_MANIFEST].manifest["nodes"][text(metadata, _ID)]
-        is_view = build.is_view if build else node.get("config", {}).get("materialized") == "view"
-        relations = set(_relations(metadata[_MANIFEST].manifest, node))
-        own = build.digest if build and build.digest and build.reads_only(relations) else None
-        if own is None and not is_view:
-            return logged.version
-        when = read if is_view else Moment(logged.run_id, self._start(logged), logged.at)
+        run, tag = self._run(logged), f".kfm/dbt/{digest([key.to_user_string(), logged.at])[-16:]}"
+        known = (run and run.dagster_run.tags.get(tag)) or self._found.get(logged.run_id, {}).get(tag)
+        if not known:
+            self._found.setdefault(logged.run_id, {})[tag] = known = self._as_built(key, logged)
+        kind, _, own = known.partition(" ")
+        return self._with_parents(key, logged, own, read) if kind == "view" else own
+
+    def _as_built(self, key: dg.AssetKey, logged: Logged) -> str:
+        """The word "table" and its version, or "view" and the digest of its SQL, if that decides its rows."""
+        metadata, build = self.graph.spec(key).metadata, self._build(key, logged)
+        manifest = metadata[_MANIFEST].manifest
+        node = manifest["nodes"][text(metadata, _ID)]
+        own = build.digest if build and build.reads_only(set(_relations(manifest, node))) else None
+        if build.is_view if build else node["config"].get("materialized") == "view":
+            return f"view {own or ''}"
+        run = self._run(logged)
+        built = Moment(logged.run_id, (run and run.start_time) or 0.0, logged.at)
+        return f"table {self._with_parents(key, logged, own, built) if own else logged.version}"
+
+    def _with_parents(self, key: dg.AssetKey, logged: Logged, own: str, when: Moment) -> str:
         parents = {
             each.to_user_string(): self._of_parent(each, when) for each in self.graph.parents(key) - {key}
         }
-        if own is None or None in parents.values():
-            own = logged.version
-        return f"dbt:{digest([own, parents])}"
+        return f"dbt:{digest([own if own and None not in parents.values() else logged.version, parents])}"
 
     def _build(self, key: dg.AssetKey, logged: Logged) -> Build | None:
         metadata = self.graph.spec(key).metadata
@@ -77,12 +96,12 @@ class Models:
 
     def _of_parent(self, key: dg.AssetKey, when: Moment) -> str | None:
         """All its partitions count, since SQL reads the whole table. None if it has no sure version."""
-        if (key, when) not in self._versions:
+        if (key, when) not in self._parents:
             ours = self.graph.is_decorated(key) and self.graph.io_manager_key(key) == self.io_manager_key
-            self._versions[key, when] = (
+            self._parents[key, when] = (
                 work_done(self.engine, self.graph.dataset(key), when) if ours else self._as_logged(key, when)
             )
-        return self._versions[key, when]
+        return self._parents[key, when]
 
     def _as_logged(self, key: dg.AssetKey, when: Moment) -> str | None:
         partitions = self.graph.partition_keys(key, self.instance)
@@ -96,11 +115,12 @@ class Models:
             {name: each.version if each.has_own_version else repr(each.at) for name, each in found.items()}
         )
 
-    def _start(self, logged: Logged) -> float:
-        if logged.run_id not in self._starts:
-            record = self.instance.get_run_record_by_id(logged.run_id)
-            self._starts[logged.run_id] = (record and record.start_time) or 0.0
-        return self._starts[logged.run_id]
+    def _run(self, logged: Logged) -> dg.RunRecord | None:
+        if logged.run_id not in self._runs:
+            self._runs[logged.run_id] = (
+                self.instance.get_run_record_by_id(logged.run_id) if logged.run_id else None
+            )
+        return self._runs[logged.run_id]
 
 
 def _relations(manifest: Mapping[str, Any], node: Mapping[str, Any]) -> Iterator[str]:
