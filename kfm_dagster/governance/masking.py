@@ -1,14 +1,16 @@
 """The work of an H3 mask. Loaded only when one runs."""
 
-from collections import defaultdict
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from kfm_dagster.gates.area import in_box
 from kfm_dagster.gates.base import muted
+from kfm_dagster.governance.distinct import distinct_cells, distinct_rows
 from kfm_dagster.governance.repeats import refuse_positions
 from kfm_dagster.model.errors import MaskRefused, is_quotable
 from kfm_dagster.model.extras import require
@@ -52,7 +54,7 @@ def _unreadable(value: Any, mask: MaskSettings) -> str:
 
 
 def _masked(value: Any, mask: MaskSettings) -> tuple[Any, str]:
-    h3 = require("h3", "geo")
+    h3 = require("h3.api.basic_int", "geo")
     frame = as_pandas(value)
     if frame is None:
         raise MaskRefused(f"H3Mask cannot inspect a {type(value).__name__}. Return a table.")
@@ -78,20 +80,21 @@ def _masked(value: Any, mask: MaskSettings) -> tuple[Any, str]:
     refuse_positions(kept, [(ys[rows], xs[rows]) for ys, xs in places], list(map(str, frame.columns)))
 
     if CELL in frame.columns:
-        cells = _parents(list(frame[CELL].iloc[rows]), lat, lon, mask.resolution)
+        found = map(h3.str_to_int, _parents(list(frame[CELL].iloc[rows]), lat, lon, mask.resolution))
     else:
-        cells = [h3.latlng_to_cell(*point, mask.resolution) for point in zip(lat, lon, strict=True)]
-    counts = _sites(cells, lat, lon, mask.min_count)
+        found = map(h3.latlng_to_cell, lat.tolist(), lon.tolist(), repeat(mask.resolution))
+    cell_of, cells = pd.factorize(np.fromiter(found, np.uint64, len(rows)), sort=True)
     # The input's order may follow position, so the result's follows only what it shows.
-    shown = zip(cells, *(map(repr, kept[name].tolist()) for name in keep), rows, strict=True)
-    order = sorted(row for row in shown if counts[row[0]] >= mask.min_count)
+    order = np.lexsort([_narrow(each) for each in (*(_ranks(kept[name]) for name in keep[::-1]), cell_of)])
+    enough = _has_enough(cell_of, lat, lon, mask.min_count)
+    order = order[enough[cell_of[order]]]
 
-    centres = {cell: [round(part, DECIMALS) for part in h3.cell_to_latlng(cell)] for cell in counts}
-    points = np.array([centres[row[0]] for row in order], dtype=float).reshape(-1, 2)
+    shown, place = cells[enough].tolist(), (enough.cumsum() - 1)[cell_of[order]]
+    centres = [round(part, DECIMALS) for cell in shown for part in h3.cell_to_latlng(cell)]
+    points = np.array(centres, dtype=float).reshape(-1, 2)[place]
     added = {name: points[:, axis] for axis, name in enumerate(names)}
-    result = _rebuilt(
-        value, np.array([row[-1] for row in order], dtype=np.int64), keep, added, [row[0] for row in order]
-    )
+    named = np.array(list(map(h3.int_to_str, shown)), dtype=object)[place].tolist()
+    result = _rebuilt(value, rows[order].astype(np.int64), keep, added, named)
     if geometry:
         geopandas = require("geopandas", "geo")
         result[geometry] = geopandas.points_from_xy(points[:, 1], points[:, 0], crs=4326)
@@ -106,6 +109,8 @@ def _masked(value: Any, mask: MaskSettings) -> tuple[Any, str]:
 
 
 def _degrees(column: Any, name: str) -> Any:
+    if column.dtype == np.float64:
+        return column.to_numpy()
     cells = column.astype(object)
     numbers = pd.to_numeric(cells, errors="coerce").to_numpy(dtype=float, na_value=np.nan)
     unread = sum(bool(str(cell).strip()) for cell in cells[np.isnan(numbers)].dropna())
@@ -137,14 +142,35 @@ def _points(shapes: Any) -> list[Any]:
     return [(each.y.to_numpy(), each.x.to_numpy()) for each in moved]
 
 
-def _sites(cells: list[str], lat: Any, lon: Any, enough: int) -> dict[str, int]:
-    """How many distinct positions each cell has, counting no further than `enough`."""
-    seen: dict[str, list[tuple[float, float]]] = defaultdict(list)
-    for cell, y, x in sorted(set(zip(cells, lat.tolist(), lon.tolist(), strict=True))):
-        sites = seen[cell]
-        if len(sites) < enough and all(max(abs(y - a), abs(x - b)) > SAME for a, b in sites):
-            sites.append((y, x))
-    return {cell: len(sites) for cell, sites in seen.items()}
+def _ranks(column: Any) -> Any:
+    """Where each row comes, if they are sorted by the `repr` of their cells. That order is stored data."""
+    cells, places = distinct_cells(column)
+    texts = pa.array(list(map(repr, cells.tolist())), pa.large_string())
+    return pc.rank(texts, tiebreaker="dense").to_numpy()[places]
+
+
+def _narrow(ranks: Any) -> Any:
+    """NumPy sorts numbers of up to 16 bits in linear time."""
+    return ranks.astype(np.min_scalar_type(ranks.max(initial=0)))
+
+
+def _has_enough(cell_of: Any, lat: Any, lon: Any, enough: int) -> Any:
+    """Whether each cell has that many distinct positions."""
+    if enough == 1:
+        return np.bincount(cell_of) > 0
+    rows = distinct_rows(lat, lon, cell_of)
+    rows = rows[np.argsort(_narrow(cell_of[rows]), kind="stable")]
+    counts, ys, xs = np.bincount(cell_of[rows]), lat[rows].tolist(), lon[rows].tolist()
+    found, ends = counts >= enough, counts.cumsum()
+    for cell in np.flatnonzero(found).tolist():
+        sites: list[tuple[float, float]] = []
+        for at in range(ends[cell] - counts[cell], ends[cell]):
+            if all(max(abs(ys[at] - y), abs(xs[at] - x)) > SAME for y, x in sites):
+                sites.append((ys[at], xs[at]))
+                if len(sites) == enough:
+                    break
+        found[cell] = len(sites) == enough
+    return found
 
 
 def _refuse_strays(lat: Any, lon: Any, mask: MaskSettings) -> None:

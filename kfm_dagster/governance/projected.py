@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from kfm_dagster.governance.distinct import distinct_rows
 from kfm_dagster.model.extras import require
 
 # In a grid's own units. The first allows for another datum, the second for rounding to thousands.
@@ -23,7 +24,7 @@ _FIT_SAMPLE, _TRIALS = 400, 100
 def is_on_known_grid(rows: Any, numbers: Any, lat: Any, lon: Any) -> bool:
     """`numbers` are unsigned, and each belongs to one of `rows`, which index `lat` and `lon`."""
     large = (numbers >= np.where(numbers % 1 != 0, 360, _LEAST)) & (numbers <= _MOST)
-    found = np.unique(np.column_stack([lat[rows], lon[rows], numbers])[large], axis=0)
+    found = _distinct(lat[rows[large]], lon[rows[large]], numbers[large])
     if not len(found):
         return False
     lat, lon, numbers = _spaced(found, _SAMPLE).T
@@ -49,6 +50,11 @@ def is_on_known_grid(rows: Any, numbers: Any, lat: Any, lon: Any) -> bool:
 
 def _alone(numbers: Any) -> Any:
     return np.where(numbers < 1e5, 2, 60)
+
+
+def _distinct(*columns: Any) -> Any:
+    rows = distinct_rows(*columns)
+    return np.column_stack([each[rows] for each in columns])
 
 
 def _spaced(rows: Any, count: int) -> Any:
@@ -89,10 +95,10 @@ def _projection(authority: str, code: str) -> Any:
 
 def follows_position(numbers: Any, lat: Any, lon: Any) -> bool:
     """Whether most of the numbers follow the position as a map's axis does. Odd rows are left out."""
-    found = np.unique(np.column_stack([lat, lon, numbers])[abs(numbers) < 1e12], axis=0)
-    if len(np.unique(found[:, 2])) < 6:
+    usable = abs(numbers) < 1e12
+    if len(np.unique(numbers[usable])) < 6:
         return False
-    found = _spaced(found, _FIT_SAMPLE)
+    found = _spaced(_distinct(lat[usable], lon[usable], numbers[usable]), _FIT_SAMPLE)
     y, x, numbers = (found - np.median(found, axis=0)).T
     flat = np.column_stack([y, x, np.ones(len(x))])
     if (fit := _fit(flat, numbers, 0.002, 6)) is not None and 3e4 < np.hypot(*fit[:2]) < 6e5:
