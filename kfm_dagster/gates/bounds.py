@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from kfm_dagster.gates.area import box, in_box, outlines, shape
+from kfm_dagster.gates.area import box, in_box, shape
+from kfm_dagster.gates.area_digests import Area
 from kfm_dagster.gates.base import GateError, absent, gate_name, table
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.extras import require
@@ -30,7 +31,9 @@ class Within:
         self._columns = (latitude, longitude) if latitude and longitude else None
 
     def fingerprint(self) -> str:
-        return digest(["within", 2, self._box or outlines(self._area), self._columns])
+        if self._box:
+            return digest(["within", 2, self._box, self._columns])
+        return Area(self._area).digest(["within", 2], [self._columns])
 
     def check(self, candidate: Candidate) -> Verdict:
         frame = table(candidate.value, self.name)

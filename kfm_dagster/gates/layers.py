@@ -14,6 +14,9 @@ from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.extras import require
 from kfm_dagster.model.stamps import is_settled, stamp_of
 
+MAX_VERTICES = 2_000_000
+MAX_BYTES = 256 << 20
+
 _SIDECARS = (".shx", ".dbf", ".prj")
 # An edge that is straight on a map is curved in degrees, so it is cut into pieces of this many metres.
 _PIECE = 2000
@@ -43,13 +46,37 @@ def is_layered(area: Any) -> bool:
 def read_layers(path: Path) -> Layers:
     """All the file's layers. It is read again only if it, or a file that belongs to it, has changed."""
     path, now = path.absolute(), time.time_ns()
+    statuses = statuses_of(path)
+    if all(is_settled(status, now) for status in statuses.values()):
+        return _cached(path, tuple((each, stamp_of(status)) for each, status in statuses.items()))
+    return _read(path)
+
+
+def statuses_of(path: Path) -> dict[Path, os.stat_result]:
+    """Those of an area's file, and of the files that belong to it."""
+    path = path.absolute()
     try:
         statuses = {each: each.stat() for each in (path, *filter(Path.exists, _companions(path)))}
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
-    if all(is_settled(status, now) for status in statuses.values()):
-        return _cached(path, tuple((each, stamp_of(status)) for each, status in statuses.items()))
-    return _read(path)
+    _refuse_bytes(statuses[path].st_size, path)
+    return statuses
+
+
+def refuse_vertices(count: float, where: object) -> None:
+    if count > MAX_VERTICES:
+        raise UsageError(
+            f"{where} has more than {MAX_VERTICES:,} vertices. "
+            "Simplify it, after a buffer if it must not shrink."
+        )
+
+
+def _refuse_bytes(size: int, path: Path) -> None:
+    if size > MAX_BYTES:
+        raise UsageError(
+            f"{path} holds more than {MAX_BYTES >> 20} MiB, which is too much for an area. Simplify it, and "
+            "keep only its polygons."
+        )
 
 
 def _companions(path: Path) -> list[Path]:
@@ -66,13 +93,18 @@ def _cached(path: Path, stamps: object) -> Layers:
 
 def _read(path: Path) -> Layers:
     pyogrio, shapely = require("pyogrio", "geo"), require("shapely", "geo")
-    polygons = []
+    polygons: list[Any] = []
+    count = 0
     try:
         for source in _sources(path):
             for layer in sorted(name for name, kind in pyogrio.list_layers(source) if kind):
                 about, _, shapes, _ = pyogrio.raw.read(source, layer=layer, columns=[], force_2d=True)
                 where = f"The layer {layer} of {path}"
-                polygons += _in_degrees(shapely.from_wkb(shapes), about["crs"], where)
+                # A vertex takes 16 bytes, and a polygon of four takes up to 22 more.
+                refuse_vertices(count + sum(len(each or b"") for each in shapes) // 22, path)
+                found = _in_degrees(shapely.from_wkb(shapes), about["crs"], where)
+                refuse_vertices(count := count + sum(map(shapely.get_num_coordinates, found)), path)
+                polygons += found
     except (OSError, RuntimeError, zipfile.BadZipFile, shapely.errors.ShapelyError) as error:
         raise UsageError(
             f"{path} cannot be read as a shapefile or a GeoPackage ({type(error).__name__}). "
@@ -88,8 +120,12 @@ def _sources(path: Path) -> Iterator[str]:
         yield str(path)
         return
     with zipfile.ZipFile(path) as archive:
+        read = (".shp", ".gpkg")
+        _refuse_bytes(
+            sum(each.file_size for each in archive.infolist() if each.filename.lower().endswith(read)), path
+        )
         for name in sorted(archive.namelist()):
-            if name.lower().endswith((".shp", ".gpkg")) and not Path(name).name.startswith("._"):
+            if name.lower().endswith(read) and not Path(name).name.startswith("._"):
                 yield f"/vsizip/{path}/{name}"
 
 
@@ -105,11 +141,14 @@ def _in_degrees(shapes: Any, declared: str | None, where: str) -> list[Any]:
             f"{where} declares no CRS, so its place is unknown. Save it with one: a shapefile keeps it in "
             "its .prj file."
         )
+    refuse_vertices(shapely.get_num_coordinates(shapes).sum(), where)
     misfit = UsageError(f"{where} has coordinates that do not fit its CRS. Declare the CRS that they are in.")
     if crs.is_projected:
         metres = crs.axis_info[0].unit_conversion_factor
         if not (abs(shapely.get_coordinates(shapes)) * metres < 1e8).all():
             raise misfit
+        pieces = shapely.length(shapes).sum() * metres / _PIECE
+        refuse_vertices(pieces, f"{where}, with its edges cut into pieces of {_PIECE:,} m,")
         shapes = shapely.segmentize(shapes, _PIECE / metres)
     move = pyproj.Transformer.from_crs(crs, 4326, always_xy=True).transform
     shapes = shapely.transform(shapes, lambda points: _moved(points, move))

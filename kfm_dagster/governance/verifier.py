@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kfm_dagster.gates.area import outlines
+from kfm_dagster.gates.area_digests import Area
 from kfm_dagster.model.gate import Candidate
 from kfm_dagster.model.keys import digest, mask_form
 from kfm_dagster.model.records import MaskSettings, Verdict
@@ -15,8 +15,10 @@ _EDITION = 3
 
 def areas_digest(mask: MaskSettings | None, protected_areas: Any) -> str:
     """What a public version was checked against. Publications store it, so its form may never change."""
-    areas = None if protected_areas is None else outlines(protected_areas)
-    return digest(["locations", mask_form(replace(mask, distinct=False)) if mask else None, areas])
+    before = ["locations", mask_form(replace(mask, distinct=False)) if mask else None]
+    if protected_areas is None:
+        return digest([*before, None])
+    return (protected_areas if isinstance(protected_areas, Area) else Area(protected_areas)).digest(before)
 
 
 @dataclass(frozen=True)
