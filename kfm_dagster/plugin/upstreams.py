@@ -100,7 +100,13 @@ class Upstreams:
         slots = [Slot(dataset, partition) for partition in partitions]
         published = versions.latest(self.engine, dataset, slots) if same_manager else {}
         manager = self.graph.io_manager_key(self.key)
-        models = Models(engine=self.engine, graph=self.graph, instance=self.instance, io_manager_key=manager)
+        models = Models(
+            engine=self.engine,
+            graph=self.graph,
+            instance=self.instance,
+            io_manager_key=manager,
+            keeps=bool(self.run_id),
+        )
         return [
             self._ours(edge, slot)
             if promised is None
