@@ -67,7 +67,10 @@ def test_positions_within_a_metre_count_once(steps, least):
     [
         (lambda y, x: f"at {x + 0.0004:.3f}", "decimal degrees"),
         (lambda y, x: f"{y + 0.49:.2f} and {x - 0.49:.2f}", "decimal degrees"),
-        (lambda y, x: dms(y + 0.015, "{} deg {} and ") + dms(x, "{} deg {}"), "degrees and minutes"),
+        (
+            lambda y, x: dms(y + 0.019, "{} deg {} north and then ") + dms(x, "{} deg {}"),
+            "degrees and minutes",
+        ),
         (lambda y, x: "see " + repeats._geohash(y, x).upper() + "0", "a geohash"),
     ],
 )
