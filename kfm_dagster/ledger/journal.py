@@ -93,6 +93,11 @@ def _add_operation(session: Session, slot: dict[str, str], operation: Operation)
         )
 
 
+def parse(session: Session, text: str) -> Sealed:
+    """An entry from its text in this ledger."""
+    return Sealed.parse(text)
+
+
 def entries(session: Session, slot: Slot | None = None, *, kind: str | None = None) -> Iterator[Sealed]:
     """Entries by slot and position, read a page at a time."""
     place = (journal.c.dataset, journal.c.partition, journal.c.position)
@@ -103,7 +108,7 @@ def entries(session: Session, slot: Slot | None = None, *, kind: str | None = No
         query = query.where(journal.c.kind == kind)
     rows = session.execute(query).all()
     while rows:
-        yield from (Sealed.parse(row[0]) for row in rows)
+        yield from (parse(session, row[0]) for row in rows)
         rows = session.execute(query.where(sa.tuple_(*place) > tuple(rows[-1][1:]))).all()
 
 
