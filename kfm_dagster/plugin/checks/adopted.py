@@ -1,6 +1,5 @@
 """Which of a project's asset checks judge before publication."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache
@@ -17,6 +16,12 @@ from kfm_dagster.versioning.reads.reach import reach
 
 if TYPE_CHECKING:
     from kfm_dagster.plugin.graph import Graph
+
+_QUESTIONS = {
+    name
+    for name in dir(dg.DagsterInstance)
+    if name.startswith(("get_", "fetch_", "all_", "has_", "event_", "run_"))
+}
 
 
 def with_checks(definition: Definition, graph: "Graph", key: dg.AssetKey) -> Definition:
@@ -83,7 +88,5 @@ def _reads_the_log(function: Callable[..., Any]) -> bool:
     """As all of Dagster's ready-made checks do."""
     if str(home_of(function).get("__name__")).startswith("dagster."):
         return True
-    takes_context = any("context" in name for name in inspect.signature(function).parameters)
-    return not reach(function).mentions.isdisjoint(
-        {"DagsterInstance", *(["instance"] if takes_context else [])}
-    )
+    mentions = reach(function).mentions
+    return bool(mentions & {"instance", "DagsterInstance"} and mentions & _QUESTIONS)
