@@ -124,8 +124,9 @@ class Graph:
         return [
             AssetCheck(spec, each)
             for name, each in made.items()
+            if not each.keys
             for spec in each.check_specs
-            if spec.key == name and not each.keys
+            if spec.key == name
         ]
 
     def has(self, key: dg.AssetKey) -> bool:

@@ -60,7 +60,9 @@ class Signature:
         def stand_in(context: Any, **values: Any) -> Any:
             return body(context, **values)
 
-        self.dress(stand_in, self._returns)
+        # Dagster takes no output's type from a generator's annotation.
+        yields = inspect.isgeneratorfunction(self._function) or inspect.isasyncgenfunction(self._function)
+        self.dress(stand_in, inspect.Signature.empty if yields else self._returns)
         return stand_in
 
     def dress(

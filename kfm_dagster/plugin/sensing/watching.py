@@ -17,6 +17,7 @@ from kfm_dagster.model.keys import recipe_key, recipe_key_of, sha256
 from kfm_dagster.model.records import Artifact, Recipe, Slot
 from kfm_dagster.model.snapshots import unread
 from kfm_dagster.plugin.carrying import Carrier, Given, with_carried
+from kfm_dagster.plugin.checks.ordering import check_selection
 from kfm_dagster.plugin.planning import ProjectGraph
 from kfm_dagster.plugin.project import Project
 from kfm_dagster.plugin.sensing.active_runs import busy
@@ -260,8 +261,12 @@ class Tick:
         job = self.repository.get_implicit_job_def_for_assets(keys)
         assert job
         run_config = with_carried(self.run_config, self.project.op_name(dataset), given)
+        checks = check_selection(self.project.graph, keys)
+        job = job.get_subset(
+            asset_selection=keys, asset_check_selection=None if checks is None else set(checks)
+        )
         try:
-            dg.validate_run_config(job.get_subset(asset_selection=keys), run_config)
+            dg.validate_run_config(job, run_config)
         except dg.DagsterInvalidConfigError as error:
             # Dagster's own messages quote the values.
             places = sorted({":".join(["root", *each.stack.levels]) for each in error.errors})
