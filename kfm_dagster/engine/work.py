@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from kfm_dagster.engine.step import Step
-from kfm_dagster.gates.area import outlines
+from kfm_dagster.gates.area_digests import Area
 from kfm_dagster.gates.function import function_behind
 from kfm_dagster.governance.mask import H3Mask
 from kfm_dagster.governance.policy import Governance
@@ -16,7 +16,7 @@ from kfm_dagster.model.cadence import Cadence
 from kfm_dagster.model.errors import KfmError
 from kfm_dagster.model.gate import Gate
 from kfm_dagster.model.journal import Run
-from kfm_dagster.model.keys import config_digests, digest
+from kfm_dagster.model.keys import config_digests
 from kfm_dagster.model.labels import Protection
 from kfm_dagster.model.records import (
     About,
@@ -202,27 +202,31 @@ class Definition:
         """Changes whenever the protected areas do."""
         if not self.governance or self.governance.protected_areas is None:
             return None
-        return areas_digest(self.mask_settings, self.governance.protected_areas)
+        return areas_digest(self.mask_settings, self._area or self.governance.protected_areas)
 
     def has_checked(self, version: Publication) -> bool:
         """Whether a public version was checked against today's protected areas."""
-        areas = self.governance.protected_areas if self.governance and self.outlines else None
-        same_mask = version.mask == self.mask_settings
-        return areas is not None and version.areas == (
-            self.areas if same_mask else areas_digest(version.mask, areas)
-        )
+        if version.mask == self.mask_settings:
+            return self._area is not None and version.areas == self.areas
+        return self._area is not None and version.areas == areas_digest(version.mask, self._area)
 
     @cached_property
-    def outlines(self) -> list[Any]:
-        """The protected areas as GeoJSON. If they cannot be read, the `locations` gate says why."""
+    def _area(self) -> Area | None:
+        """If the protected areas cannot be read, the `locations` gate says why."""
         with suppress(KfmError):
             if self.governance and self.governance.protected_areas is not None:
-                return outlines(self.governance.protected_areas)
-        return []
+                (area := Area(self.governance.protected_areas)).digest()
+                return area
+        return None
+
+    @property
+    def outlines(self) -> list[Any]:
+        """The protected areas as GeoJSON."""
+        return self._area.outlines if self._area else []
 
     @property
     def areas_are_unreadable(self) -> bool:
-        return bool(self.governance and self.governance.protected_areas is not None and not self.outlines)
+        return bool(self.governance and self.governance.protected_areas is not None and not self._area)
 
     @cached_property
     def rules(self) -> Rules:
@@ -231,7 +235,7 @@ class Definition:
             label=self.protection.label,
             sovereignty=self.protection.sovereignty,
             mask=self.mask_settings,
-            areas=(digest(self.outlines),) if self.outlines else (),
+            areas=(self._area.digest(),) if self._area else (),
             approvers=approvers,
             approvals=self.governance.approvals if self.governance and approvers else 0,
         )
