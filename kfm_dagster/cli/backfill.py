@@ -8,6 +8,7 @@ from itertools import groupby
 import click
 import dagster as dg
 
+from kfm_dagster.cli import collector
 from kfm_dagster.cli.options import Span, between
 from kfm_dagster.cli.output import printable, progress
 from kfm_dagster.cli.slot_runs import SKIPPED, Ending, Launcher, current, failed
@@ -98,15 +99,16 @@ class Backfill:
         self._graph = ProjectGraph(self._project, self._instance, self.launcher.run_config)
         # Like a step, this checks the bytes of what it passes over.
         planner = Planner(engine=engine, graph=self._graph, stored=lambda _, each: engine.store.intact(each))
-        if asked is None:
-            planner.check_sources([dataset])
-            self._graph.add_assumed_partitions()
-        plans = planner.plan(dataset, self._partitions(key) if asked is None else asked)
+        with collector.seldom():
+            if asked is None:
+                planner.check_sources([dataset])
+                self._graph.add_assumed_partitions()
+            plans = planner.plan(dataset, self._partitions(key) if asked is None else asked)
         if source := planner.sources.get(dataset):
             remember(engine, source)
             if source.error:
                 self._endings[Slot(dataset)] = failed(Slot(dataset), str(source.error))
-        edges = list(self._project.graph.edges(key))
+        edges = self._edges_to_failures(key)
         if asked is None:
             plans = [
                 each
@@ -137,7 +139,7 @@ class Backfill:
     ) -> None:
         """`idle` are the plans of those partitions that need no run."""
         graph, idle = self._project.graph, idle or {}
-        edges, dataset = list(graph.edges(key)), graph.dataset(key)
+        edges, dataset = self._edges_to_failures(key), graph.dataset(key)
         ranges = self._ranges(key, [each for each in partitions if each not in idle])
         place = {each: at for at, each in enumerate(partitions)}
         batches = sorted([*ranges, *([each] for each in idle)], key=lambda batch: place[batch[0]])
@@ -194,6 +196,13 @@ class Backfill:
         if source and patterns(source) and not event_source(source) and not parents:
             ending = failed(slot, f"No file fits {source.describe()}. Deliver one, or correct the pattern.")
         self._endings.setdefault(slot, ending)
+
+    def _edges_to_failures(self, key: dg.AssetKey) -> list[Edge]:
+        """Those to a dataset in which a slot has failed, or may yet fail in the asset's own runs."""
+        graph = self._project.graph
+        failing = {slot.dataset for slot, each in self._endings.items() if not each.ok}
+        own = graph.inseparable(key)
+        return [each for each in graph.edges(key) if each.dataset in failing or each.key in own]
 
     def _failed_input(self, key: dg.AssetKey, partition: str, edges: Sequence[Edge]) -> Slot | None:
         graph = self._project.graph

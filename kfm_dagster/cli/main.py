@@ -8,45 +8,11 @@ from typing import Any
 
 import click
 
+from kfm_dagster.cli import collector
+from kfm_dagster.cli.commands import BY_TASK, MODULES
 from kfm_dagster.model.errors import KfmError, UsageError
 
-# Each command is the function `<name>_command` in its module, which is imported only if it is used.
-_MODULES = {
-    "plan": "plan",
-    "materialize": "runs",
-    "replay": "runs",
-    "demo": "demo",
-    "status": "status",
-    "history": "versions",
-    "why": "why",
-    "get": "versions",
-    "checkout": "checkout",
-    "diff": "versions",
-    "invalidate": "decisions",
-    "accept": "accept",
-    "approve": "approvals",
-    "reject": "approvals",
-    "rollback": "decisions",
-    "audit": "records",
-    "events": "events",
-    "outbox": "outbox",
-    "lineage": "lineage",
-    "export": "records",
-    "takedown": "erasure",
-    "purge": "erasure",
-    "places": "erasure",
-    "verify": "maintenance",
-    "restore": "maintenance",
-    "gc": "maintenance",
-    "freeze": "controls",
-    "unfreeze": "controls",
-    "override": "controls",
-    "slo": "reliability",
-    "gate": "reliability",
-    "report": "report.command",
-    "init": "init",
-    "doctor": "doctor",
-}
+_OWN_PROCESS = object()
 
 
 def _refuse_repeats(
@@ -66,14 +32,24 @@ def _refuse_repeats(
 
 
 class _Commands(click.Group):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run as a program of its own. A test calls `main` instead, and its process is left as it is."""
+        return self.main(*args, **kwargs, obj=_OWN_PROCESS)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_MODULES)
+        return list(MODULES)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, MODULES))
+        for task, commands in BY_TASK.items():
+            with formatter.section(task):
+                formatter.write_dl([(name.ljust(width), line) for name, (_, line) in commands.items()])
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _MODULES:
+        if cmd_name not in MODULES:
             return None
         command: click.Command = getattr(
-            import_module(f"kfm_dagster.cli.{_MODULES[cmd_name]}"), f"{cmd_name}_command"
+            import_module(f"kfm_dagster.cli.{MODULES[cmd_name]}"), f"{cmd_name}_command"
         )
         return command
 
@@ -95,6 +71,9 @@ class _Commands(click.Group):
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
+        if ctx.obj is _OWN_PROCESS:
+            with collector.lasting():
+                import_module("kfm_dagster.cli.workspace")
         from kfm_dagster.cli.output import printable
 
         try:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from kfm_dagster.cli import options
+from kfm_dagster.cli import collector, options
 from kfm_dagster.cli.output import print_json, print_table, say
 from kfm_dagster.cli.runs import read_run_config
 from kfm_dagster.cli.workspace import Workspace
@@ -32,13 +32,11 @@ def plan_command(
 
     It runs no body and no gate, and changes nothing.
     """
-    found = plan_project(
-        workspace.project,
-        workspace.instance,
-        datasets,
-        partition=partition,
-        run_config=read_run_config(config),
-    )
+    project, run_config = workspace.project, read_run_config(config)
+    with collector.seldom():
+        found = plan_project(
+            project, workspace.instance, datasets, partition=partition, run_config=run_config
+        )
     if as_json:
         print_json({"slots": [plans.PlannedSlot.of(each) for each in found]})
     else:

@@ -1,7 +1,8 @@
 """`kfm materialize` and `kfm replay`."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
 from textwrap import indent
 from typing import Any
@@ -15,7 +16,10 @@ from kfm_dagster.cli.output import print_json, print_table, say
 from kfm_dagster.cli.slot_runs import Ending, Launcher
 from kfm_dagster.cli.workspace import Workspace
 from kfm_dagster.model.errors import UsageError
+from kfm_dagster.model.records import Outcome
 from kfm_dagster.plugin import tags
+
+_MOST_LISTED = 20
 
 
 def _run_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -93,12 +97,23 @@ def print_notes(endings: Sequence[Ending]) -> None:
             say(f"Error in {each.slot}:\n{indent(each.error, '  ')}")
 
 
+def _rows(endings: Sequence[Ending]) -> Iterator[tuple[object, str, str]]:
+    """A long stretch of slots that had nothing to do gets one row."""
+    for (dataset, outcome, reason), group in groupby(
+        endings, lambda each: (each.dataset, each.outcome, each.reason)
+    ):
+        some = list(group)
+        if outcome == Outcome.DUPLICATE and len(some) > _MOST_LISTED:
+            yield f"{dataset}[{some[0].partition}...{some[-1].partition}] ({len(some):,})", outcome, reason
+        else:
+            yield from ((each.slot, outcome, reason) for each in some)
+
+
 def _report(endings: Sequence[Ending], launcher: Launcher, as_json: bool) -> None:
     if as_json:
         print_json(endings)
     else:
-        rows = ((each.slot, each.outcome, each.reason) for each in endings)
-        print_table(("Slot", "Outcome", "Reason"), rows, empty="There is no asset to run.")
+        print_table(("Slot", "Outcome", "Reason"), _rows(endings), empty="There is no asset to run.")
         print_notes(endings)
         if endings:
             say(f"\n{outcome_counts(endings)}. Bodies run: {sum(each.body_ran for each in endings)}.")

@@ -15,6 +15,7 @@ from types import ModuleType
 import click
 import dagster as dg
 
+from kfm_dagster.cli import collector
 from kfm_dagster.engine.admin.decisions import Asked
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.queries import versions
@@ -23,6 +24,7 @@ from kfm_dagster.model.records import Slot
 from kfm_dagster.plugin.graph import Graph
 from kfm_dagster.plugin.io_manager import IdempotentIOManager, engine_of
 from kfm_dagster.plugin.project import Project
+from kfm_dagster.plugin.temporary_instance import TemporaryInstance
 from kfm_dagster.sources.order import natural
 
 
@@ -35,7 +37,8 @@ class Workspace:
 
     @cached_property
     def definitions(self) -> dg.Definitions:
-        module = _load(self.file)
+        with collector.seldom():
+            module = _load(self.file)
         found = [
             each
             for each in vars(module).values()
@@ -72,9 +75,7 @@ class Workspace:
         """The instance in DAGSTER_HOME, so that runs show in the UI. Without one, a temporary instance."""
         if os.environ.get("DAGSTER_HOME"):
             return self.context.with_resource(dg.DagsterInstance.get())
-        return self.context.with_resource(
-            dg.DagsterInstance.ephemeral(settings={"telemetry": {"enabled": False}})
-        )
+        return self.context.with_resource(TemporaryInstance())
 
     def asked(self, reason: str) -> Asked:
         """A decision by whoever runs the command. KFM_ACTOR names them where the login does not."""

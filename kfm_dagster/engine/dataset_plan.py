@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import timedelta
 from functools import cache, partial
 from typing import Any
@@ -11,44 +11,27 @@ from typing import Any
 from kfm_dagster.engine import copies, fetching
 from kfm_dagster.engine.admission import frozen, refuse_purged, why_stopped
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.inputs import inherited, read_inputs, why_waiting, with_effect
+from kfm_dagster.engine.expected_inputs import Dependencies, ExpectedInputs, Requirement, expected_inputs  # noqa: F401
+from kfm_dagster.engine.inputs import inherited, read_inputs
 from kfm_dagster.engine.plan import Action, Block, Decider, Plan
 from kfm_dagster.engine.reads import Reads, digest_of
 from kfm_dagster.engine.source_check import SourceCheck, SourceFile
 from kfm_dagster.engine.terms import Terms
 from kfm_dagster.engine.tighten import tightening
-from kfm_dagster.engine.work import Definition, Upstream
+from kfm_dagster.engine.work import Definition
 from kfm_dagster.ledger import attempts, history, slots
 from kfm_dagster.ledger.reader import Reader
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import clock, keys
 from kfm_dagster.model.changes import sentence
 from kfm_dagster.model.errors import KfmError, NoSource, Outage, Refused, SourceError, describe
-from kfm_dagster.model.labels import combined
-from kfm_dagster.model.records import Artifact, Input, Outcome, Recipe, Slot
+from kfm_dagster.model.records import Artifact, Outcome, Recipe, Slot
+from kfm_dagster.model.shared_lists import extended
 from kfm_dagster.model.snapshots import snapshots
 from kfm_dagster.model.state import SlotState
 
 # How often a file is fetched whose server cannot prove that it is the same.
 POLL = timedelta(hours=1)
-
-
-@dataclass(frozen=True, slots=True)
-class Requirement:
-    """The slots of one input. All must exist if it takes the `whole`, and otherwise one.
-
-    If it is `optional`, a step can run without them, though nobody should start one unasked.
-    """
-
-    slots: Sequence[Slot]
-    whole: bool
-    optional: bool
-
-
-@dataclass(frozen=True, slots=True)
-class Dependencies:
-    upstreams: Sequence[Upstream] = ()
-    requirements: Sequence[Requirement] = ()
 
 
 class DatasetPlan:
@@ -91,12 +74,14 @@ class DatasetPlan:
             resources=resources,
         )
         self._stopped = cache(partial(why_stopped, engine, session, self._controls, definition))
-        upstreams = list({each for found in dependencies.values() for each in found.upstreams})
+        upstreams = list({each for found in set(dependencies.values()) for each in found.upstreams})
         self._inputs = dict(zip(upstreams, read_inputs(session, upstreams), strict=True))
+        self._shared: dict[Dependencies, ExpectedInputs] = {}
 
     def plan(self, slot: Slot, expected: Mapping[Slot, Plan]) -> Plan:
         """`expected` are the plans of slots that are taken to be run before this one."""
-        plan = self._given_earlier(self._given_fetch(self._plan(slot, expected)), expected)
+        inputs = self._expected_inputs(self._dependencies[slot.partition], expected)
+        plan = self._given_earlier(self._given_fetch(self._plan(slot, inputs)), inputs.own, expected)
         if not copies.is_behind(self._engine, self._definition, plan.state):
             return plan
         settled = plan.action in (Action.CURRENT, Action.ABSENT) or plan.blocked_by is Block.ROLLBACK
@@ -109,6 +94,13 @@ class DatasetPlan:
             copies=True,
         )
 
+    def _expected_inputs(self, dependencies: Dependencies, expected: Mapping[Slot, Plan]) -> ExpectedInputs:
+        """While a dataset is planned, only what is expected of its own slots changes."""
+        if (found := self._shared.get(dependencies)) is None:
+            found = expected_inputs(self._definition.dataset, dependencies, self._inputs, expected)
+            self._shared |= {} if found.own else {dependencies: found}
+        return found
+
     def _given_fetch(self, plan: Plan) -> Plan:
         if not self._definition.fetch or plan.action is Action.ABSENT:
             return plan
@@ -117,10 +109,9 @@ class DatasetPlan:
             return replace(plan, action=Action.ALWAYS)
         return replace(plan, action=Action.ALWAYS, reasons=reasons, operation=None)
 
-    def _given_earlier(self, plan: Plan, expected: Mapping[Slot, Plan]) -> Plan:
+    def _given_earlier(self, plan: Plan, own: Sequence[Slot], expected: Mapping[Slot, Plan]) -> Plan:
         """A slot that is built on its own earlier partitions waits while any of those is stale."""
-        slot, upstreams = plan.slot, self._dependencies[plan.slot.partition].upstreams
-        own = [each.slot for each in upstreams if each.slot.dataset == slot.dataset]
+        slot = plan.slot
         causes = [self._behind[each] for each in own if each in self._behind]
         causes += [each for each in own if each in self._stale and each not in expected]
         file = self._source.files.get(slot.partition)
@@ -141,20 +132,18 @@ class DatasetPlan:
             f"It is built on {first}, which is stale. Run the range from there: kfm materialize {span}",
         )
 
-    def _plan(self, slot: Slot, expected: Mapping[Slot, Plan]) -> Plan:
-        state, dependencies = self.states.get(slot, SlotState()), self._dependencies[slot.partition]
+    def _plan(self, slot: Slot, inputs: ExpectedInputs) -> Plan:
+        state, dependencies = self.states.get(slot) or SlotState(), self._dependencies[slot.partition]
         file = self._source.files.get(slot.partition) or SourceFile(error=self._source.error)
         label = file.revision.care_label if file.revision else None
-        now = [self._inputs[each] for each in dependencies.upstreams]
         head = self._heads.get(slot) if state.head else None
         loaded = self._reads.loaded(head.recipe.loaded if head else ())
-        stricter = tightening(self._terms, state, inherited([*now, *loaded]), label)
-        before = {each.slot: expected[each.slot] for each in now if each.slot in expected}
+        stricter = tightening(self._terms, state, inherited(extended(inputs.now, loaded)), label)
         bare = Plan(
             slot=slot,
             action=Action.RUN if state.head else Action.ABSENT,
             tightens=stricter is not None or state.retired,
-            after=tuple(before),
+            after=inputs.before,
             state=state,
             head=head,
             last=self._attempts.get(slot),
@@ -166,11 +155,8 @@ class DatasetPlan:
                 return replace(bare, reasons=(str(file.error),))
             action = bare.action if self._source.error else Action.RUN
             return replace(bare, action=action).blocked(Block.SOURCE, describe(file.error))
-        inputs = [
-            _as_expected(each, self._inputs[each], before.get(each.slot)) for each in dependencies.upstreams
-        ]
-        if before:
-            stricter = tightening(self._terms, state, inherited([*inputs, *loaded]), label)
+        if inputs.before:
+            stricter = tightening(self._terms, state, inherited(extended(inputs.then, loaded)), label)
         if stricter and state.head:
             latest = replace(state.head, protection=stricter.protection, rejected=state.fails_gates)
             state = replace(
@@ -181,7 +167,7 @@ class DatasetPlan:
             config, reads = (_last_config(bare), self._reads) if keeps else self._configured(slot)
             decider = Decider(self._terms, self._reader, reads, partial(self._stored, slot))
             source = fetching.last(state, head) if self._definition.fetch else file.revision
-            recipe = self._definition.recipe(slot, state, config, source, inputs)
+            recipe = self._definition.recipe(slot, state, config, source, inputs.then)
             volatile = self._definition.is_volatile(dependencies.upstreams)
             plan = decider.decide(
                 state, bare.head, recipe, volatile=volatile, tightens=stricter is not None or state.retired
@@ -195,8 +181,9 @@ class DatasetPlan:
             block = Block.SOURCE if isinstance(error, SourceError) else Block.DECLARATION
             return replace(bare, action=Action.RUN).blocked(block, describe(error))
         plan = self._given_source(plan, file)
-        plan = self._given_inputs(plan, dependencies, inputs, before)
-        return replace(self._given_controls(plan), state=bare.state, tightens=bare.tightens)
+        plan = self._given_controls(self._given_inputs(plan, inputs))
+        as_now = plan.state is bare.state and plan.tightens == bare.tightens
+        return plan if as_now else replace(plan, state=bare.state, tightens=bare.tightens)
 
     def _configured(self, slot: Slot) -> tuple[Mapping[str, str], Reads]:
         """The digests of the slot's config, and the reads that go with it."""
@@ -272,50 +259,37 @@ class DatasetPlan:
                 return replace(plan, action=Action.CHECK, reasons=(reason,), due=True)
         return plan
 
-    def _given_inputs(
-        self, plan: Plan, dependencies: Dependencies, inputs: Sequence[Input], before: Mapping[Slot, Plan]
-    ) -> Plan:
-        unknown = {
-            slot for slot, each in before.items() if not (_gives_known_bytes(each) or _gives_nothing(each))
-        }
-        if unknown and plan.recipe:
-            plan = self._with_unknown(plan, plan.recipe, unknown)
-        if failing := next((each for each in before.values() if _fails(each)), None):
-            reason = f"Its input {failing.slot} is blocked. See: {failing.slot.command('plan')}"
-            return plan if plan.blocked_by else plan.blocked(Block.INPUT, reason)
-        if waits := why_waiting([each for each in inputs if each.required and each.slot not in unknown]):
-            plan = plan if plan.blocked_by else plan.blocked(Block.INPUT, waits)
-        present = {each.slot for each in inputs if each.version} | unknown
-        for needed in dependencies.requirements if plan.runs_body else ():
-            missing = [each for each in needed.slots if each not in present]
-            nothing = len(missing) == len(needed.slots)
-            if not (nothing or (missing and needed.whole)):
-                continue
-            if needed.optional:
+    def _given_inputs(self, plan: Plan, inputs: ExpectedInputs) -> Plan:
+        if inputs.unknown and plan.recipe:
+            plan = self._with_unknown(plan, plan.recipe, inputs)
+        if inputs.obstacle and not plan.blocked_by:
+            plan = plan.blocked(Block.INPUT, inputs.obstacle)
+        if inputs.fails:
+            return plan
+        for unmet in inputs.unmet if plan.runs_body else ():
+            if unmet.optional:
                 plan = replace(plan, due=False)
                 continue
-            reason = f"Its input {missing[0]} has no published version. See: {missing[0].command('plan')}"
-            if nothing and not plan.state.head and missing[0].dataset != plan.slot.dataset:
+            reason = f"Its input {unmet.first} has no published version. See: {unmet.first.command('plan')}"
+            if unmet.none and not plan.state.head and unmet.first.dataset != plan.slot.dataset:
                 return replace(plan, action=Action.ABSENT, blocked_by=None, reasons=(reason,), due=False)
             plan = plan if plan.blocked_by else plan.blocked(Block.INPUT, reason)
         # Nothing tells when a new partition of an asset that reads nothing is due.
-        fed = self._definition.source or present or not plan.slot.partition or plan.slot in self.states
-        return plan if fed else replace(plan, due=False)
+        fed = self._definition.source or inputs.any_present or not plan.slot.partition
+        return plan if fed or plan.slot in self.states else replace(plan, due=False)
 
-    def _with_unknown(self, plan: Plan, recipe: Recipe, unknown: set[Slot]) -> Plan:
+    def _with_unknown(self, plan: Plan, recipe: Recipe, inputs: ExpectedInputs) -> Plan:
         """Unless some result was made from all the rest of this recipe, the body runs whatever they give."""
 
         def rest(of: Recipe) -> str:
-            return keys.recipe_key(
-                replace(of, inputs=tuple(each for each in of.inputs if each.slot not in unknown))
-            )
+            return keys.recipe_key(replace(of, inputs=inputs.without_unknown(of.inputs)))
 
         ours, waiting = rest(recipe), [plan.state.waiting.operation] if plan.state.waiting else []
         possible = (plan.head and rest(plan.head.recipe) == ours) or any(
             rest(each.recipe) == ours for each in (*waiting, *self._reader.operations(plan.slot))
         )
-        first, *others = sorted(unknown)
-        which = f"Its inputs {first} and {len(others):,} more are" if others else f"Its input {first} is"
+        first, others = inputs.first_unknown, len(inputs.unknown) - 1
+        which = f"Its inputs {first} and {others:,} more are" if others else f"Its input {first} is"
         reasons = (*(plan.reasons if plan.runs_body and not plan.blocked_by else ()), f"{which} built first.")
         always = plan.action is Action.ALWAYS
         action = (
@@ -370,37 +344,3 @@ def _is_stale(plan: Plan, *, touched: bool) -> bool:
             or bool(plan.changes and not (plan.last and plan.last.outcome.ok))
         )
     return plan.action is not Action.MAYBE or touched or bool(plan.after)
-
-
-def _fails(plan: Plan) -> bool:
-    """Whether the slot's step would fail. After a rollback it ends well, on the head that stays."""
-    return plan.blocked_by not in (None, Block.ROLLBACK)
-
-
-def _gives_known_bytes(plan: Plan) -> bool:
-    return plan.operation is not None and not _fails(plan)
-
-
-def _gives_nothing(plan: Plan) -> bool:
-    """Whether the body gave no result last time, and nothing has changed since."""
-    return plan.last is not None and plan.last.no_result and not plan.due and not plan.blocked_by
-
-
-def _as_expected(upstream: Upstream, now: Input, plan: Plan | None) -> Input:
-    """The input as it will be once a plan that gives known bytes has been carried out."""
-    if plan and plan.copies and not _fails(plan):
-        now = replace(now, unfinished=False)
-    if plan is None or plan.operation is None or plan.blocked_by:
-        return replace(now, rejected=now.rejected and not (plan and not plan.blocked_by))
-    operation, now = plan.operation, replace(now, rejected=False)
-    protection = (
-        combined([upstream.protection, plan.evaluation.ruling.protection])
-        if plan.evaluation
-        else now.protection
-    )
-    if not upstream.in_ledger or now.key == operation.key:
-        return replace(now, protection=protection)
-    then = replace(
-        now, version=operation.artifact.checksum, artifact=operation.artifact, key=operation.key, effect=None
-    )
-    return with_effect(replace(then, protection=protection), operation, SlotState())

@@ -12,6 +12,7 @@ from kfm_dagster.model.keys import revision_id
 from kfm_dagster.model.labels import Label, Protection, combined, strictest
 from kfm_dagster.model.names import listed
 from kfm_dagster.model.records import Input, Operation, Publication, Recipe, Slot
+from kfm_dagster.model.shared_lists import once_for_each_list
 from kfm_dagster.model.snapshots import parts
 from kfm_dagster.model.state import SlotState
 
@@ -83,6 +84,7 @@ def as_input(upstream: Upstream, latest: Publication | None) -> Input:
     )
 
 
+@once_for_each_list
 def inherited(inputs: Sequence[Input]) -> Protection:
     return combined(each.protection for each in inputs)
 
@@ -124,6 +126,7 @@ def is_current(read: Input, latest: Publication | None) -> bool:
     return bool(latest and read.artifact and read.artifact.same_content(latest.artifact))
 
 
+@once_for_each_list
 def why_waiting(inputs: Sequence[Input]) -> str | None:
     """Why nothing may be built on these inputs for now."""
     for each in inputs:

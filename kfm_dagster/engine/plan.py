@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from functools import partial
 from typing import Any
 
 from kfm_dagster.engine import previous
@@ -18,6 +19,7 @@ from kfm_dagster.model.changes import changes, sentence
 from kfm_dagster.model.labels import Protection, combined
 from kfm_dagster.model.reads import Kind, Read
 from kfm_dagster.model.records import Artifact, Attempt, Operation, Outcome, Recipe, Slot
+from kfm_dagster.model.shared_lists import extended
 from kfm_dagster.model.state import SlotState
 
 
@@ -163,7 +165,8 @@ class Decider:
             config=self.reads.config,
             volatile=volatile,
         )
-        if reason := why_waiting([*recipe.inputs, *self.reads.loaded(head.recipe.loaded if head else ())]):
+        loaded = self.reads.loaded(head.recipe.loaded if head else ())
+        if reason := why_waiting(extended(recipe.inputs, loaded)):
             return plan.blocked(Block.INPUT, reason)
         found = None if self.definition.plain else search.closest(sought, key, volatile=volatile)
         if found and found.is_hit and not volatile:
@@ -296,7 +299,9 @@ class Decider:
 
     def _from_store(self, plan: Plan, evaluation: Evaluation) -> Plan:
         state, is_head = plan.state, plan.operation is plan.head
-        plan = replace(plan, action=Action.CHECK if is_head else Action.REUSE, evaluation=evaluation)
+        judged = partial(
+            replace, plan, action=Action.CHECK if is_head else Action.REUSE, evaluation=evaluation
+        )
         if not is_head:
             reason = "The result for this is stored already."
         elif plan.tightens or not evaluation.is_head(state):
@@ -313,12 +318,12 @@ class Decider:
             reason = (
                 f"What {', '.join(evaluation.doubtful)} reads cannot be checked, so every step asks it again."
             )
-            return replace(plan, reasons=(reason,), due=False)
+            return judged(reasons=(reason,), due=False)
         elif not evaluation.refusal:
-            return replace(plan, action=Action.CURRENT, reasons=(f"{NOTHING_CHANGED}.",), due=False)
+            return judged(action=Action.CURRENT, reasons=(f"{NOTHING_CHANGED}.",), due=False)
         else:
-            return self._refused(plan, evaluation)
-        plan = replace(plan, reasons=(*plan.reasons, reason))
+            return self._refused(judged(), evaluation)
+        plan = judged(reasons=(*plan.reasons, reason))
         return self._refused(plan, evaluation) if evaluation.refusal and not evaluation.unknown else plan
 
     def _refused(self, plan: Plan, evaluation: Evaluation) -> Plan:

@@ -11,7 +11,8 @@ from functools import cached_property, partial
 from typing import Any, Protocol
 
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.dataset_plan import DatasetPlan, Dependencies
+from kfm_dagster.engine.dataset_plan import DatasetPlan
+from kfm_dagster.engine.expected_inputs import Dependencies
 from kfm_dagster.engine.plan import Action, Plan
 from kfm_dagster.engine.source_check import SourceCheck, SourceFile, check_source
 from kfm_dagster.engine.work import Definition

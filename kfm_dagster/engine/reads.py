@@ -19,6 +19,7 @@ from kfm_dagster.model.names import listed
 from kfm_dagster.model.reads import FOUND, OF_CODE, OF_PATHS, UNWATCHED, Kind, Place, Read
 from kfm_dagster.model.records import Input, Operation, Publication, Recipe, Slot
 from kfm_dagster.model.secrets import without_secrets
+from kfm_dagster.model.shared_lists import once_for_each_list
 from kfm_dagster.versioning.reads.surroundings import Surroundings
 
 # Losing one of these from the declaration changes what the body is given or does.
@@ -116,7 +117,7 @@ class Reads:
 
     def moved(self, reads: Sequence[Read], recipe: Recipe) -> Iterator[tuple[Read, Read]]:
         """A head that is also an input is taken as the recipe has it, which may be as it will be."""
-        given = {head_name(each.slot): each.version for each in recipe.inputs if each.artifact}
+        given = _heads_among(recipe.inputs) if any(each.kind is Kind.HEAD for each in reads) else {}
         rest = [each for each in reads if each.kind is not Kind.HEAD or given.get(each.name) != each.digest]
         return self.surroundings.moved(rest, str(recipe.slot))
 
@@ -148,17 +149,7 @@ class Reads:
             found.append(
                 self.surroundings.now((earlier or {}).get((Kind.PATH, name)) or Read(Kind.PATH, name))
             )
-        for argument, group in groupby(recipe.inputs, key=lambda each: each.argument):
-            inputs = list(group)
-            names = [each.artifact.name for each in inputs if each.artifact and each.artifact.name]
-            found += [Read(Kind.NAME, argument, keys.digest(names))] if argument and names else []
-            order = [each.slot.partition for each in inputs]
-            found += (
-                [Read(Kind.WINDOW, argument, keys.digest(order))]
-                if argument and order != sorted(order)
-                else []
-            )
-        return [*found, *self.answers(recipe)]
+        return [*found, *_names_and_orders(recipe.inputs), *self.answers(recipe)]
 
     @cached_property
     def _of_dataset(self) -> list[Read]:
@@ -228,6 +219,23 @@ class Reads:
             code if now.kind is Kind.CODE and "(" in code else read_change(then, now) for then, now in changed
         ]
         return list(dict.fromkeys(found))
+
+
+@once_for_each_list
+def _heads_among(inputs: Sequence[Input]) -> Mapping[str, str | None]:
+    return {head_name(each.slot): each.version for each in inputs if each.artifact}
+
+
+@once_for_each_list
+def _names_and_orders(inputs: Sequence[Input]) -> Sequence[Read]:
+    found = []
+    for argument, group in groupby(inputs, key=lambda each: each.argument):
+        given = list(group) if argument else []
+        if names := [each.artifact.name for each in given if each.artifact and each.artifact.name]:
+            found.append(Read(Kind.NAME, argument, keys.digest(names)))
+        if (order := [each.slot.partition for each in given]) != sorted(order):
+            found.append(Read(Kind.WINDOW, argument, keys.digest(order)))
+    return found
 
 
 def head_name(slot: Slot) -> str:

@@ -180,13 +180,25 @@ class _PartCheck:
                 self._answers[question] = look(self._deadline)
             file = self._answers[question]
             assert file.revision
-            now = replace(file.revision, slot=slot, withheld=chosen.withheld)
+            now = file.revision
+            now = (
+                now
+                if now is chosen and now.slot == slot
+                else replace(now, slot=slot, withheld=chosen.withheld)
+            )
             waits = isinstance(source, Located) and source.quiet_seconds
         except KfmError as error:
             return SourceFile(error=error)
-        if _has_new_stamps(now, chosen) and not (isinstance(source, Source) and source.has_headers):
+        if (
+            now is not chosen
+            and _has_new_stamps(now, chosen)
+            and not (isinstance(source, Source) and source.has_headers)
+        ):
             self.restamped.append(now)
-        return replace(file, revision=now, arriving=_arriving(chosen, listed) if waits else None)
+        arriving = _arriving(chosen, listed) if waits else None
+        return (
+            file if now is file.revision and not arriving else replace(file, revision=now, arriving=arriving)
+        )
 
 
 def _has_new_stamps(now: Revision, before: Revision) -> bool:

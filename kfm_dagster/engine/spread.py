@@ -13,7 +13,7 @@ from kfm_dagster.governance.flow import reached
 from kfm_dagster.ledger import slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import clock, failpoints
-from kfm_dagster.model.journal import Decided, Event, Protected, Run
+from kfm_dagster.model.journal import Decided, Event, Protected, Run, declarations
 from kfm_dagster.model.labels import Protection, combined
 from kfm_dagster.model.records import Outcome, Publication, Slot
 from kfm_dagster.model.rules import Mark, versions_by_bytes
@@ -33,7 +33,8 @@ class Reached:
         """Whether the version, which is the head, must be published anew."""
         version, wanted = self.version, self.protection
         # A private head that is merely labelled `public` from now on waits for its own run.
-        wanted = wanted if wanted.guarded else replace(wanted, label=version.protection.label)
+        if not wanted.guarded and wanted.label is not version.protection.label:
+            wanted = replace(wanted, label=version.protection.label)
         newly_rejected = state.fails_gates and not version.rejected
         return (wanted, self.public) != (version.protection, version.public) or newly_rejected
 
@@ -61,7 +62,7 @@ class Spread:
         )
         self._flows, self._fresh = Flows(), set[Slot]()
         self._states: dict[Slot, SlotState] = {}
-        self._labelled = {name for name, each in slots.declared(session).items() if each.rules.label}
+        self._labelled: dict[str, bool] = {}
         self._in_force = {
             each.subject for each in slots.controls(session).standing if each.action == "takedown"
         }
@@ -102,11 +103,17 @@ class Spread:
             for slot in self.derivations.readers(fresh):
                 self.start(list(self._inherit(slot)))
 
+    def _is_labelled(self, dataset: str) -> bool:
+        if dataset not in self._labelled:
+            record = slots.state(self._session, declarations(dataset)).declared
+            self._labelled[dataset] = bool(record and record.rules.label)
+        return self._labelled[dataset]
+
     def _inherit(self, slot: Slot) -> Iterator[Reached]:
         operations = self.derivations.past(slot).operations
         for version in self.versions(slot):
             if flows := self._flows.into(self.derivations.sources(operations[version.key])):
-                labelled = version.public or slot.dataset in self._labelled
+                labelled = version.public or self._is_labelled(slot.dataset)
                 yield Reached(
                     version, *reached(self.state(slot), version, Protection(), flows, labelled=labelled)
                 )

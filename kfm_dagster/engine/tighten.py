@@ -60,10 +60,10 @@ def as_declared(
         had = combined([had, Protection(areas=own.areas)])
     protection, public = reached(
         state,
-        replace(version, protection=had),
+        version if had is version.protection else replace(version, protection=had),
         terms.live(own),
         # A takedown has reached exactly what was built from its versions already.
-        terms.live(replace(inherited, takedowns=())),
+        terms.live(replace(inherited, takedowns=()) if inherited.takedowns else inherited),
         labelled=rules.label is not None,
     )
     rejected = state.fails_gates and version.artifact == state.artifact

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import date, time, timedelta
 from decimal import Decimal
@@ -17,9 +17,12 @@ import rfc8785
 
 from kfm_dagster.model.errors import NotCanonical, UsageError
 from kfm_dagster.model.records import Envelope, Input, MaskSettings, Operation, Recipe, Revision, Slot
+from kfm_dagster.model.shared_lists import once_for_each_list
 
 MAX_DEPTH = 64
 
+# For text, small integers and null, this writes what RFC 8785 does, and far faster than its library.
+_compact = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://([^/?#]*)([^?#]*)(?:\?([^#]*))?(?:#.*)?", re.DOTALL)
 _CREDENTIALS = {"signature", "sig", "awsaccesskeyid", "googleaccessid", "key-pair-id", "access_token"}
 # Names such as `se` or `policy` may select data, so they go only beside the signature that they belong to.
@@ -131,22 +134,43 @@ def source_content(source: Revision) -> str | None:
 
 
 def operation_key(recipe: Recipe) -> str:
-    parts = {
-        "event_key": recipe_event_key(recipe),
-        "dataset_version": recipe.dataset_version,
-        "partition": recipe.slot.partition,
+    """SHA-256 of one object in the JSON of RFC 8785. Its members, in order: `before`, inputs, `after`."""
+    before = {
         "code_version": recipe.code_version,
-        "config": dict(recipe.config),
-        "parameters": digest(recipe.parameters, "parameters") if recipe.parameters else None,
-        "source": source_content(recipe.source) if recipe.source else None,
-        "mask": digest(mask_form(recipe.mask)) if recipe.mask else None,
-        "invalidations": recipe.invalidations,
-        "inputs": sorted([*input_place(each), *input_content(each)] for each in recipe.inputs),
-        "result": recipe.result,
+        "config": dict(sorted(recipe.config.items(), key=lambda each: each[0].encode("utf-16be"))),
+        "dataset_version": recipe.dataset_version,
+        "event_key": recipe_event_key(recipe),
     }
-    key = "sha256:" + hashlib.sha256(rfc8785.dumps(parts)).hexdigest()
+    after = {
+        "invalidations": recipe.invalidations,
+        "mask": digest(mask_form(recipe.mask)) if recipe.mask else None,
+        "parameters": digest(recipe.parameters, "parameters") if recipe.parameters else None,
+        "partition": recipe.slot.partition,
+        "result": recipe.result,
+        "source": source_content(recipe.source) if recipe.source else None,
+    }
+    hasher = _inputs_in_key(recipe.inputs).hashed_after(_compact(before)[:-1])
+    hasher.update(f",{_compact(after)[1:]}".encode())
+    key = "sha256:" + hasher.hexdigest()
     reads = [[each.kind, each.name, each.digest] for each in recipe.reads or ()]
     return sha256(json.dumps([key, sorted(reads)])) if reads else key
+
+
+class _InputsInKey:
+    """A list of inputs as a key has it. Slots that differ only in what follows it share its hashing."""
+
+    def __init__(self, inputs: Sequence[Input]) -> None:
+        listed = sorted((*input_place(each), *input_content(each)) for each in inputs)
+        self._text = f',"inputs":{_compact(listed)}'.encode()
+        self._last: tuple[str, hashlib._Hash] | None = None
+
+    def hashed_after(self, start: str) -> "hashlib._Hash":
+        if (last := self._last) is None or last[0] != start:
+            last = self._last = start, hashlib.sha256(start.encode() + self._text)
+        return last[1].copy()
+
+
+_inputs_in_key = once_for_each_list(_InputsInKey)
 
 
 def recipe_key(recipe: Recipe) -> str:

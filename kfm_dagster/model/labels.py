@@ -46,10 +46,15 @@ class Protection:
         return combined([self, other]) == self
 
 
+UNPROTECTED = Protection()
+
+
 def combined(protections: Iterable[Protection]) -> Protection:
     found = set(protections)
     if len(found) == 1:
         return found.pop()
+    if not found:
+        return UNPROTECTED
     return Protection(
         strictest(*(each.label for each in found)),
         union(each.sovereignty for each in found),

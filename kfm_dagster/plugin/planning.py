@@ -7,7 +7,7 @@ from typing import Any
 
 import dagster as dg
 
-from kfm_dagster.engine.dataset_plan import Dependencies, Requirement
+from kfm_dagster.engine.expected_inputs import Dependencies, Requirement
 from kfm_dagster.engine.plan import Plan
 from kfm_dagster.engine.planner import Planner, has_work
 from kfm_dagster.engine.queries import versions
@@ -110,8 +110,11 @@ class ProjectGraph:
             for edge in upstreams.edges
             if edge.dataset in self.keys
         }
-        found = {}
+        found, shared = {}, dict[tuple[int, ...], Dependencies]()
         for partition, edges in upstreams.of_all(partitions, self.store).items():
+            if (lists := tuple(id(along) for _, along in edges)) in shared:
+                found[partition] = shared[lists]
+                continue
             requirements = [
                 Requirement(
                     [each.slot for each in along] or [Slot(edge.dataset)],
@@ -122,7 +125,8 @@ class ProjectGraph:
                 for edge, along in edges
                 if (edge.argument, edge.key) in optional and (along or edge.fans_in)
             ]
-            found[partition] = Dependencies([each for _, along in edges for each in along], requirements)
+            listed = tuple(each for _, along in edges for each in along)
+            found[partition] = shared[lists] = Dependencies(listed, requirements)
         return found
 
     def config(self, dataset: str, partition: str | None) -> Mapping[str, Any]:

@@ -20,6 +20,8 @@ from kfm_dagster.plugin.declaration import COPY_TO, DATASET_ID, protection_in, t
 from kfm_dagster.plugin.graph import Edge, Graph
 from kfm_dagster.plugin.internals import Partitions, partitions_of
 
+_SAME_FOR_ALL = (dg.AllPartitionMapping, dg.LastPartitionMapping, dg.SpecificPartitionsPartitionMapping)
+
 
 @dataclass(kw_only=True)
 class Upstreams:
@@ -61,16 +63,27 @@ class Upstreams:
     def of_all(
         self, partitions: Sequence[str], store: Partitions
     ) -> dict[str, list[tuple[Edge, list[Upstream]]]]:
-        """Each partition's upstreams by edge, as they are now, with one look at each upstream asset."""
+        """Each partition's upstreams by edge, as they are now, with one look at each upstream asset.
+
+        Partitions to which an edge gives the same share one list.
+        """
         found: dict[str, list[tuple[Edge, list[Upstream]]]] = {each: [] for each in partitions}
-        for edge in self.edges:
+        for edge in self.edges if partitions else ():
+            if edge.partitions is None or isinstance(edge.mapping, _SAME_FOR_ALL):
+                keys = self.graph.upstream_partitions(self.key, partitions[0], edge, store)
+                shared = self._along(edge, tuple(keys))
+                for each in found.values():
+                    each.append((edge, shared))
+                continue
             mapped = {
-                each: self.graph.upstream_partitions(self.key, each, edge, store) for each in partitions
+                each: tuple(self.graph.upstream_partitions(self.key, each, edge, store))
+                for each in partitions
             }
             distinct = tuple(dict.fromkeys(key for keys in mapped.values() for key in keys))
             along = dict(zip(distinct, self._along(edge, distinct), strict=True))
+            lists = {keys: [along[key] for key in keys] for keys in set(mapped.values())}
             for partition, keys in mapped.items():
-                found[partition].append((edge, [along[key] for key in keys]))
+                found[partition].append((edge, lists[keys]))
         return found
 
     def _along(self, edge: Edge, partitions: tuple[str, ...]) -> list[Upstream]:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from kfm_dagster.engine import places
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.ledger import slots
+from kfm_dagster.ledger import datasets, slots
 from kfm_dagster.model.commands import verbatim
 from kfm_dagster.model.errors import Outage, describe
 from kfm_dagster.model.names import listed
@@ -34,7 +34,9 @@ def notices(engine: Engine, declared: Collection[str], only: str | None = None) 
         found.append(Notice("store", list(declared), message, "kfm doctor"))
     with engine.session() as session:
         records = slots.declared(session)
-        for name in (each for each in ([only] if only else slots.datasets(session)) if each not in declared):
+        for name in (
+            each for each in ([only] if only else datasets.with_public_heads(session)) if each not in declared
+        ):
             if any(each.head and each.exposes(each.head) for each in slots.states(session, name).values()):
                 owners = records[name].owners if name in records else ()
                 whose = (
