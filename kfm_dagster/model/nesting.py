@@ -33,4 +33,11 @@ def _containers(values: list[Any]) -> list[Any]:
 
 
 def _contents(containers: list[Any]) -> list[Any]:
-    return [item for each in containers for item in (each.values() if isinstance(each, Mapping) else each)]
+    return [item for each in containers for item in _items(each)]
+
+
+def _items(container: Any) -> Any:
+    """Dagster's records are tuples that refuse to be iterated."""
+    if isinstance(container, tuple):
+        return tuple.__iter__(container)
+    return container.values() if isinstance(container, Mapping) else container
