@@ -2,6 +2,7 @@
 
 import io
 import os
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
@@ -19,6 +20,8 @@ CHUNK = 1 << 20
 _IN_MEMORY = 4 << 20
 _THREADED = 8 << 20
 _WRITE_BACK = 16 << 20
+# How far the hash may fall behind, so that neither thread waits for each hiccup of the other.
+_BEHIND = 8 << 20
 
 
 class Spool(Out):
@@ -30,9 +33,10 @@ class Spool(Out):
         self._file: BinaryIO = io.BytesIO()
         self._path: Path | None = None
         self._size = self._flushed = 0
-        # Its thread starts only for a file, and hashes one chunk while the next is made and written.
-        self._hasher = ThreadPoolExecutor(1)
-        self._hashing: Future[Any] | None = None
+        # Their threads start only for a file. One hashes and one starts the disk, while more is written.
+        self._hasher, self._flusher = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        # The chunks that may not be hashed yet, by where they end.
+        self._hashing: deque[tuple[int, Future[Any]]] = deque()
 
     def room(self) -> AbstractContextManager[Path]:
         return room(self._scratch)
@@ -41,38 +45,49 @@ class Spool(Out):
         return self._size
 
     def write(self, data: Any) -> int:
-        chunk = bytes(data)
+        # A large view is not copied. Its owner may change it afterwards, so it is hashed before this returns.
+        borrowed = isinstance(data, memoryview) and data.c_contiguous and data.nbytes >= CHUNK
+        chunk = data.cast("B").toreadonly() if borrowed else bytes(data)
         self._size += len(chunk)
         if self._size > _IN_MEMORY and isinstance(self._file, io.BytesIO):
             held = self._file.getvalue()
             self._path = self._temporary()
             self._file = self._path.open("xb")
             self._file.write(held)
-        if self._hashing:
-            self._hashing.result()
         if self._path:
-            self._hashing = self._hasher.submit(self._hash.update, chunk)
+            self._hashing.append((self._size, self._hasher.submit(self._hash.update, chunk)))
         else:
             self._hash.update(chunk)
         self._file.write(chunk)
         if self._size - self._flushed > _WRITE_BACK and hasattr(os, "posix_fadvise"):
             # This sets the disk to work now, which leaves little for the final fsync to wait for.
-            os.posix_fadvise(self._file.fileno(), self._flushed, 0, os.POSIX_FADV_DONTNEED)
+            span = self._flushed, self._size - self._flushed
+            self._flusher.submit(os.posix_fadvise, self._file.fileno(), *span, os.POSIX_FADV_DONTNEED)
             self._flushed = self._size
+        self._hash_up_to(self._size if borrowed else self._size - _BEHIND)
         return len(chunk)
 
     def finish(self) -> tuple[str, bytes | Path]:
         """The checksum, and the bytes or the file that holds them."""
-        self._hasher.shutdown()
+        self._hash_up_to(self._size)
+        self._stop()
         with self._file as file:
             file.seek(0)
             return "blake3:" + self._hash.hexdigest(), self._path or file.read()
 
     def abandon(self) -> None:
-        self._hasher.shutdown()
+        self._stop()
         if self._path:
             self._path.unlink(missing_ok=True)
         self._file.close()
+
+    def _hash_up_to(self, position: int) -> None:
+        while self._hashing and self._hashing[0][0] <= position:
+            self._hashing.popleft()[1].result()
+
+    def _stop(self) -> None:
+        self._hasher.shutdown()
+        self._flusher.shutdown(cancel_futures=True)
 
 
 def chunks_of(file: BinaryIO) -> Iterator[bytes]:

@@ -4,6 +4,8 @@ import base64
 import io
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache, partial
 from itertools import chain
 from typing import Any
 
@@ -12,12 +14,18 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from kfm_dagster.model.errors import NotStorable
+from kfm_dagster.store.codecs import parquet_threads
 
 # What Arrow raises for a type or value that it cannot take. Its messages quote data, so none is passed on.
 REFUSALS = (pa.ArrowException, TypeError, ValueError, OverflowError, NotImplementedError)
 
 _ROW_GROUP = 1 << 20
 _SAMPLE = 1 << 15
+# With fewer rows, joining a column to the others takes about as long as writing it.
+_THREADED_ROWS = 100_000
+# Each column's writer takes in the settings of all.
+_THREADED_COLUMNS = 500
+_MOST_THREADS = 8
 
 
 def type_name(kind: object) -> str:
@@ -35,28 +43,44 @@ def refusal(place: str, kind: object) -> NotStorable:
 
 def write(table: Any, out: Any) -> None:
     """`table` must hold canonical columns."""
-    write_groups(iter([table]), out)
+    threads = min(pa.cpu_count(), table.num_columns, _MOST_THREADS)
+    is_long = table.num_rows >= _THREADED_ROWS and table.num_columns <= _THREADED_COLUMNS
+    if is_long and threads > 1 and threads_agree():
+        parquet_threads.write(table, out, _writer(table), _ROW_GROUP, threads)
+    else:
+        write_groups(iter([table]), out)
+
+
+@cache
+def threads_agree() -> bool:
+    """Whether threads give the same bytes as one writer. A later Arrow may put other offsets in a footer."""
+    table = pa.table({"a": ["x"] * 3, "b": [1, None, 3], "c": [{"d": [0.5], "e": True}] * 3})
+    alone, joined = io.BytesIO(), io.BytesIO()
+    with _writer(table)(alone, table.schema) as writer:
+        writer.write_table(table, row_group_size=2)
+    with suppress(LookupError, ValueError):
+        parquet_threads.write(table, joined, _writer(table), 2, 1)
+    return alone.getvalue() == joined.getvalue()
 
 
 def write_groups(tables: Iterator[Any], out: Any) -> int:
     """Write one table after another, encoded as suits the first. Gives the number of rows."""
     first, rows = next(tables), 0
-    with _writer(first, out) as writer:
+    with _writer(first)(out, first.schema) as writer:
         for table in chain([first], tables):
             writer.write_table(table, row_group_size=_ROW_GROUP)
             rows += table.num_rows
     return rows
 
 
-def _writer(table: Any, out: Any) -> Any:
+def _writer(table: Any) -> parquet_threads.Writer:
     columns = list(zip(table.column_names, table.columns, strict=True))
     repeating = [name for name, column in columns if _repeats(column)]
     # Encodings are chosen by path, which a repeated name or a nested field can share with another column.
     roots = {name.partition(".")[0] for name, column in columns if not _counts(column)}
     counting = [name for name, _ in columns if name.partition(".")[0] not in roots]
-    return pq.ParquetWriter(
-        out,
-        table.schema,
+    return partial(
+        pq.ParquetWriter,
         version="2.6",
         compression="snappy",
         use_dictionary=repeating,
