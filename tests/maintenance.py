@@ -105,7 +105,7 @@ class Pipeline:
     def tamper(self, statement):
         """Run a statement as a database administrator can, with the ledger's guards taken off."""
         with open_database(self.engine.ledger).session() as session:
-            for table in ("kfm_journal", "kfm_operations", "kfm_publications"):
+            for table in ("kfm_journal", "kfm_operations", "kfm_publications", "kfm_input_lists"):
                 if session.connection.dialect.name == "sqlite":
                     for verb in ("update", "delete"):
                         session.execute(sa.text(f"DROP TRIGGER IF EXISTS {table}_no_{verb}"))

@@ -9,7 +9,7 @@ from kfm_dagster.ledger.schema import at_slot, attempts, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.ledger.slots import named
 from kfm_dagster.model.records import Attempt, Outcome, Slot
-from kfm_dagster.model.text import from_text, to_text
+from kfm_dagster.model.text import from_text, to_stored
 
 _ADD = attempts.insert().inline()
 _RECORDS = sa.select(attempts.c.record)
@@ -41,7 +41,7 @@ def add(session: Session, attempt: Attempt) -> None:
             "validated": None if attempt.validated is None else int(attempt.validated),
             "seconds": attempt.seconds if attempt.body_ran else None,
             "saved": attempt.saved_seconds,
-            "record": to_text(attempt),
+            "record": to_stored(attempt),
         },
     )
 

@@ -5,6 +5,7 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
+from kfm_dagster.ledger import stored
 from kfm_dagster.ledger.schema import at_slot, operations, publications, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.ledger.slots import named, rows_of, states
@@ -25,7 +26,7 @@ _HEADS = _LATEST.join(operations, operations.c.key == publications.c.key).with_o
 
 def operation(session: Session, key: str | None) -> Operation | None:
     text = session.execute(_OPERATION, {"key": key}).scalar() if key else None
-    return from_text(Operation, text) if text else None
+    return stored.read(session, Operation, text) if text else None
 
 
 def latest(session: Session, wanted: Iterable[Slot]) -> dict[Slot, Publication]:
@@ -35,7 +36,8 @@ def latest(session: Session, wanted: Iterable[Slot]) -> dict[Slot, Publication]:
 
 def head_operations(session: Session, wanted: Iterable[Slot]) -> dict[Slot, Operation]:
     """The operation behind each slot's head. Slots with no head are left out."""
-    return {slot: from_text(Operation, text) for slot, text in rows_of(session, _HEADS, slots, wanted)}
+    texts = dict(rows_of(session, _HEADS, slots, wanted))
+    return dict(zip(texts, stored.read_all(session, Operation, texts.values()), strict=True))
 
 
 def latest_of_dataset(session: Session, dataset: str) -> dict[Slot, Publication]:

@@ -5,16 +5,17 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
-from kfm_dagster.ledger import revisions
+from kfm_dagster.ledger import revisions, stored
 from kfm_dagster.ledger.schema import at_slot, journal, operations, outbox, publications, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.ledger.slots import named
+from kfm_dagster.model import input_lists
 from kfm_dagster.model.delivery import Delivery
 from kfm_dagster.model.errors import LedgerError
 from kfm_dagster.model.journal import Decided, Received, Sealed, Settled
 from kfm_dagster.model.records import Operation, Slot
 from kfm_dagster.model.state import SlotState
-from kfm_dagster.model.text import to_text
+from kfm_dagster.model.text import to_stored
 
 _PAGE = 500
 _ADD_ENTRY = journal.insert()
@@ -43,6 +44,7 @@ def write(session: Session, before: SlotState, sealed: Sealed, deliveries: Seque
         "hash": sealed.hash,
         "record": sealed.text,
     }
+    stored.keep(session, entry.slot, sealed.lists)
     session.execute(_ADD_ENTRY, slot | row)
     match event:
         case Settled(operation=operation, publication=new):
@@ -55,7 +57,7 @@ def write(session: Session, before: SlotState, sealed: Sealed, deliveries: Seque
                     "run_id": new.run_id,
                     "at": new.at.timestamp(),
                 }
-                session.execute(_ADD_PUBLICATION, slot | row | {"record": to_text(new)})
+                session.execute(_ADD_PUBLICATION, slot | row | {"record": to_stored(new)})
         case Received():
             revisions.receive(session, entry.slot, event.envelope)
         case Decided(action="withdraw", subject=str(revision_id)):
@@ -67,7 +69,7 @@ def write(session: Session, before: SlotState, sealed: Sealed, deliveries: Seque
         _SET_STATE,
         named(entry.slot)
         | row
-        | {"public": int(bool(after.head and after.head.public)), "record": to_text(after)},
+        | {"public": int(bool(after.head and after.head.public)), "record": to_stored(after)},
     )
     return after
 
@@ -77,12 +79,16 @@ def owe(session: Session, slot: Slot, position: int, deliveries: Sequence[Delive
     if deliveries:
         row = {"dataset": slot.dataset, "partition": slot.partition, "position": position}
         fresh = {"status": "pending", "attempt": 0, "not_before": 0.0}
-        rows = [{"sink": each.sink, "message": each.message and to_text(each.message)} for each in deliveries]
+        rows = [
+            {"sink": each.sink, "message": each.message and to_stored(each.message)} for each in deliveries
+        ]
         session.execute(_ADD_DELIVERIES, [{**row, **fresh, **each} for each in rows])
 
 
 def _add_operation(session: Session, slot: dict[str, str], operation: Operation) -> None:
-    row = {"key": operation.key, "checksum": operation.artifact.checksum, "record": to_text(operation)}
+    text, lists = input_lists.write(operation)
+    stored.keep(session, operation.recipe.slot, lists)
+    row = {"key": operation.key, "checksum": operation.artifact.checksum, "record": text}
     added = session.execute(_ADD_OPERATION, slot | row).rowcount
     if (
         not added
@@ -95,7 +101,7 @@ def _add_operation(session: Session, slot: dict[str, str], operation: Operation)
 
 def parse(session: Session, text: str) -> Sealed:
     """An entry from its text in this ledger."""
-    return Sealed.parse(text)
+    return Sealed.parse(text, stored.lists(session))
 
 
 def entries(session: Session, slot: Slot | None = None, *, kind: str | None = None) -> Iterator[Sealed]:
@@ -108,6 +114,7 @@ def entries(session: Session, slot: Slot | None = None, *, kind: str | None = No
         query = query.where(journal.c.kind == kind)
     rows = session.execute(query).all()
     while rows:
+        stored.lists(session).expect(row[0] for row in rows)
         yield from (parse(session, row[0]) for row in rows)
         rows = session.execute(query.where(sa.tuple_(*place) > tuple(rows[-1][1:]))).all()
 
@@ -126,5 +133,5 @@ def recent_decisions(session: Session, most: int) -> list[tuple[Slot, Decided]]:
     """The latest governance events, newest first."""
     query = sa.select(journal.c.record).where(journal.c.kind == "decided")
     texts = session.execute(query.order_by(journal.c.at.desc(), journal.c.position.desc()).limit(most))
-    entries = [Sealed.parse(text).entry for text in texts.scalars()]
+    entries = [parse(session, text).entry for text in texts.scalars().all()]
     return [(each.slot, each.event) for each in entries if isinstance(each.event, Decided)]

@@ -7,11 +7,13 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from kfm_dagster.ledger import stored
 from kfm_dagster.ledger.schema import at_slot, journal, operations, outbox, publications, revisions, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.ledger.slots import named
+from kfm_dagster.model.input_lists import PREFIX, names_in
 from kfm_dagster.model.records import Revision, Slot
-from kfm_dagster.model.text import to_text
+from kfm_dagster.model.text import to_stored, to_text
 
 Row = sa.Row[*tuple[Any, ...]]
 
@@ -113,16 +115,27 @@ def mentioning(session: Session, checksum: str) -> set[Slot]:
             for table in (journal, revisions)
         )
     )
-    return {Slot(*row) for row in session.execute(query)}
+    return {Slot(*row) for row in session.execute(query)} | _listing(session, [checksum])
 
 
 def reading(session: Session, named: Slot, *, whole_dataset: bool) -> set[Slot]:
     """The slots whose results may have been built from this slot, or from any of its dataset's."""
-    texts = [to_text(named), to_text(Slot(named.dataset))]
-    texts = [texts[1].removesuffix('"}')] if whole_dataset else texts
+    # Format 1 spells an empty partition out.
+    whole = Slot(named.dataset)
+    texts = [to_stored(whole)[:-1]] if whole_dataset else [to_text(named), to_text(whole), to_stored(whole)]
     found = sa.or_(*(journal.c.record.contains(each, autoescape=True) for each in texts))
-    query = sa.select(journal.c.dataset, journal.c.partition).where(journal.c.kind == "settled", found)
-    return {Slot(*row) for row in session.execute(query.distinct())}
+    settled = journal.c.kind == "settled"
+    query = sa.select(journal.c.dataset, journal.c.partition).where(settled, found)
+    return {Slot(*row) for row in session.execute(query.distinct())} | _listing(session, texts, settled)
+
+
+def _listing(session: Session, texts: Sequence[str], *among: sa.ColumnElement[bool]) -> set[Slot]:
+    """The slots whose journal names a list of inputs that holds any of the texts."""
+    if not (lists := stored.lists_with(session, texts)):
+        return set()
+    query = sa.select(journal.c.dataset, journal.c.partition, journal.c.record)
+    rows = session.execute(query.where(journal.c.record.contains(f'"{PREFIX}'), *among))
+    return {Slot(dataset, partition) for dataset, partition, text in rows if lists & set(names_in(text))}
 
 
 def first_hashes(session: Session) -> dict[Slot, str]:

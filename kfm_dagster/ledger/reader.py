@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache, cached_property, partial
+from itertools import chain
 
 import sqlalchemy as sa
 
-from kfm_dagster.ledger import history
+from kfm_dagster.ledger import history, stored
 from kfm_dagster.ledger.schema import at_slot, journal, operations, publications, revisions
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.ledger.slots import named, rows_of, states, states_of
@@ -46,7 +47,7 @@ class Reader:
         return next(each for each in self.operations(slot) if each.key == key) if slot else None
 
     def operations(self, slot: Slot) -> list[Operation]:
-        return [from_text(Operation, text) for text in self._texts(operations, slot)]
+        return [stored.read(self._session, Operation, text) for text in self._texts(operations, slot)]
 
     def results_of(self, slot: Slot, recipe_key: str) -> Iterator[Operation]:
         """The operations of a recipe. For one slot, only its own key and the latest versions are searched."""
@@ -55,13 +56,13 @@ class Reader:
             found = self._session.execute(_RECENT, {**named(slot), "mark": f"%{recipe_key}%"}).scalars().all()
         else:
             found = [text for text in self._texts(operations, slot) if recipe_key in text]
-        parsed = (from_text(Operation, text) for text in dict.fromkeys(found))
+        parsed = (stored.read(self._session, Operation, text) for text in dict.fromkeys(found))
         yield from (each for each in parsed if recipe_key in (each.key, each.recipe_key))
 
     def last_result(self, slot: Slot) -> str:
         """What `SlotState.ran` would say, for a journal in format 1."""
         entries = sorted(
-            (from_text(Entry, each) for each in self._texts(journal, slot)), key=lambda each: each.position
+            stored.read_all(self._session, Entry, self._texts(journal, slot)), key=lambda each: each.position
         )
         for event in (each.event for each in reversed(entries)):
             if isinstance(event, Began) or (isinstance(event, Settled) and event.began):
@@ -107,4 +108,6 @@ class Reader:
             self._tables[table] = defaultdict(list)
             for each, text in rows_of(self._session, _RECORDS[table], table, self._wanted):
                 self._tables[table][each].append(text)
+            if table is operations and not self._one:
+                stored.lists(self._session).expect(chain.from_iterable(self._tables[table].values()))
         return self._tables[table][slot]

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import sqlalchemy as sa
 
-from kfm_dagster.ledger.schema import VERSION_TABLE, journal, operations, outbox, publications
+from kfm_dagster.ledger.schema import VERSION_TABLE, input_lists, journal, operations, outbox, publications
 from kfm_dagster.ledger.session import Session
 
 # Our tables and sequences. The append-only ones are those with a trigger. Postgres quotes the names.
@@ -53,7 +53,7 @@ def lacking(session: Session) -> list[str]:
         name: [
             "SELECT",
             "INSERT",
-            *([] if table in (journal, operations, publications) else ["UPDATE", "DELETE"]),
+            *([] if table in (journal, operations, publications, input_lists) else ["UPDATE", "DELETE"]),
         ]
         for name, table in journal.metadata.tables.items()
         if name in present

@@ -74,6 +74,16 @@ publications = sa.Table(
     sa.Index("kfm_publications_run", "run_id"),
 )
 
+# The parts of long lists of inputs. The slot that brought a part is in the key, so that no commit waits for
+# another that brings the same one.
+input_lists = sa.Table(
+    "kfm_input_lists",
+    metadata,
+    sa.Column("name", sa.Text, primary_key=True),
+    *_slot(primary_key=True),
+    _record(),
+)
+
 revisions = sa.Table(
     "kfm_revisions",
     metadata,
@@ -136,6 +146,8 @@ attempts = sa.Table(
     sa.Column("seconds", sa.Double),
     sa.Column("saved", sa.Double),
     _record(),
+    # Null while the record is whole. After that, the number of attempts that the row stands for.
+    sa.Column("folded", sa.Integer),
     sa.Index("kfm_attempts_backfill", "backfill", "dataset", "outcome"),
     sa.Index("kfm_attempts_slot", "dataset", "partition", "id"),
     sa.Index("kfm_attempts_pipeline", "pipeline", "at"),

@@ -6,12 +6,14 @@ from typing import Annotated, Literal
 
 from pydantic import Discriminator
 
+from kfm_dagster.model import input_lists
+from kfm_dagster.model.input_lists import NOWHERE, Lists, Part
 from kfm_dagster.model.keys import sha256
 from kfm_dagster.model.labels import Label, Protection
 from kfm_dagster.model.reads import Read
 from kfm_dagster.model.records import About, Check, Envelope, Operation, Outcome, Publication, Recipe, Slot
 from kfm_dagster.model.rules import Mark, Owner, Place, Quorum, Rules, Stood
-from kfm_dagster.model.text import from_text, to_text
+from kfm_dagster.model.text import to_stored
 
 # The slot whose journal holds the decisions that concern every slot: freezes, purges, takedowns, overrides.
 CONTROLS = Slot("")
@@ -244,12 +246,19 @@ class Sealed:
     entry: Entry
     text: str
     hash: str
+    # The long lists of inputs that the text names. They go wherever it goes.
+    lists: tuple[Part, ...] = field(default=(), compare=False)
 
     @classmethod
     def of(cls, entry: Entry) -> "Sealed":
-        text = to_text(entry)
-        return cls(entry, text, sha256(text))
+        event, lists = input_lists.write(entry.event)
+        # Defaults are left out, but a reader needs these two to know what the rest is.
+        kind = f'"kind":"{entry.event.kind}"' + ("" if event == "{}" else ",")
+        place = to_stored(entry, without="event")[1:-1]
+        text = f'{{"format":{entry.format},{place},"event":{{{kind}{event[1:]}}}'
+        return cls(entry, text, sha256(text), lists)
 
     @classmethod
-    def parse(cls, text: str) -> "Sealed":
-        return cls(from_text(Entry, text), text, sha256(text))
+    def parse(cls, text: str, lists: Lists = NOWHERE) -> "Sealed":
+        entry, named = lists.read(Entry, text)
+        return cls(entry, text, sha256(text), named)

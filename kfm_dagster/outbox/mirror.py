@@ -5,14 +5,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import UTC
 
-from kfm_dagster.ledger import outbox, pair
+from kfm_dagster.ledger import journal, outbox, pair
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import failpoints
+from kfm_dagster.model.input_lists import Lists
 from kfm_dagster.model.journal import Decided, Entry, Protected, Sealed, Settled
 from kfm_dagster.model.keys import sha256
 from kfm_dagster.model.names import path_segment
 from kfm_dagster.model.pairing import Mirrored
-from kfm_dagster.outbox import tips
+from kfm_dagster.outbox import list_files, tips
 from kfm_dagster.provenance.records import key_record
 from kfm_dagster.store.store import Store
 
@@ -37,7 +38,7 @@ class Mirror:
         new = [each for each in entries if each.hash not in self._ahead]
         if any(_is_part_of_more(each.entry) for each in new):
             # What was committed as one goes into one file with all that is owed: a restore gets all or none.
-            owed = [Sealed.parse(row.text) for row in outbox.rows(session, ["pending"], MIRROR)]
+            owed = [journal.parse(session, row.text) for row in outbox.rows(session, ["pending"], MIRROR)]
             files = {_write_file(owed or new, store): owed or new}
             self._ahead = {each.hash for each in owed}
         else:
@@ -70,6 +71,7 @@ def write_wal(entries: Iterable[Sealed], store: Store) -> dict[str, list[Sealed]
 
 
 def _write_file(batch: Sequence[Sealed], store: Store) -> str:
+    list_files.keep(store, [top for each in batch for top in each.lists])
     # An entry is a JSON string, so that no tool which rewrites the file changes what was hashed.
     lines = ",\n".join(json.dumps({"hash": each.hash, "text": each.text}) for each in batch)
     content = f'{{"format": 1, "entries": [\n{lines}\n]}}\n'
@@ -79,19 +81,20 @@ def _write_file(batch: Sequence[Sealed], store: Store) -> str:
     return key
 
 
-def read_wal(key: str, store: Store) -> tuple[list[Sealed], bool]:
+def read_wal(key: str, store: Store, lists: Lists | None = None) -> tuple[list[Sealed], bool]:
     """The entries of one file that match their hashes, and whether that is all of it."""
     try:
         items = list(json.loads(store.private.read(key))["entries"])
     except (ValueError, KeyError, TypeError, RecursionError):
         return [], False
-    sound = [sealed for item in items if (sealed := _unsealed(item))]
+    lists = lists or list_files.lists(store)
+    sound = [sealed for item in items if (sealed := _unsealed(item, lists))]
     return sound, len(sound) == len(items)
 
 
-def _unsealed(item: dict[str, str]) -> Sealed | None:
+def _unsealed(item: dict[str, str], lists: Lists) -> Sealed | None:
     try:
-        sealed = Sealed.parse(item["text"])
+        sealed = Sealed.parse(item["text"], lists)
         return sealed if sealed.hash == item["hash"] else None
     except (ValueError, KeyError, TypeError):
         return None

@@ -30,7 +30,7 @@ DAMAGE = [
     ("chain", f"DELETE FROM kfm_journal {RAWS} AND position = 4"),
     (
         "state",
-        f"UPDATE kfm_slots SET record = replace(record, 'invalidations\":0', 'invalidations\":7') {RAWS}",
+        f"UPDATE kfm_slots SET record = replace(record, '\"hash', '\"invalidations\":7,\"hash') {RAWS}",
     ),
     ("state", f"UPDATE kfm_slots SET record = '[' {RAWS}"),
     ("state", f"UPDATE kfm_slots SET sequence = 1 {RAWS}"),

@@ -165,7 +165,7 @@ def _in_order(store: Store, wal: Wal, wanted: set[str], states: dict[Slot, SlotS
     """Each wanted entry once its slot is ready for it. Files are read by time, so few entries must wait."""
     early: dict[tuple[Slot, str], Sealed] = {}
     for key in sorted(wal.files, key=lambda each: each.rpartition("/")[2]) if wanted else ():
-        for sealed in read_wal(key, store)[0]:
+        for sealed in read_wal(key, store, wal.lists)[0]:
             slot = sealed.entry.slot
             if sealed.hash in wanted:
                 early[slot, sealed.entry.previous] = sealed

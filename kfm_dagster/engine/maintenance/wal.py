@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from kfm_dagster.model.records import Slot
+from kfm_dagster.outbox import list_files
 from kfm_dagster.outbox.mirror import WAL_PREFIX, read_wal
 from kfm_dagster.store.store import Store
 
@@ -22,6 +23,7 @@ class Wal:
 
     def __init__(self, store: Store) -> None:
         self._store = store
+        self.lists = list_files.lists(store)
         self.files: set[str] = set()
         self.damaged: list[str] = []
         self.links: dict[Slot, dict[str, Link]] = defaultdict(dict)
@@ -33,7 +35,7 @@ class Wal:
             if blob.key in self.files or not blob.key.endswith(".json"):
                 continue
             self.files.add(blob.key)
-            entries, whole = read_wal(blob.key, self._store)
+            entries, whole = read_wal(blob.key, self._store, self.lists)
             if not whole:
                 self.damaged.append(blob.key)
             for sealed in entries:

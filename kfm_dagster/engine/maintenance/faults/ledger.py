@@ -6,13 +6,13 @@ from typing import TypeVar
 
 from kfm_dagster.engine.maintenance.faults import REBUILD, Fault, Kind
 from kfm_dagster.engine.maintenance.wal import Wal
-from kfm_dagster.ledger import maintenance
+from kfm_dagster.ledger import journal, maintenance
 from kfm_dagster.ledger.session import Session
+from kfm_dagster.ledger.stored import read
 from kfm_dagster.model.journal import CONTROLS, Decided, Sealed, Settled
 from kfm_dagster.model.keys import operation_key, recipe_event_key
 from kfm_dagster.model.records import Operation, Publication, Slot
 from kfm_dagster.model.state import SlotState
-from kfm_dagster.model.text import from_text
 
 T = TypeVar("T")
 
@@ -61,7 +61,7 @@ def readings(session: Session, wal: Wal, dataset: str | None = None) -> Iterator
 
 def _read(session: Session, wal: Wal, slot: Slot, keys: Collection[str]) -> Reading:
     reading, row = Reading(slot), maintenance.state_row(session, slot)
-    stored = _parsed(SlotState, row.record) if row else SlotState()
+    stored = _parsed(session, SlotState, row.record) if row else SlotState()
     if problem := _follow_chain(session, reading) or _against_mirror(reading, wal, stored):
         reading.fault("chain", problem)
     elif ahead := wal.after(slot, reading.state.hash):
@@ -85,7 +85,7 @@ def _follow_chain(session: Session, reading: Reading) -> str | None:
         if row.position != position:
             return f"Journal entry {position} is missing."
         try:
-            sealed = Sealed.parse(row.record)
+            sealed = journal.parse(session, row.record)
         except (ValueError, AttributeError):
             return f"Journal entry {position} cannot be read."
         entry = sealed.entry
@@ -113,7 +113,7 @@ def _against_mirror(reading: Reading, wal: Wal, stored: SlotState | None) -> str
 
 def _check_publications(session: Session, reading: Reading) -> None:
     rows = maintenance.publication_rows(session, reading.slot)
-    stored = [(row.sequence, row.key, _parsed(Publication, row.record)) for row in rows]
+    stored = [(row.sequence, row.key, _parsed(session, Publication, row.record)) for row in rows]
     if stored != [(each.sequence, each.key, each) for each in reading.publications]:
         reading.fault("state", "The slot's publications are not those in its journal.")
 
@@ -123,7 +123,7 @@ def _check_operations(session: Session, reading: Reading, keys: Collection[str])
         reading.fault("state", f"Operation {key} is in the ledger but not in the journal.")
     for key, operation in reading.operations.items():
         row = maintenance.operation_row(session, key)
-        if not row or (row.checksum, _parsed(Operation, row.record)) != (
+        if not row or (row.checksum, _parsed(session, Operation, row.record)) != (
             operation.artifact.checksum,
             operation,
         ):
@@ -137,8 +137,8 @@ def build_anew(slot: Slot) -> str:
     return f"{slot.command('invalidate')} --reason REASON, and then: {slot.command('materialize')}"
 
 
-def _parsed(kind: type[T], text: str) -> T | None:
+def _parsed(session: Session, kind: type[T], text: str) -> T | None:
     try:
-        return from_text(kind, text)
+        return read(session, kind, text)
     except ValueError:
         return None

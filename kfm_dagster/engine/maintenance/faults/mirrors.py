@@ -11,6 +11,7 @@ from kfm_dagster.ledger import maintenance
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.journal import Sealed, Settled
 from kfm_dagster.model.records import Operation, Slot
+from kfm_dagster.outbox import list_files
 from kfm_dagster.outbox.mirror import (
     KEYS_PREFIX,
     MIRROR,
@@ -66,9 +67,12 @@ class Mirrors:
 
     def repair(self) -> None:
         lacking, private = self._lacking(), self._store.private
+        list_files.mend(self._store, [top for lack in lacking for top in lack.sealed.lists])
         for key in self._wal.damaged:
             # The file is evidence, and its sound entries may be the only copies.
-            sound, _ = read_wal(key, self._store)
+            sound, whole = read_wal(key, self._store)
+            if whole:
+                continue
             private.put(
                 f"provenance/damaged/{key.removeprefix(WAL_PREFIX)}", private.read(key), overwrite=True
             )
