@@ -122,6 +122,8 @@ class Backfill:
         forced = self.launcher.tags or self._project.graph.has_checks_or_hooks(key)
         # Only a step looks at the partitions before those that were asked for.
         forced = forced or (asked is not None and self._project.is_chain(key))
+        # These plans are one output's, and another may have a gate or a copy that is due.
+        forced = forced or len(self._project.graph.inseparable(key)) > 1
         skips = not forced and self._project.keys.get(dataset) == key
         idle = {
             each.slot.partition: each
