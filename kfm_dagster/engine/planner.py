@@ -20,6 +20,7 @@ from kfm_dagster.ledger import slots
 from kfm_dagster.model.errors import NoSource, SourceError, describe
 from kfm_dagster.model.records import Artifact, Slot
 from kfm_dagster.model.state import SlotState
+from kfm_dagster.store.local import LocalBlobs
 
 # Dagster gives up on a sensor's tick after a minute.
 SOURCE_SECONDS = 25.0
@@ -153,8 +154,8 @@ class Planner:
         return {each: list(_orphans(states)) for each, states in found.items() if states}
 
     def _has_size(self, _: Slot, artifact: Artifact) -> bool:
-        """After many questions, one listing of the store is cheaper than more of them."""
-        self._asked += 1
+        """After many questions to a server, one listing of the store is cheaper than more of them."""
+        self._asked += not isinstance(self.engine.store.private, LocalBlobs)
         try:
             listed = self._asked > _MOST_ASKED and self._sizes.get(artifact.checksum) == artifact.size
             return listed or self._store_down or self.engine.store.has_size(artifact)
