@@ -11,7 +11,19 @@ from benchmarks.measure import HEADER, Bench
 from tests.servers import QUIET
 
 # Each is a module with a function `rows`.
-NAMES = ("operations", "watching", "steps", "ranges", "tables", "lazy", "files", "ledgers", "example")
+NAMES = (
+    "operations",
+    "watching",
+    "steps",
+    "ranges",
+    "tables",
+    "lazy",
+    "files",
+    "ledgers",
+    "idle",
+    "ticks",
+    "example",
+)
 
 
 def main() -> None:

@@ -11,13 +11,13 @@ from kfm_dagster.engine.work import Definition
 from kfm_dagster.gates.area import shape
 from kfm_dagster.governance.flow import Ruling, after_lift, rule
 from kfm_dagster.governance.rules import differences, stricter_of
-from kfm_dagster.ledger import history, slots
+from kfm_dagster.ledger import datasets, history, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.commands import verbatim
 from kfm_dagster.model.errors import ArtifactDamaged
 from kfm_dagster.model.journal import CONTROLS, Decided, Declared, declarations
 from kfm_dagster.model.keys import sha256
-from kfm_dagster.model.labels import Label, Protection, combined, union
+from kfm_dagster.model.labels import UNPROTECTED, Label, Protection, combined, union
 from kfm_dagster.model.records import Operation, Slot
 from kfm_dagster.model.rules import Quorum, Rules
 from kfm_dagster.model.snapshots import snapshots
@@ -74,15 +74,18 @@ class Terms:
         """The datasets that this new one may have taken the place of, and that its project does not have."""
         if not (made_from := self.definition.made_from):
             return {}
-        records = slots.declared(self.session)
+        known = datasets.with_declarations(self.session)
+        project = self.definition.find_project() if known else {}
+        outside = slots.states_of(self.session, map(declarations, known - project.keys()))
         same = {
-            name: each
-            for name, each in records.items()
-            if each.made_from == made_from or self._is_at_stake(name, each)
+            slot.partition: each
+            for slot, state in outside.items()
+            if (each := state.declared)
+            and (each.made_from == made_from or self._is_at_stake(slot.partition, each))
         }
         if not same or slots.states(self.session, self.definition.dataset):
             return {}
-        project = self.definition.find_project()
+        records = slots.declared(self.session)
         # Where another new dataset is made from the same, that is the one which took its place.
         taken = {
             name
@@ -94,8 +97,7 @@ class Terms:
         return {
             name: each
             for name, each in sorted(same.items())
-            if name not in project
-            and (each.made_from == made_from or not (name in taken or each.made_from in others))
+            if each.made_from == made_from or not (name in taken or each.made_from in others)
         }
 
     def _is_at_stake(self, dataset: str, record: Declared) -> bool:
@@ -134,14 +136,30 @@ class Terms:
         return f"{LOOSENS}:{self.record.epoch if self.record else 0}:{sha256(to_text(self.declared))[-16:]}"
 
     def rule(self, slot: Slot, inherited: Protection, envelope: Label | None, *, masked: bool) -> Ruling:
+        stood = tuple(each for each in self._stood_for(slot) if each != self.declared)
+        return self._rulings(inherited, envelope, masked, self.taken_down(slot), stood)
+
+    @cached_property
+    def _rulings(self) -> Callable[..., Ruling]:
+        """Most of a dataset's slots get the same."""
+        return cache(self._ruling)
+
+    def _ruling(
+        self,
+        inherited: Protection,
+        envelope: Label | None,
+        masked: bool,
+        down: Protection,
+        stood: Sequence[Rules],
+    ) -> Ruling:
         dataset = self.definition.dataset
         declared = replace(
             self.declared.protection(dataset), approvers=self.in_force.protection(dataset).approvers
         )
-        flows = self.live(combined([inherited, self.taken_down(slot)]))
+        flows = self.live(combined([inherited, down]))
         lifted = tuple(each for each in inherited.takedowns if each not in flows.takedowns)
         ruling = after_lift(rule(declared, flows, envelope, masked=masked), lifted)
-        if not (stood := [each for each in self._stood_for(slot) if each != self.declared]):
+        if not stood:
             return ruling
         what = " and ".join(dict.fromkeys(each for one in stood for each in differences(one, self.declared)))
         return replace(
@@ -168,11 +186,15 @@ class Terms:
 
     def takedowns(self, slot: Slot) -> list[Decided]:
         """Those in force that were asked for this slot, or for all of its dataset, under any of its names."""
+        if not self.controls.standing:
+            return []
         names = (slot.dataset, *self.formerly)
         named = [Slot(name, partition) for name in names for partition in (slot.partition, "")]
         return [each for each in self.controls.standing if each.action == "takedown" and each.target in named]
 
     def taken_down(self, slot: Slot) -> Protection:
+        if not self.controls.standing:
+            return UNPROTECTED
         ids = (each.subject or "" for each in self.takedowns(slot) if "earlier" not in each.grounds)
         return Protection(takedowns=tuple(sorted(ids)))
 

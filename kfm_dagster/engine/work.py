@@ -33,6 +33,7 @@ from kfm_dagster.model.records import (
 )
 from kfm_dagster.model.retries import Retry
 from kfm_dagster.model.rules import Owner, Rules
+from kfm_dagster.model.shared_lists import once_for_each_list
 from kfm_dagster.model.state import SlotState
 from kfm_dagster.sources.named import AnySource
 from kfm_dagster.sources.source import Source
@@ -247,8 +248,8 @@ class Definition:
     def is_volatile(self, upstreams: Sequence["Upstream"]) -> bool:
         if self.plain or self.volatile is not None:
             return self.plain or bool(self.volatile)
-        unversioned = any(not each.in_ledger and each.version is None for each in upstreams)
-        return not self.probes and (unversioned or not (self.source or self.fetch or upstreams or self.paths))
+        given = self.source or self.fetch or upstreams or self.paths
+        return not self.probes and (_any_unversioned(upstreams) or not given)
 
     def recipe(
         self,
@@ -314,6 +315,11 @@ class Upstream:
     read: Input | None = None
     required: bool = False
     copied_to: str | None = None
+
+
+@once_for_each_list
+def _any_unversioned(upstreams: Sequence[Upstream]) -> bool:
+    return any(not each.in_ledger and each.version is None for each in upstreams)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -159,10 +159,10 @@ class Carrier:
         declared = declaration_of(assets := self._assets(dataset))
         if declared is None:
             return isinstance(assets.node_def, dg.OpDefinition)
-        field = assets.op.config_field
-        return bool(
-            declared.context_argument or declared.resource_keys or (field and field.config_type.key != "Any")
-        )
+        kind = assets.op.config_field.config_type if assets.op.config_field else None
+        empty = kind is None or kind.key == "Any" or (type(kind) is dg.Shape and not kind.fields)
+        resources = set(assets.op.required_resource_keys) - {declared.io_manager_key}
+        return bool(declared.context_argument or resources or not empty)
 
     def _read(self, dataset: str) -> _Known:
         engine, partitions = self._project.engine, self._partitions(dataset)

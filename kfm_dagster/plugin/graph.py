@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from graphlib import TopologicalSorter
 from typing import Any
 
@@ -193,9 +193,7 @@ class Graph:
             find_made_from=partial(self._made_from, key),
             find_pipeline=partial(cadences, self, key),
             knows_project=self._whole,
-            find_project=lambda: {
-                self.dataset(each): self._made_from(each) for each in self.materializable()
-            },
+            find_project=lambda: self._project,
         )
         found = with_checks(found, self, key)
         if (declared := declaration_of(assets)) is None:
@@ -213,6 +211,10 @@ class Graph:
             find_outputs=lambda: [self.definition(each, resources, instance) for each in self.outputs(key)],
             built_on=[self.dataset(each) for each in self.parents(key) & assets.keys - {key}],
         )
+
+    @cached_property
+    def _project(self) -> Mapping[str, str]:
+        return {self.dataset(each): self._made_from(each) for each in self.materializable()}
 
     def outputs(self, key: dg.AssetKey) -> list[dg.AssetKey]:
         """All that the asset's op makes, each after those that it is said to be built on."""

@@ -87,7 +87,9 @@ def require_folder(folder: Path, slot: Slot) -> None:
 
 def placed(revision: Revision, start: Path) -> Revision:
     """The revision with the folder where its path starts, for lineage that is sent from somewhere else."""
-    return revision if Path(revision.uri).is_absolute() else replace(revision, folder=str(start.absolute()))
+    folder = os.fspath(start if start.is_absolute() else start.absolute())
+    settled = revision.folder == folder or os.path.isabs(revision.uri)  # noqa: PTH117
+    return revision if settled else replace(revision, folder=folder)
 
 
 def probe(path: str) -> str:

@@ -120,8 +120,7 @@ class Source(Located):
                 for each in self._at_url(slot)
             ]
         else:
-            match = Matcher(self._parsed, [slot.partition]).match
-            fitting = [replace(each, revision=revision) for each in found for _, revision in match(each.uri)]
+            fitting = self._fitting(slot, found)
         present = [each for each in fitting if each.uri in listed]
         if fitting and not present and not self._scheme:
             local.require_folder(self._start / Path(self._parsed.before() + "_").parent, slot)
@@ -129,6 +128,17 @@ class Source(Located):
             raise self._nothing_fits(slot)
         chosen = _greatest(slot, fitting, present)
         return chosen if self._scheme else local.placed(chosen, self._start)
+
+    def _fitting(self, slot: Slot, found: Sequence[Revision]) -> list[Revision]:
+        """Those whose names the pattern gives for the slot, each with the revision that it spells there."""
+        filled = self._parsed.fill(slot.partition)
+        if filled and all(isinstance(each, str) for each in filled.pieces):
+            name = "".join(map(str, filled.pieces))
+            return [
+                replace(each, revision="") if each.revision else each for each in found if each.uri == name
+            ]
+        match = Matcher(self._parsed, [slot.partition]).match
+        return [replace(each, revision=revision) for each in found for _, revision in match(each.uri)]
 
     def probe(self, revision: Revision, s3_client: S3Client) -> str | None:
         if self._http:
@@ -170,6 +180,8 @@ class Source(Located):
 
 def _greatest(slot: Slot, on_record: Sequence[Revision], present: Sequence[Revision]) -> Revision:
     """A file that has gone still counts among those of its shape, but a stray one is forgotten with it."""
+    if len(on_record) == 1:
+        return on_record[0]
     read = [each for each in on_record if each.snapshot]
     first, *others = one_of_each_shape(present) or one_of_each_shape(read or on_record)[:1]
     problem = f"{slot} is blocked, since revisions of different shapes cannot be compared"

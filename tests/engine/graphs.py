@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from kfm_dagster.engine.dataset_plan import Dependencies, Requirement
+from kfm_dagster.engine.expected_inputs import Dependencies, Requirement
 from kfm_dagster.engine.planner import Planner
 
 
