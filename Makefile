@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 UV := .compat/uv/bin/uv --quiet
+SNAKEMAKE := 9.27.2
 
 .PHONY: demo test lint ui bench soak cluster compat compat-lowest compat-latest
 
@@ -36,7 +37,7 @@ ui: .venv/.run
 	mkdir -p .dagster && cp dagster.yaml .dagster/
 	DAGSTER_HOME="$(CURDIR)/.dagster" PATH="$(CURDIR)/$(BIN):$$PATH" dagster dev -w workspace.yaml
 
-bench: .venv/.dev
+bench: .venv/.dev .compat/snakemake/.$(SNAKEMAKE)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: .venv/.dev
@@ -64,6 +65,12 @@ compat-lowest compat-latest: compat-%: .compat/uv/bin/uv
 .compat/uv/bin/uv:
 	$(PYTHON) -m venv .compat/uv
 	.compat/uv/bin/pip install --quiet uv
+
+# Only the benchmarks need it, as a peer.
+.compat/snakemake/.$(SNAKEMAKE):
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet snakemake==$(SNAKEMAKE)
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
