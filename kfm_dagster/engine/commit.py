@@ -89,7 +89,7 @@ def commit(
     A decision calls this inside the exclusive transaction in which it has worked out its changes.
     """
     group = str(uuid.uuid4()) if len(changes) > 1 else None
-    with session.transaction(exclusive=any(each.reaches_downstream for each in changes)):
+    with session.transaction(exclusive=any(each.reaches_downstream for each in changes), lazy=True):
         now = None
         for judged in (each.terms for each in changes if each.terms):
             if not (now := Terms.read(engine, session, judged.definition)).same_as(judged):

@@ -5,7 +5,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cache, cached_property, partial
@@ -83,11 +83,11 @@ class Engine:
     # A test's engine heeds neither the kill switch nor OpenLineage's settings.
     isolated: bool = False
 
-    @property
+    @cached_property
     def ledger(self) -> str:
         return self.ledger_url or f"sqlite:///{self.home / 'ledger.db'}"
 
-    @property
+    @cached_property
     def embedded(self) -> bool:
         return is_embedded(self.ledger)
 
@@ -183,7 +183,7 @@ class Engine:
             make_home(self.home)
         database = open_database(self.ledger)
         with database.session() as session:
-            store = self.store.private.url("")
+            store = self._store_url
             if store not in database.matched_stores:
                 self._refuse_lost_ledger(lambda: journal.is_empty(session))
                 database.matched_stores.add(store)
@@ -228,8 +228,12 @@ class Engine:
                 checked[self._pair_name] = time.monotonic()
 
     @cached_property
+    def _store_url(self) -> str:
+        return self.store.private.url("")
+
+    @cached_property
     def _pair_name(self) -> str:
-        return f"kfm {self.store.private.url('')} {self.public_url}"
+        return f"kfm {self._store_url} {self.public_url}"
 
     def _refuse_lost_ledger(self, is_empty: Callable[[], bool]) -> None:
         # The ledger is asked again last, since another process may just have written its first entry.
@@ -300,9 +304,14 @@ class Engine:
     def _sink_names(self) -> list[str]:
         return [each.name for each in self.receivers if not isinstance(each, Follower)]
 
-    def deliver(self, slots: Collection[Slot] | None = None, seconds: float | None = QUICKLY) -> None:
+    def deliver(
+        self,
+        slots: Collection[Slot] | None = None,
+        seconds: float | None = QUICKLY,
+        on: Session | None = None,
+    ) -> None:
         """Deliver what is due, for these slots or for all. A receiver's failure is recorded, not raised."""
-        with self.session() as session:
+        with nullcontext(on) if on else self.session() as session:
             self.dispatch(session, slots, seconds)
 
     def dispatch(

@@ -98,7 +98,7 @@ def run_body(
     # The body may change what it reaches.
     code = definition.code_parts
     bases = {} if definition.plain else {each.plan.slot: _base(each) for each in outputs}
-    with writer.session.transaction():
+    with writer.session.transaction(lazy=True):
         for each in outputs:
             _begin(each)
     failpoints.reached("began")
@@ -160,20 +160,19 @@ def _begin(output: Output) -> None:
     writer, work, plan = output.writer, output.work, output.plan
     assert plan.recipe
     assert plan.key
-    with writer.transaction():
+    with writer.transaction() as state:
         if not work.replay:
             _admit(writer, plan)
-        writer.append(
-            Began(
-                attempt=writer.id,
-                run=writer.run,
-                key=plan.key,
-                recipe=plan.recipe,
-                protection=plan.protection(work.definition),
-                replay=work.replay,
-                effect=plan.head.artifact.is_effect if plan.head else work.definition.returns_nothing,
-            )
+        began = Began(
+            attempt=writer.id,
+            run=writer.run,
+            key=plan.key,
+            recipe=plan.recipe,
+            protection=plan.protection(work.definition),
+            replay=work.replay,
+            effect=plan.head.artifact.is_effect if plan.head else work.definition.returns_nothing,
         )
+        writer.engine.append(writer.session, writer.slot, state, began, work.definition.pipeline)
 
 
 def _encoded(output: Output, produced: Produced, ran: _Ran) -> Computed:
@@ -287,7 +286,8 @@ def _keyed(writer: Writer, reads: Reads, plan: Plan, computed: Computed, *, unce
     content, bare = " ".join([content, *beside]), [] if uncertain or beside else [None]
     for result in [unique] if acts else [*bare, content, f"{content} {artifact.name}", unique]:
         keyed = replace(recipe, result=result)
-        known = history.operation(writer.session, key := keys.operation_key(keyed))
+        key = keys.operation_key(keyed)
+        known = history.operation(writer.session, key) if plan.state.position else None
         if known is None or (
             known.artifact == artifact and (known.recipe.reads is None) == (recipe.reads is None)
         ):

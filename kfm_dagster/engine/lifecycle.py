@@ -11,11 +11,12 @@ import sqlalchemy as sa
 from kfm_dagster.engine import copies, fetching, outages, preflight, previous, snapshots
 from kfm_dagster.engine.admission import retry_policy, wait_for_canary
 from kfm_dagster.engine.budgets import objectives_of, recent_standing
-from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.core import QUICKLY, Engine
 from kfm_dagster.engine.declare import Declaring, refuse_outdated
 from kfm_dagster.engine.evaluate import Evaluation, evaluate
 from kfm_dagster.engine.execute import Computed, execute, keep
 from kfm_dagster.engine.inputs import Origin, read_inputs, recheck, superseded
+from kfm_dagster.engine.lease import Lease
 from kfm_dagster.engine.outcome import duplicate
 from kfm_dagster.engine.outputs import STOPS, Output, agreed, built_on, lock, refused_together, writers_of
 from kfm_dagster.engine.plan import Action, Block, Plan
@@ -58,6 +59,7 @@ class Interrupted(Exception):
 class _Shared:
     """What a step works out once for all its slots. `listed` is the source's files, or why there are none."""
 
+    lease: Lease
     listed: Mapping[str, Mapping[Slot, Sequence[Revision]] | Exception] = field(default_factory=dict)
     heads: Mapping[Slot, Operation] = field(default_factory=dict)
     declared: Mapping[str, Declaring] = field(default_factory=lambda: defaultdict(Declaring))
@@ -73,12 +75,13 @@ def run(engine: Engine, works: Sequence[Work], known_partitions: Collection[str]
         ]
     every = [each for work in works for each in work.outputs]
     preflight.check(engine, every)
+    lease = Lease(engine)
     try:
         by_output = zip(*(each.outputs for each in works), strict=True)
         listed = {
             each[0].slot.dataset: snapshots.list_source(engine, each, known_partitions) for each in by_output
         }
-        shared, results = _Shared(listed, _look_up_heads(engine, every)), list[Result]()
+        shared, results = _Shared(lease, listed, _look_up_heads(lease, every)), list[Result]()
         for work in works:
             if outage := outages.stopping(each.error for each in results[-1:]):
                 results += [outages.unrecorded(each, outage) for each in work.outputs]
@@ -89,19 +92,19 @@ def run(engine: Engine, works: Sequence[Work], known_partitions: Collection[str]
     finally:
         failpoints.reached("unlocked")
         # What is not delivered now stays in the outbox, so this must not hide how the slots ended.
-        with suppress(Outage, LockLost, WrongPair):
-            engine.deliver([work.slot for work in every])
+        with suppress(Outage, LockLost, WrongPair), lease:
+            engine.deliver([work.slot for work in every], QUICKLY, lease.session())
             if works and tracing.wants_metrics():
                 objectives = objectives_of(engine, works[0].definition.pipeline)
-                with engine.session() as session:
-                    members = works[0].definition.members if objectives.schedule else None
-                    tracing.report_standing(recent_standing(engine, session, objectives, members))
+                members = works[0].definition.members if objectives.schedule else None
+                tracing.report_standing(recent_standing(engine, lease.session(), objectives, members))
         tracing.flush()
         failpoints.reached("delivered")
 
 
 def run_slot(engine: Engine, work: Work) -> Result:
-    return run_slots(engine, work, _Shared())[0]
+    with Lease(engine) as lease:
+        return run_slots(engine, work, _Shared(lease))[0]
 
 
 def run_slots(engine: Engine, work: Work, shared: _Shared) -> list[Result]:
@@ -121,7 +124,15 @@ def _attempt(engine: Engine, work: Work, shared: _Shared) -> list[Result]:
     slot, works = work.slot, work.outputs
     with (
         tracing.span("kfm.operation", dataset=slot.dataset, partition=slot.partition),
-        open_writer(engine, work.definition, slot, work.run, replay=work.replay, on_wait=work.warn) as first,
+        open_writer(
+            engine,
+            work.definition,
+            slot,
+            work.run,
+            replay=work.replay,
+            on_wait=work.warn,
+            on=shared.lease.session(),
+        ) as first,
     ):
         first = replace(first, default_config=work.default_config)
         writers, planned = writers_of(first, [each.definition for each in works]), list[Output]()
@@ -309,10 +320,10 @@ def _judge(outputs: Sequence[Output], computed: dict[Slot, Computed]) -> list[Re
     return results
 
 
-def _look_up_heads(engine: Engine, works: Sequence[Work]) -> dict[Slot, Operation]:
+def _look_up_heads(lease: Lease, works: Sequence[Work]) -> dict[Slot, Operation]:
     """What a range's duplicates will turn out to be, in bulk. Each is still confirmed under its lock."""
     if len(works) > 1:
         # The slots wait for a ledger that is away.
-        with suppress(Outage), engine.session() as session:
-            return history.head_operations(session, (work.slot for work in works))
+        with suppress(Outage):
+            return history.head_operations(lease.session(), (work.slot for work in works))
     return {}

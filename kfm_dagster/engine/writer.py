@@ -4,7 +4,7 @@ import logging
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -108,7 +108,7 @@ class Writer:
     def transaction(self) -> Iterator[SlotState]:
         """A transaction that only the lock's present holder can open. It yields the slot's state."""
         assert self.fence is not None
-        with self.session.transaction():
+        with self.session.transaction(lazy=True):
             yield slots.for_update(self.session, self.slot, self.fence)
 
     def append(self, *events: Event, attempt: Attempt | None = None) -> SlotState:
@@ -215,9 +215,10 @@ def open_writer(
     *,
     replay: bool = False,
     on_wait: Callable[[str], None] = _log.warning,
+    on: Session | None = None,
 ) -> Iterator[Writer]:
-    """A writer on a connection of its own, not yet locked. `on_wait` is told whose lock it waits for."""
-    with engine.session() as session, ExitStack() as cleanup:
+    """A writer that is not yet locked, `on` a session or on its own. `on_wait` hears of waits."""
+    with nullcontext(on) if on else engine.session() as session, ExitStack() as cleanup:
         session.holder, session.on_wait = run.actor, on_wait
         yield Writer(
             engine=engine,

@@ -116,7 +116,7 @@ def queues_of(session: Session, sinks: Collection[str], slots: Collection[Slot])
     if len(slots) > PAGE:
         found = queues(session)
     else:
-        found = _queues(session.execute(_QUEUES_OF_SLOTS, _of_slots(sinks, slots)).all())
+        found = _queues(session.rows(_QUEUES_OF_SLOTS, _of_slots(sinks, slots)))
     wanted = set(slots)
     return [each for each in found if each.slot in wanted and each.sink in sinks]
 
@@ -156,7 +156,7 @@ def rows(session: Session, statuses: Collection[str], sink: str | None = None) -
 
 
 def _pages(session: Session, query: Any, parameters: dict[str, list[str]]) -> Iterator[list[Row]]:
-    found = session.execute(query, parameters).all()
+    found: Sequence[Any] = session.rows(query, parameters) if parameters else session.execute(query).all()
     while found:
         now = clock.now().timestamp()
         yield [
@@ -172,7 +172,7 @@ def _pages(session: Session, query: Any, parameters: dict[str, list[str]]) -> It
 
 def forget(session: Session, delivered: Sequence[Row]) -> None:
     if delivered:
-        session.execute(_FORGET, {"ids": [row.id for row in delivered]})
+        session.write(_FORGET, {"ids": [row.id for row in delivered]})
 
 
 def mark(
@@ -184,7 +184,7 @@ def mark(
     not_before: float = 0.0,
 ) -> None:
     values = {"status": status, "attempt": attempt, "last_error": last_error, "not_before": not_before}
-    session.execute(_CHANGE, {"ids": [row.id for row in marked], **values})
+    session.write(_CHANGE, {"ids": [row.id for row in marked], **values})
 
 
 def set_breaker(session: Session, breaker: Breaker) -> None:

@@ -12,12 +12,13 @@ from kfm_dagster.model.text import from_text, to_text
 
 # No dataset's name holds a bar.
 _ROW, _MIRRORED = Slot("", "|pair"), Slot("", "|mirrored")
-_READ = sa.select(table.c.record).where(at_slot(table))
+_RECORDS = sa.select(table.c.record)
+_READ = _RECORDS.where(at_slot(table))
 _HASH = sa.select(journal.c.hash).where(at_slot(journal), journal.c.position == sa.bindparam("position"))
 
 
 def read(session: Session) -> Pair | None:
-    text = session.execute(_READ, slots.named(_ROW)).scalar()
+    text = session.value(_READ, slots.named(_ROW))
     return from_text(Pair, text) if text else None
 
 
@@ -27,7 +28,13 @@ def write(session: Session, pair: Pair) -> None:
 
 
 def mirrored(session: Session) -> Mirrored:
-    return from_text(Mirrored, session.execute(_READ, slots.named(_MIRRORED)).scalar() or "{}")
+    return from_text(Mirrored, session.value(_READ, slots.named(_MIRRORED)) or "{}")
+
+
+def with_mirrored(session: Session) -> tuple[Pair | None, Mirrored]:
+    found = dict(slots.rows_of(session, _RECORDS, table, [_ROW, _MIRRORED]))
+    ours = from_text(Pair, found[_ROW]) if _ROW in found else None
+    return ours, from_text(Mirrored, found.get(_MIRRORED, "{}"))
 
 
 def note_mirrored(session: Session, file: Mirrored) -> None:
@@ -40,6 +47,4 @@ def _put(session: Session, row: Slot, record: Pair | Mirrored) -> None:
 
 
 def has(session: Session, tip: Tip) -> bool:
-    return bool(
-        session.execute(_HASH, {**slots.named(tip.slot), "position": tip.position}).scalar() == tip.hash
-    )
+    return bool(session.value(_HASH, {**slots.named(tip.slot), "position": tip.position}) == tip.hash)

@@ -1,14 +1,17 @@
 """The shared ledger: Postgres, with session advisory locks."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
 import sqlalchemy as sa
+from psycopg2.extensions import encodings
 
 from kfm_dagster.ledger.connection import CONNECT_SECONDS, Connection
+from kfm_dagster.ledger.driver import run
 from kfm_dagster.ledger.schema import VERSION_TABLE
 from kfm_dagster.ledger.session import Release
 from kfm_dagster.model.errors import LedgerError
@@ -107,34 +110,27 @@ class Postgres:
             )
 
     @contextmanager
-    def transaction(self, connection: sa.Connection, exclusive: bool) -> Iterator[None]:
+    def transaction(self, connection: sa.Connection, exclusive: bool) -> Iterator[str]:
         # Advisory locks are granted in order. On a row, new readers would overtake a waiting writer for ever.
         number = self._number("the order of transactions")
         lock = f"pg_advisory_xact_lock{'' if exclusive else '_shared'}({number})"
-        try:
-            connection.exec_driver_sql(f"{_BEGIN}; SELECT {lock}")
-        except BaseException:
-            if not connection.invalidated:
-                connection.exec_driver_sql("ROLLBACK")
-            raise
-        yield
+        yield f"{_BEGIN}; SELECT {lock}"
+
+    def spelt_out(self, connection: sa.Connection, text: str, parameters: Any) -> str:
+        driver: Any = connection.connection.dbapi_connection
+        return str(driver.cursor().mogrify(text, parameters).decode(encodings[driver.encoding]))
+
+    def try_locks(self, connection: sa.Connection, names: Sequence[str]) -> tuple[list[bool], Release]:
+        numbers = [self._number(name) for name in names]
+        [taken] = run(connection, f"SELECT {', '.join(f'pg_try_advisory_lock({each})' for each in numbers)}")
+        held = [number for number, ours in zip(numbers, taken, strict=True) if ours]
+        return list(taken), partial(_release, connection, held)
 
     def try_lock(self, connection: sa.Connection, name: str, holder: str = "") -> Release | None:
         number, application = self._number(name), str(self.engine.url.query["application_name"])
         called = f"{application}{_HELD_BY}{holder}" if holder else application
-        if not connection.exec_driver_sql(_TRY, (number, called)).scalar():
-            return None
-
-        def release() -> None:
-            if connection.invalidated:
-                return
-            try:
-                connection.exec_driver_sql(f"SELECT pg_advisory_unlock({number})")
-            except sa.exc.DBAPIError:
-                # The lock would stay with the pooled connection, and its next borrower would have it too.
-                connection.invalidate()
-
-        return release
+        [(taken, _)] = run(connection, _TRY, (number, called))
+        return partial(_release, connection, [number]) if taken else None
 
     def holder(self, connection: sa.Connection, name: str) -> str:
         called: str = connection.exec_driver_sql(_HOLDER, (self._number(name),)).scalar() or ""
@@ -147,6 +143,16 @@ class Postgres:
         # In `public`, workers of every release must agree on the numbers.
         scope = "" if self._schema == "public" else f"{self._schema}\0"
         return int.from_bytes(hashlib.sha256(f"{scope}kfm:{name}".encode()).digest()[:8], signed=True)
+
+
+def _release(connection: sa.Connection, numbers: Sequence[int]) -> None:
+    if connection.invalidated or not numbers:
+        return
+    try:
+        run(connection, f"SELECT {', '.join(f'pg_advisory_unlock({each})' for each in numbers)}")
+    except sa.exc.DBAPIError:
+        # The lock would stay with the pooled connection, and its next borrower would have it too.
+        connection.invalidate()
 
 
 def _backend(driver: Any) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -34,15 +35,14 @@ class OnRecord:
 
 def see(session: Session, seen: Iterable[Revision]) -> None:
     """Put files on record. What is known of a file already, such as its snapshot, stays."""
-    if rows := [_row(replace(each, stamp=None)) for each in seen]:
-        session.execute(_ADD, rows)
+    session.write(_ADD, *(_row(replace(each, stamp=None)) for each in seen))
 
 
 def remember(session: Session, revision: Revision) -> None:
     """Record a revision's snapshot and stamp, inside a transaction that has the slot for update."""
     # Its envelope may have been given a stricter label meanwhile.
     known = find(session, revision.slot, revision_id(revision))
-    session.execute(_PUT, _row(replace(revision, envelope=known.revision.envelope) if known else revision))
+    session.write(_PUT, _row(replace(revision, envelope=known.revision.envelope) if known else revision))
 
 
 def receive(session: Session, slot: Slot, envelope: Envelope) -> None:
@@ -61,15 +61,15 @@ def count_duplicate(session: Session, slot: Slot, identifier: str) -> None:
 
 
 def find(session: Session, slot: Slot, identifier: str) -> OnRecord | None:
-    return next(iter(_read(session, _ONE, named(slot) | {"i": identifier})), None)
+    return next(iter(_read(session.rows(_ONE, named(slot) | {"i": identifier}))), None)
 
 
 def of_slot(session: Session, slot: Slot) -> list[OnRecord]:
-    return _read(session, _OF_SLOT, named(slot))
+    return _read(session.rows(_OF_SLOT, named(slot)))
 
 
 def of_dataset(session: Session, dataset: str | None) -> list[OnRecord]:
-    return _read(session, _ALL if dataset is None else _ALL.where(revisions.c.dataset == dataset), None)
+    return _read(session.execute(_ALL if dataset is None else _ALL.where(revisions.c.dataset == dataset)))
 
 
 def _row(revision: Revision) -> dict[str, str]:
@@ -77,8 +77,8 @@ def _row(revision: Revision) -> dict[str, str]:
     return named(revision.slot) | {"id": revision_id(revision), "record": to_text(replace(revision, name=""))}
 
 
-def _read(session: Session, query: sa.Executable, parameters: object) -> list[OnRecord]:
+def _read(rows: Iterable[Any]) -> list[OnRecord]:
     return [
         OnRecord(identifier, from_text(Revision, text), bool(withdrawn), duplicates)
-        for identifier, text, withdrawn, duplicates in session.execute(query, parameters)
+        for identifier, text, withdrawn, duplicates in rows
     ]

@@ -1,12 +1,14 @@
 """One connection to the ledger, with its locks and transactions."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import sqlalchemy as sa
 
+from kfm_dagster.ledger import driver
+from kfm_dagster.ledger.driver import Parameters, Rows
 from kfm_dagster.model.errors import (
     LedgerLost,
     LedgerOutage,
@@ -19,6 +21,7 @@ from kfm_dagster.model.names import LIMITS, is_text
 from kfm_dagster.model.retries import machine_fault
 
 Release = Callable[[], None]
+T = TypeVar("T")
 
 # Postgres's code for a row that is too large for an index.
 _TOO_LARGE = "54000"
@@ -27,6 +30,7 @@ _UNUSABLE = ("25006", "42501", "XX000", "XX001", "XX002")
 _SQLITE_DAMAGED = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
 # A wait for a lock is mentioned after this many seconds, and its holder is looked up as often.
 _QUIET_SECONDS = 1.0
+_MOST_UNSENT = 500
 _START = "Start its server, or correct KFM_LEDGER_URL, and run again. Check with: kfm doctor"
 _MEND = "Mend the database, and run again. Check with: kfm doctor"
 
@@ -39,11 +43,17 @@ class Dialect(Protocol):
     def locate(self, connection: sa.Connection) -> None:
         """Find the ledger's place in the database. Raises if a second one would be made by accident."""
 
-    def transaction(self, connection: sa.Connection, exclusive: bool) -> AbstractContextManager[None]:
-        """Open a durable write transaction, which the caller ends with COMMIT or ROLLBACK."""
+    def transaction(self, connection: sa.Connection, exclusive: bool) -> AbstractContextManager[str | None]:
+        """Open a durable write transaction, or yield the text that opens it. The caller ends it."""
+
+    def spelt_out(self, connection: sa.Connection, text: str, parameters: Any) -> str | None:
+        """The statement with its values, to be sent along with others. None where that saves nothing."""
 
     def try_lock(self, connection: sa.Connection, name: str, holder: str = "") -> Release | None:
         """Take a lock that the holder's death frees, or return None at once if it is taken."""
+
+    def try_locks(self, connection: sa.Connection, names: Sequence[str]) -> tuple[list[bool], Release]:
+        """Take those of the locks that are free, and say which."""
 
     def holder(self, connection: sa.Connection, name: str) -> str:
         """What the lock's present holder calls itself, or nothing."""
@@ -66,18 +76,70 @@ class Session:
         self._exclusive: bool | None = None
         # Raises if the ledger may not be written. It is told whether the transaction is exclusive.
         self.guard: Callable[[bool], None] = lambda _: None
+        # Writes of the open transaction that go with its next statement.
+        self._unsent: list[str] = []
+
+    @property
+    def usable(self) -> bool:
+        return not (self.connection.invalidated or self._dialect.replaced())
 
     def execute(self, statement: sa.Executable, parameters: Any = None) -> sa.CursorResult[*tuple[Any, ...]]:
+        self._flush()
+        return self._checked(self.connection.execute, statement, parameters)
+
+    def rows(self, statement: sa.ClauseElement, parameters: Parameters) -> Rows:
+        """A quicker `execute`, for a statement that is made once and run often."""
+        return self._checked(self._send, statement, parameters)
+
+    def value(self, statement: sa.ClauseElement, parameters: Parameters) -> Any:
+        """The first value of `rows`, or None."""
+        return found[0][0] if (found := self.rows(statement, parameters)) else None
+
+    def write(self, statement: sa.ClauseElement, *each: Parameters) -> None:
+        """Run it for each set of parameters. In a transaction, its error may come from a later statement."""
+        try:
+            for parameters in each:
+                self._checked(self._queue, statement, parameters)
+                if len(self._unsent) >= _MOST_UNSENT:
+                    self._flush()
+            if self._exclusive is None:
+                self._flush()
+        finally:
+            if self._exclusive is None:
+                self._unsent.clear()
+
+    def _queue(self, statement: sa.ClauseElement, parameters: Parameters) -> None:
+        text, values = driver.bound(self.connection, statement, parameters)
+        if whole := self._dialect.spelt_out(self.connection, text, values):
+            self._unsent.append(whole)
+        else:
+            driver.run(self.connection, text, values)
+
+    def _send(self, statement: sa.ClauseElement, parameters: Parameters) -> Rows:
+        if not self._unsent:
+            return driver.run(self.connection, *driver.bound(self.connection, statement, parameters))
+        self._queue(statement, parameters)
+        return self._send_unsent()
+
+    def _send_unsent(self, *last: str) -> Rows:
+        unsent, self._unsent = self._unsent, []
+        return driver.run(self.connection, "; ".join([*unsent, *last]))
+
+    def _flush(self) -> None:
+        if self._unsent:
+            self._checked(self._send_unsent)
+
+    def _checked(self, call: Callable[..., T], *arguments: Any, committing: bool = False) -> T:
         self._check_connected()
         try:
-            return self.connection.execute(statement, parameters)
+            return call(*arguments)
         except sa.exc.DBAPIError as error:
             if getattr(error.orig, "pgcode", None) == _TOO_LARGE:
                 raise UsageError(f"A name is too long for the ledger. {LIMITS}") from None
-            self._raise_if_outage(error)
+            self._raise_if_outage(error, committing=committing)
             raise
         except ValueError:
-            if _unfit(parameters):
+            if _unfit(list(arguments)):
                 raise UsageError(f"The ledger cannot hold some of this text. {LIMITS}") from None
             raise
 
@@ -92,12 +154,12 @@ class Session:
             raise_alone(LedgerOutage(problem, _MEND, original=error, down=down))
 
     @contextmanager
-    def explained(self, *, committing: bool = False) -> Iterator[None]:
+    def explained(self) -> Iterator[None]:
         """For statements of our own that do not go through `execute`."""
         try:
             yield
         except sa.exc.DBAPIError as error:
-            self._raise_if_outage(error, committing=committing)
+            self._raise_if_outage(error)
             raise
 
     def _lost(self, error: Exception | None = None, *, in_doubt: bool = False) -> LedgerLost:
@@ -114,11 +176,11 @@ class Session:
             raise_alone(self._lost())
 
     @contextmanager
-    def transaction(self, *, exclusive: bool = False) -> Iterator[None]:
+    def transaction(self, *, exclusive: bool = False, lazy: bool = False) -> Iterator[None]:
         """All or nothing, and on disk when it ends. A write outside one may be lost in a power cut.
 
         An `exclusive` one waits for those that are open, and all later ones wait for it. Inside another
-        transaction, this joins that one.
+        transaction, this joins that one. A `lazy` one may begin only with its first statement.
         """
         self._check_connected()
         if self._exclusive is not None:
@@ -128,13 +190,13 @@ class Session:
         self.guard(exclusive)
         with ExitStack() as opened:
             with self.explained():
-                opened.enter_context(self._dialect.transaction(self.connection, exclusive))
+                begin = opened.enter_context(self._dialect.transaction(self.connection, exclusive))
             try:
-                self._exclusive = exclusive
+                self._exclusive, self._unsent = exclusive, [begin] if begin else []
+                if not lazy:
+                    self._flush()
                 yield
-                self._check_connected()
-                with self.explained(committing=True):
-                    self.connection.exec_driver_sql("COMMIT")
+                self._checked(self._send_unsent, "COMMIT", committing=True)
             except BaseException:
                 if not self.connection.invalidated:
                     with suppress(sa.exc.SQLAlchemyError):
@@ -142,6 +204,7 @@ class Session:
                 raise
             finally:
                 self._exclusive = None
+                self._unsent.clear()
 
     @contextmanager
     def lent(self) -> Iterator[sa.Connection]:
@@ -152,6 +215,7 @@ class Session:
                 "on_publish runs inside the commit, so it may not commit or roll back by itself."
             )
 
+        self._flush()
         for name in ("commit", "rollback"):
             sa.event.listen(self.connection, name, refuse)
         try:
@@ -177,6 +241,15 @@ class Session:
                 with self.explained():
                     held.callback(self._take(name, deadline, wait))
             yield
+
+    @contextmanager
+    def locked_if_free(self, names: Sequence[str]) -> Iterator[list[bool]]:
+        """Hold those of the named locks that nobody else has. It yields which these are."""
+        taken, release = self._checked(self._dialect.try_locks, self.connection, names)
+        try:
+            yield taken
+        finally:
+            release()
 
     def _take(self, name: str, deadline: float, wait: float) -> Release:
         pause, looked, holder = 0.002, time.monotonic(), ""

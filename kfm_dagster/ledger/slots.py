@@ -1,7 +1,7 @@
 """Slots: their state and their fencing numbers."""
 
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import cache, lru_cache
 from itertools import groupby
 
 import sqlalchemy as sa
@@ -41,25 +41,25 @@ def rows_of(
     for dataset, group in groupby(sorted(set(wanted)), key=lambda slot: slot.dataset):
         asked = {slot.partition: slot for slot in group}
         if len(asked) > _MOST_NAMED:
-            rows = session.execute(whole, {"d": dataset})
+            rows = session.rows(whole, {"d": dataset})
         else:
-            rows = session.execute(some, {"d": dataset, "partitions": list(asked)})
-        yield from ((asked[partition], text) for text, partition in rows.all() if partition in asked)
+            rows = session.rows(some, {"d": dataset, "partitions": list(asked)})
+        yield from ((asked[partition], text) for text, partition in rows if partition in asked)
 
 
 @cache
-def _narrowed(query: sa.Select[str], table: sa.Table) -> tuple[sa.Executable, sa.Executable]:
+def _narrowed(query: sa.Select[str], table: sa.Table) -> tuple[sa.ClauseElement, sa.ClauseElement]:
     whole = query.add_columns(table.c.partition).where(table.c.dataset == sa.bindparam("d"))
     return whole, whole.where(table.c.partition.in_(sa.bindparam("partitions", expanding=True)))
 
 
 def states_of(session: Session, wanted: Iterable[Slot]) -> dict[Slot, SlotState]:
     """Slots that have never been tried are left out."""
-    return {slot: from_text(SlotState, text) for slot, text in rows_of(session, _STATES, slots, wanted)}
+    return {slot: _parsed(text) for slot, text in rows_of(session, _STATES, slots, wanted)}
 
 
 def state(session: Session, slot: Slot) -> SlotState:
-    return from_text(SlotState, session.execute(_STATE, named(slot)).scalar() or "{}")
+    return _parsed(session.value(_STATE, named(slot)) or "{}")
 
 
 def states(session: Session, dataset: str | None = None) -> dict[Slot, SlotState]:
@@ -93,16 +93,21 @@ def public(session: Session, dataset: str) -> list[Slot]:
 
 def raise_fence(session: Session, slot: Slot) -> tuple[int, SlotState]:
     """Shut out every earlier holder of the slot's lock."""
-    fence, text = session.execute(_TAKE, {**named(slot), "raise": 1}).one()
-    return fence, from_text(SlotState, text)
+    [(fence, text)] = session.rows(_TAKE, {**named(slot), "raise": 1})
+    return fence, _parsed(text)
 
 
 def for_update(session: Session, slot: Slot, fence: int | None = None) -> SlotState:
     """The slot's state, which nobody else can change until this transaction ends."""
-    row = session.execute(_OWN, named(slot)).first()
-    current, text = row or session.execute(_TAKE, {**named(slot), "raise": 0}).one()
+    [(current, text)] = session.rows(_OWN, named(slot)) or session.rows(_TAKE, {**named(slot), "raise": 0})
     if fence is not None and current != fence:
         raise LockLost(f"Another run took {slot} while this one was working on it.")
+    return _parsed(text)
+
+
+@lru_cache(maxsize=8)
+def _parsed(text: str) -> SlotState:
+    """A step reads the same few states again and again."""
     return from_text(SlotState, text)
 
 

@@ -4,14 +4,15 @@ import hashlib
 import os
 import sqlite3
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 import sqlalchemy as sa
 from filelock import FileLock, lock_descriptor, unlock_descriptor
 
+from kfm_dagster.ledger.driver import run
 from kfm_dagster.ledger.session import Release
 from kfm_dagster.model.errors import LockBusy
 
@@ -67,7 +68,7 @@ class SQLite:
         while time.monotonic() < deadline:
             if not exclusive:
                 # A read that is upgraded to a write fails at once if another writer came between.
-                connection.exec_driver_sql("BEGIN IMMEDIATE")
+                run(connection, "BEGIN IMMEDIATE")
             if release := self.try_lock(connection, "the order of transactions"):
                 try:
                     if exclusive:
@@ -79,6 +80,16 @@ class SQLite:
                 connection.exec_driver_sql("ROLLBACK")
             time.sleep(0.01)
         raise LockBusy(f"A decision has kept the ledger busy for {_BUSY_SECONDS} s. Try again.")
+
+    def spelt_out(self, connection: sa.Connection, text: str, parameters: object) -> None:
+        """A statement costs no round trip."""
+
+    def try_locks(self, connection: sa.Connection, names: Sequence[str]) -> tuple[list[bool], Release]:
+        with ExitStack() as held:
+            taken = [
+                bool((free := self.try_lock(connection, name)) and held.callback(free)) for name in names
+            ]
+            return taken, held.pop_all().close
 
     def try_lock(self, connection: sa.Connection, name: str, holder: str = "") -> Release | None:
         # A whole FileLock costs a fifth of a duplicate's time.
@@ -92,6 +103,10 @@ class SQLite:
         if not lock_descriptor(descriptor, blocking=False):
             _release(descriptor, token)
             return None
+        if not os.fstat(descriptor).st_nlink:
+            # gc has removed the file meanwhile, so the next holder would lock another.
+            _release(descriptor, token)
+            return self.try_lock(connection, name, holder)
         if holder:
             # The file may be another user's, or the disk full. The lock holds without a name too.
             with suppress(OSError), path.open("r+b", buffering=0) as file:

@@ -10,18 +10,18 @@ import random
 import threading
 import time
 from collections.abc import Collection, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
+from itertools import compress
 
 import sqlalchemy as sa
 
-from kfm_dagster.ledger import outbox
+from kfm_dagster.ledger import journal, outbox
 from kfm_dagster.ledger.outbox import Queue, Row
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import clock
-from kfm_dagster.model.errors import LockBusy, LockLost
-from kfm_dagster.model.journal import Sealed
+from kfm_dagster.model.errors import LockLost
 from kfm_dagster.model.records import Slot
 from kfm_dagster.model.retries import Retry
 from kfm_dagster.outbox.mirror import MIRROR
@@ -111,15 +111,11 @@ def _serve(session: Session, senders: Sequence[Sender], lane: str, at_once: int,
         busy: list[Slot] = []
         for start in range(0, len(todo), at_once):
             group = [slot for slot in todo[start : start + at_once] if _owed(senders, slot)]
-            with ExitStack() as held:
-                ours = []
-                for slot in group:
-                    try:
-                        held.enter_context(session.locked([_lock(slot, lane)], 0))
-                        ours.append(slot)
-                    except LockBusy:
-                        busy.append(slot)
-                if ours:
+            if not group:
+                continue
+            with session.locked_if_free([_lock(slot, lane) for slot in group]) as taken:
+                busy += [slot for slot, free in zip(group, taken, strict=True) if not free]
+                if ours := list(compress(group, taken)):
                     _deliver(session, senders, ours)
         now = time.monotonic()
         if now >= (began + _LONGEST_WAIT if deadline == math.inf else deadline):
@@ -142,7 +138,7 @@ def _deliver(session: Session, senders: Sequence[Sender], slots: Sequence[Slot])
     # A change that was announced, and then lost with the ledger, would come again under another id.
     unsafe: dict[Slot, int] = {}
     for page in outbox.undelivered(session, names, slots):
-        parse = cache(Sealed.parse)
+        parse = cache(partial(journal.parse, session))
         taken: list[Row] = []
         # The mirror comes first, or a restore could put back a copy that was removed for good reason.
         for name in (MIRROR, PUBLIC_COPIES):

@@ -11,6 +11,7 @@ from kfm_dagster.ledger import outbox
 from kfm_dagster.ledger.outbox import LONGEST_WAIT, Breaker, Row
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import clock, failpoints
+from kfm_dagster.model.delivery import OutboxEntry
 from kfm_dagster.model.errors import Outage, SinkNotReady, describe
 from kfm_dagster.model.journal import Sealed
 from kfm_dagster.model.records import Slot
@@ -19,6 +20,7 @@ from kfm_dagster.outbox import receipts
 from kfm_dagster.outbox.mirror import MIRROR
 from kfm_dagster.outbox.old_versions import OLD_VERSIONS
 from kfm_dagster.outbox.receivers import PUBLIC_COPIES, Follower, Sink
+from kfm_dagster.outbox.sinks.json_lines import JsonLinesSink
 from kfm_dagster.store.store import Store
 
 CATALOGUES = "catalogues"
@@ -53,8 +55,9 @@ class Sender:
         return bool(self.due) and not self.abandoned and time.monotonic() < self.deadline
 
     def send(self, session: Session, rows: Sequence[Row]) -> None:
-        taken: dict[Slot, Row] = {}
-        for row in rows:
+        together = self._send_together(session, rows)
+        taken = {row.slot: row for row in together}
+        for row in () if together else rows:
             if row.status == "failed" or row.not_before > clock.now().timestamp():
                 self.due.discard(row.slot)
             if self.active and row.slot in self.due and self._send(session, row):
@@ -64,13 +67,21 @@ class Sender:
         for slot, row in taken.items():
             receipts.keep(self.store, self.receiver.name, slot, row.announcement().outbox_id)
 
+    def _send_together(self, session: Session, rows: Sequence[Row]) -> Sequence[Row]:
+        """Our own file takes new rows with one wait for the disk. After a failure each is sent alone."""
+        rows, sink = [row for row in rows if row.slot in self.due], self.receiver
+        fresh = all((row.status, row.attempt, row.not_before) == ("pending", 0, 0) for row in rows)
+        if type(sink) is not JsonLinesSink or len(rows) < 2 or not (fresh and self.active):
+            return []
+        if self._try(lambda: sink._send_all([_as_sent(row) for row in rows]))[0]:
+            return []
+        outbox.mark(session, rows, "dispatched", 1)
+        self._succeeded(session, len(rows))
+        return rows
+
     def _send(self, session: Session, row: Row) -> bool:
         sink = cast(Sink, self.receiver)
-
-        def call() -> None:
-            sink.send(replace(row.announcement(), attempt=row.attempt + 1, status="dispatched"))
-
-        error, seconds = self._try(call)
+        error, seconds = self._try(lambda: sink.send(_as_sent(row)))
         if error:
             self._failed(session, [row], error, seconds)
         return error is None
@@ -151,6 +162,10 @@ class Sender:
     def _set(self, session: Session, breaker: Breaker) -> None:
         self.breaker = breaker
         outbox.set_breaker(session, breaker)
+
+
+def _as_sent(row: Row) -> OutboxEntry:
+    return replace(row.announcement(), attempt=row.attempt + 1, status="dispatched")
 
 
 def _cause(error: BaseException) -> str:

@@ -66,7 +66,8 @@ _MEMBERS: dict[Any, str] = {
         "node_keys_by_output_name"
     ),
     dg.DagsterInstance: (
-        "add_event_listener event_log_storage get_latest_planned_materialization_info get_ref"
+        "add_event_listener event_log_storage get_latest_planned_materialization_info get_ref "
+        "run_storage _get_event_batch_size"
     ),
     dg.DagsterEvent: "asset_materialization",
     dg.MultiPartitionsDefinition: "get_partition_key_from_str",
@@ -305,6 +306,21 @@ def resource_parts(
 
 def needed_by(definition: dg.ResourceDefinition, others: Mapping[str, dg.ResourceDefinition]) -> set[str]:
     return set(definition.get_required_resource_keys(others))
+
+
+def set_event_batch_size(instance: dg.DagsterInstance, size: int | None) -> int | None:
+    """In place of DAGSTER_EVENT_BATCH_SIZE, for this instance. Gives the size that was set before."""
+    before = vars(instance).pop("_get_event_batch_size", None)
+    if size is not None:
+        vars(instance)["_get_event_batch_size"] = lambda: size
+    return before() if before else None
+
+
+def replace_engines(instance: dg.DagsterInstance, replace: Callable[[Any], Any]) -> None:
+    """Those of its event log and its runs, where they are on Postgres."""
+    for storage in (instance.event_log_storage, instance.run_storage):
+        if type(storage).__module__.startswith("dagster_postgres."):
+            vars(storage)["_engine"] = replace(vars(storage)["_engine"])
 
 
 def on_event(instance: dg.DagsterInstance, run_id: str, listener: Callable[[dg.EventLogEntry], None]) -> None:

@@ -34,6 +34,8 @@ ELSEWHERE = (
     "outputs.",
     "copy.",
     "fetched",
+    "checkout.",
+    "batch.",
 )
 
 

@@ -1,6 +1,7 @@
 """Announcements as lines of a file."""
 
 import os
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -29,7 +30,10 @@ class JsonLinesSink:
         return JsonLinesSink(folder / self._given, name=self.name)
 
     def send(self, entry: OutboxEntry) -> None:
-        append_lines(self.path, to_text(entry).encode() + b"\n", _OURS)
+        self._send_all([entry])
+
+    def _send_all(self, entries: Sequence[OutboxEntry]) -> None:
+        append_lines(self.path, "".join(f"{to_text(each)}\n" for each in entries).encode(), _OURS)
 
 
 def append_lines(path: Path, lines: bytes, ours: bytes) -> None:

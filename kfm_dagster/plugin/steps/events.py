@@ -14,7 +14,7 @@ from kfm_dagster.engine.replay import REPLAY
 from kfm_dagster.engine.work import Definition, Result
 from kfm_dagster.model.errors import NoResult, Outage
 from kfm_dagster.model.records import Check, Outcome, Slot
-from kfm_dagster.plugin import internals
+from kfm_dagster.plugin import bulk_events, internals
 from kfm_dagster.plugin.graph import Graph
 from kfm_dagster.plugin.steps import checks, materializations, metadata
 from kfm_dagster.plugin.steps.plain import AlreadyPublished
@@ -96,7 +96,9 @@ class Events:
                 else:
                     tags = said.tags | materializations.version_tags(result, code) | read
                     events.append(materializations.materialization(spec, result.attempt.slot, whole, tags))
-            yield from internals.in_one_batch(context, events)
+            with bulk_events.batched(context.instance):
+                logged = list(internals.in_one_batch(context, events))
+            yield from logged
 
     def _report_read(self, parent: dg.AssetKey, slots: Collection[Slot]) -> None:
         if self._graph.io_manager_key(parent) == self._graph.io_manager_key(self.key):
