@@ -19,7 +19,7 @@ _SETTINGS = "correct KFM_LEDGER_URL or KFM_STORE_URL"
 
 def check(session: Session, store: Store, *, bind: bool) -> None:
     """Raises WrongPair. With `bind`, a ledger and a store that have no id yet get one, if they fit."""
-    ours, theirs = pair.read(session), of_store(store)
+    (ours, mirrored), theirs = pair.with_mirrored(session), of_store(store)
     if ours is None or ours != theirs:
         if not bind:
             ours = _fitting(session, store)
@@ -37,7 +37,7 @@ def check(session: Session, store: Store, *, bind: bool) -> None:
             # A public place that is down takes no copy either. Private work goes on, and copies wait.
             if not error.down:
                 raise
-    if (file := pair.mirrored(session).key) and not store.private.exists(file):
+    if (file := mirrored.key) and not store.private.exists(file):
         raise StoreBehind(
             f"The store at {store.private.url('')} is behind its ledger, as after it was put back from a "
             "backup. It lacks a decision, so it may hold or show what was taken back.",

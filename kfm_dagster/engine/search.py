@@ -87,5 +87,5 @@ class Search:
         if self.state.ran and not (head and head.key == self.state.ran):
             last = self.reader.operation(self.state.ran)
             yield from [last] if last and keys.recipe_key_of(last) == key else []
-        if earlier:
+        if earlier and self.state.position:
             yield from self.reader.results_of(recipe.slot, key)
