@@ -4,7 +4,8 @@ import sqlalchemy as sa
 
 from kfm_dagster.ledger.schema import attempts, journal, publications
 from kfm_dagster.ledger.session import Session
-from kfm_dagster.model.journal import Entry, Sealed
+from kfm_dagster.model.journal import Entry
+from kfm_dagster.model.text import from_text
 
 
 def run_ids(session: Session, start: str) -> set[str]:
@@ -20,4 +21,4 @@ def decisions_with(session: Session, text: str) -> list[Entry]:
         journal.c.kind == "decided", journal.c.record.contains(text, autoescape=True)
     )
     found = session.execute(query.order_by(journal.c.at, journal.c.position)).scalars()
-    return [Sealed.parse(each).entry for each in found]
+    return [from_text(Entry, each) for each in found]

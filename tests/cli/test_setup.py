@@ -200,11 +200,16 @@ def test_the_daemon_and_the_sensors_of_the_instance_are_checked(tmp_path, monkey
 
 def test_the_dagster_yaml_of_the_deployment_page_works_and_needs_its_scheme(postgres, tmp_path, monkeypatch):
     define()
-    page = (servers.ROOT / "docs/deployment.md").read_text().split("```yaml\n")[1].partition("```")[0]
+    page = (servers.ROOT / "docs/deployment.md").read_text().split("'YAML'\n")[1].partition("YAML\n")[0]
     name = postgres.database().rpartition("/")[2]
-    settings = page.replace("db_name: dagster", f"db_name: {name}\n      port: {postgres.port}")
-    for variable, value in {"HOST": "127.0.0.1", "USER": "kfm", "PASSWORD": "dummy"}.items():
-        monkeypatch.setenv(f"DAGSTER_PG_{variable}", value)
+    settings = page.replace("db_name: dagster", f"db_name: {name}")
+    for variable, value in {
+        "HOST": "127.0.0.1",
+        "PORT": postgres.port,
+        "USER": "kfm",
+        "PASSWORD": "x",
+    }.items():
+        monkeypatch.setenv(f"DAGSTER_PG_{variable}", str(value))
     monkeypatch.setenv("DAGSTER_HOME", str(tmp_path))
     Path("dagster.yaml").write_text(settings.replace("scheme: postgresql+psycopg2", ""))
     if sa.make_url("postgresql://").get_driver_name() != "psycopg2":

@@ -135,13 +135,13 @@ def test_a_held_result_is_found_compared_and_answered_with_the_forms_that_are_sh
     twice(lab, launch, "reject", **forms["reject"] | ASKED)
     assert launch("held", dataset="counts").rows("results")[0]["Status"] == "turned down"
     approved = twice(lab, launch, "approve", **forms["approve"] | ASKED)
-    [approval] = lab.state("counts", "1").decisions("approve", row["Checksum"])
+    [approval] = lab.state("counts", "1").decisions("approve", lab.state("counts", "1").artifact.checksum)
     assert (approval.who, approval.reason) == ("steward", "a test")
     assert lab.instance.get_materialized_partitions(dg.AssetKey("counts")) == {"1"}
     revoked = twice(lab, launch, "revoke", dataset="counts", **ASKED)
     run("materialize counts", code=1)
     overtaken(lab, launch, approved)
-    launch("approve", checksum=row["Checksum"][7:15], **COUNTS)
+    launch("approve", checksum=row["Checksum"][:8], **COUNTS)
     overtaken(lab, launch, revoked)
 
 

@@ -143,7 +143,8 @@ def test_a_step_holds_two_connections_and_one_for_each_remote_sink_at_most(postg
 
 def test_the_database_rights_of_the_deployment_page_are_enough_and_keep_history_safe(postgres, monkeypatch):
     page = (servers.ROOT / "docs/deployment.md").read_text()
-    setup, grants = (block.partition("```")[0] for block in page.split("```sql\n")[1:])
+    grants = page[page.index("GRANT ") :].partition("\nSQL\n")[0]
+    setup = "CREATE ROLE kfm_owner LOGIN; CREATE ROLE kfm_app LOGIN; GRANT ALL ON SCHEMA public TO kfm_owner"
     url, mark = postgres.database(), uuid.uuid4().hex
 
     def as_role(role):

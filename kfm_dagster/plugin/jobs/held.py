@@ -32,7 +32,7 @@ def held(call: Call, form: Selection) -> None:
         # Nothing says how a dataset that has left the definitions is to be protected.
         load = at < _IN_DETAIL and each.slot.dataset in call.project.keys
         differs = comparison(call.engine, definitions[each.slot.dataset], each, load=load)
-        rows.append((each.slot, each.status, each.why, _label(each), each.checksum, differs))
+        rows.append((each.slot, each.status, each.why, _label(each), _short(each), differs))
         if at < _IN_DETAIL:
             _tell(call, each, differs)
     for dataset, group in groupby(waiting, lambda each: each.slot.dataset):
@@ -48,6 +48,10 @@ def held(call: Call, form: Selection) -> None:
     call.table("results", _HEADERS, rows)
 
 
+def _short(result: Unpublished) -> str:
+    return result.checksum.removeprefix("blake3:")[:16]
+
+
 def _label(result: Unpublished) -> str:
     protection = result.waiting.protection
     return ", under ".join([protection.label or "none", *protection.sovereignty])
@@ -59,7 +63,7 @@ def _tell(call: Call, result: Unpublished, differs: str) -> None:
     if slot.dataset not in call.project.keys:
         call.say("\n".join([*lines, "This code location does not declare it, and so cannot answer it."]))
         return
-    form = {**hints.form_of(slot), "checksum": result.checksum, **hints.UNSIGNED}
+    form = {**hints.form_of(slot), "checksum": _short(result), **hints.UNSIGNED}
     answerable = result.is_held or result.declined
     if answerable:
         lines.append(f"To publish it, {call.launch('approve', form)}")
@@ -80,6 +84,6 @@ def _tell(call: Call, result: Unpublished, differs: str) -> None:
 
 def _answer_all(call: Call, dataset: str, results: Sequence[Unpublished]) -> None:
     if len(results) > 1 and dataset in call.project.keys:
-        checksums = {each.slot.partition: each.checksum.removeprefix("blake3:")[:16] for each in results}
+        checksums = {each.slot.partition: _short(each) for each in results}
         form = {"dataset": dataset, "checksums": checksums, **hints.UNSIGNED}
         call.say(f"To publish all {len(results):,} of {dataset}, {call.launch('approve', form)}")
