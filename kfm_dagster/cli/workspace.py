@@ -21,6 +21,7 @@ from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.queries import versions
 from kfm_dagster.model.errors import KfmError, UsageError
 from kfm_dagster.model.records import Slot
+from kfm_dagster.plugin import bulk_events
 from kfm_dagster.plugin.graph import Graph
 from kfm_dagster.plugin.io_manager import IdempotentIOManager, engine_of
 from kfm_dagster.plugin.project import Project
@@ -74,7 +75,7 @@ class Workspace:
     def instance(self) -> dg.DagsterInstance:
         """The instance in DAGSTER_HOME, so that runs show in the UI. Without one, a temporary instance."""
         if os.environ.get("DAGSTER_HOME"):
-            return self.context.with_resource(dg.DagsterInstance.get())
+            return self.context.with_resource(bulk_events.tuned(dg.DagsterInstance.get()))
         return self.context.with_resource(TemporaryInstance())
 
     def asked(self, reason: str) -> Asked:
