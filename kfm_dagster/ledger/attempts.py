@@ -27,7 +27,7 @@ WAS_TERMINATED = sa.and_(
 
 
 def add(session: Session, attempt: Attempt) -> None:
-    session.execute(
+    session.write(
         _ADD,
         {
             "dataset": attempt.slot.dataset,

@@ -25,7 +25,7 @@ _HEADS = _LATEST.join(operations, operations.c.key == publications.c.key).with_o
 
 
 def operation(session: Session, key: str | None) -> Operation | None:
-    text = session.execute(_OPERATION, {"key": key}).scalar() if key else None
+    text = session.value(_OPERATION, {"key": key}) if key else None
     return stored.read(session, Operation, text) if text else None
 
 

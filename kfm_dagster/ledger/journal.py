@@ -22,7 +22,7 @@ _ADD_ENTRY = journal.insert()
 _ADD_OPERATION = sa.text(
     "INSERT INTO kfm_operations (key, dataset, partition, checksum, record) "
     "SELECT :key, :dataset, :partition, :checksum, :record "
-    "WHERE NOT EXISTS (SELECT 1 FROM kfm_operations WHERE key = :key)"
+    "WHERE NOT EXISTS (SELECT 1 FROM kfm_operations WHERE key = :key) RETURNING 1"
 )
 _CHECKSUM = sa.select(operations.c.checksum).where(operations.c.key == sa.bindparam("key"))
 _ADD_PUBLICATION = publications.insert()
@@ -45,7 +45,7 @@ def write(session: Session, before: SlotState, sealed: Sealed, deliveries: Seque
         "record": sealed.text,
     }
     stored.keep(session, entry.slot, sealed.lists)
-    session.execute(_ADD_ENTRY, slot | row)
+    session.write(_ADD_ENTRY, slot | row)
     match event:
         case Settled(operation=operation, publication=new):
             if operation:
@@ -57,7 +57,7 @@ def write(session: Session, before: SlotState, sealed: Sealed, deliveries: Seque
                     "run_id": new.run_id,
                     "at": new.at.timestamp(),
                 }
-                session.execute(_ADD_PUBLICATION, slot | row | {"record": to_stored(new)})
+                session.write(_ADD_PUBLICATION, slot | row | {"record": to_stored(new)})
         case Received():
             revisions.receive(session, entry.slot, event.envelope)
         case Decided(action="withdraw", subject=str(revision_id)):
@@ -65,7 +65,7 @@ def write(session: Session, before: SlotState, sealed: Sealed, deliveries: Seque
     owe(session, entry.slot, entry.position, deliveries)
     after = before.after(sealed)
     row = {"sequence": after.sequence, "running": int(after.running is not None), "changed_at": at}
-    session.execute(
+    session.write(
         _SET_STATE,
         named(entry.slot)
         | row
@@ -82,14 +82,14 @@ def owe(session: Session, slot: Slot, position: int, deliveries: Sequence[Delive
         rows = [
             {"sink": each.sink, "message": each.message and to_stored(each.message)} for each in deliveries
         ]
-        session.execute(_ADD_DELIVERIES, [{**row, **fresh, **each} for each in rows])
+        session.write(_ADD_DELIVERIES, *({**row, **fresh, **each} for each in rows))
 
 
 def _add_operation(session: Session, slot: dict[str, str], operation: Operation) -> None:
     text, lists = input_lists.write(operation)
     stored.keep(session, operation.recipe.slot, lists)
     row = {"key": operation.key, "checksum": operation.artifact.checksum, "record": text}
-    added = session.execute(_ADD_OPERATION, slot | row).rowcount
+    added = session.rows(_ADD_OPERATION, slot | row)
     if (
         not added
         and session.execute(_CHECKSUM, {"key": operation.key}).scalar() != operation.artifact.checksum

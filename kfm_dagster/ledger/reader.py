@@ -53,7 +53,9 @@ class Reader:
         """The operations of a recipe. For one slot, only its own key and the latest versions are searched."""
         if self._one:
             yield from filter(None, [self.operation(recipe_key)])
-            found = self._session.execute(_RECENT, {**named(slot), "mark": f"%{recipe_key}%"}).scalars().all()
+            found = [
+                text for (text,) in self._session.rows(_RECENT, {**named(slot), "mark": f"%{recipe_key}%"})
+            ]
         else:
             found = [text for text in self._texts(operations, slot) if recipe_key in text]
         parsed = (stored.read(self._session, Operation, text) for text in dict.fromkeys(found))

@@ -3,7 +3,9 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC
+from itertools import groupby
 
 from kfm_dagster.ledger import journal, outbox, pair
 from kfm_dagster.ledger.session import Session
@@ -21,6 +23,7 @@ MIRROR = "mirror"
 # Both are under `private/`.
 WAL_PREFIX = "provenance/wal/"
 KEYS_PREFIX = "keys/"
+_WRITERS = 8
 
 
 class Mirror:
@@ -47,8 +50,19 @@ class Mirror:
             if any(_is_decision(each.entry) for each in batch):
                 pair.note_mirrored(session, Mirrored(key))
         failpoints.reached("mirror.wal_written")
-        for sealed in entries:
-            write_key(sealed.entry, store)
+        _write_keys([each.entry for each in entries if isinstance(each.entry.event, Settled)], store)
+
+
+def _write_keys(entries: Sequence[Entry], store: Store) -> None:
+    """Several are written side by side, so that they wait for the disk or the network together."""
+    if len(entries) < _WRITERS:
+        for entry in entries:
+            write_key(entry, store)
+        return
+    # Of several entries with one key, the first is the one on record.
+    by_slot = [list(each) for _, each in groupby(entries, lambda entry: entry.slot)]
+    with ThreadPoolExecutor(_WRITERS, "kfm keys") as pool:
+        list(pool.map(lambda some: [write_key(entry, store) for entry in some], by_slot))
 
 
 def _is_part_of_more(entry: Entry) -> bool:
