@@ -12,6 +12,7 @@ from blake3 import blake3
 from kfm_dagster.model.labels import Label, Protection
 from kfm_dagster.model.members import Member
 from kfm_dagster.model.reads import Read
+from kfm_dagster.model.shared_lists import extended
 from kfm_dagster.model.urls import Withheld, redacted
 
 _NULL = f"blake3:{blake3(b'null').hexdigest()}"
@@ -211,7 +212,7 @@ class Recipe:
 
     @property
     def all_inputs(self) -> tuple[Input, ...]:
-        return (*self.inputs, *self.loaded, *([self.previous] if self.previous else ()))
+        return extended(self.inputs, (*self.loaded, self.previous) if self.previous else self.loaded)
 
     @property
     def envelope(self) -> Envelope | None:
