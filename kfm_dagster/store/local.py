@@ -90,7 +90,8 @@ class LocalBlobs:
 
     def open(self, key: str) -> BinaryIO:
         try:
-            return self._path(key).open("rb")
+            # Making a Path costs as much as reading a small artifact.
+            return open(f"{self.root}/{checked(key)}", "rb")  # noqa: PTH123
         except (IsADirectoryError, NotADirectoryError):
             raise FileNotFoundError(self.url(key)) from None
 
