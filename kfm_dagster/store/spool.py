@@ -19,6 +19,8 @@ from kfm_dagster.store.copies import room
 CHUNK = 1 << 20
 _IN_MEMORY = 4 << 20
 _THREADED = 8 << 20
+# For a larger write Linux takes larger blocks of memory, which in a virtual machine can cost twice the time.
+_PIECE = 64 << 10
 _WRITE_BACK = 16 << 20
 # How far the hash may fall behind, so that neither thread waits for each hiccup of the other.
 _BEHIND = 8 << 20
@@ -58,7 +60,8 @@ class Spool(Out):
             self._hashing.append((self._size, self._hasher.submit(self._hash.update, chunk)))
         else:
             self._hash.update(chunk)
-        self._file.write(chunk)
+        view = memoryview(chunk)
+        self._file.writelines(view[at : at + _PIECE] for at in range(0, len(view), _PIECE))
         if self._size - self._flushed > _WRITE_BACK and hasattr(os, "posix_fadvise"):
             # This sets the disk to work now, which leaves little for the final fsync to wait for.
             span = self._flushed, self._size - self._flushed
