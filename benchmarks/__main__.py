@@ -17,6 +17,7 @@ NAMES = (
     "steps",
     "ranges",
     "tables",
+    "locations",
     "lazy",
     "files",
     "ledgers",
