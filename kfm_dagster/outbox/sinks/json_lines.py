@@ -1,9 +1,11 @@
 """Announcements as lines of a file."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 from filelock import lock_descriptor, unlock_descriptor
 
@@ -39,10 +41,8 @@ class JsonLinesSink:
 def append_lines(path: Path, lines: bytes, ours: bytes) -> None:
     """Add whole lines durably. `ours` is how each of them starts."""
     make_folder(path.parent)
-    # Events name restricted data, so the file is for its owner and group alone.
-    with open(path, "a+b", opener=partial(os.open, mode=0o660)) as file:
+    with _locked(path) as file:
         close_to_others(path)
-        lock_descriptor(file.fileno(), poll_interval=0.001)
         size = file.seek(0, os.SEEK_END)
         start = _last_line_start(file.fileno(), size)
         unfinished = os.pread(file.fileno(), len(ours), start)
@@ -57,6 +57,22 @@ def append_lines(path: Path, lines: bytes, ours: bytes) -> None:
         os.fsync(file.fileno())
     if not size:
         sync(path.parent)
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[BinaryIO]:
+    """The file that has this name now. gc may rotate it while a writer waits for the lock."""
+    while True:
+        # Events name restricted data, so the file is for its owner and group alone.
+        with open(path, "a+b", opener=partial(os.open, mode=0o660)) as file:
+            lock_descriptor(file.fileno(), poll_interval=0.001)
+            try:
+                named = path.stat()
+            except FileNotFoundError:
+                continue
+            if os.path.samestat(named, os.fstat(file.fileno())):
+                yield file
+                return
 
 
 def _last_line_start(descriptor: int, end: int) -> int:
