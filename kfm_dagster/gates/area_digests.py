@@ -46,8 +46,11 @@ class Area:
     def outlines(self) -> list[Any]:
         found = outlines(self._given)
         if self._identity and _identity(self._given) != self._identity:
-            where = self._given if _is_file(self._given) else "The area"
-            raise UsageError(f"{where} has changed since this run began. Run it again.")
+            if self._digests:
+                where = self._given if _is_file(self._given) else "The area"
+                raise UsageError(f"{where} has changed since this run began. Run it again.")
+            # It was replaced while it was read. These outlines count, but nothing of them is remembered.
+            self._identity = None
         return found
 
     def digest(self, before: Sequence[Any] = (), after: Sequence[Any] = ()) -> str:
@@ -66,7 +69,8 @@ class Area:
             found = self._noted(start, end) if _is_file(self._given) else self._computed(start, end)
             if len(_remembered) >= _MOST_REMEMBERED:
                 _remembered.clear()
-            _remembered[key] = found
+            if self._identity:
+                _remembered[key] = found
         return found
 
     def _noted(self, start: bytes, end: bytes) -> str:
@@ -80,7 +84,7 @@ class Area:
             if seal == sha256(repr((basis, found))):
                 return found
         found = self._computed(start, end)
-        if folder.is_absolute():
+        if self._identity and folder.is_absolute():
             _leave(note, f"{found} {sha256(repr((basis, found)))}")
         return found
 

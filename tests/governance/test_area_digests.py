@@ -10,9 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kfm_dagster as kfm
-from kfm_dagster.gates import area_digests
+from kfm_dagster.gates import area_digests, layers
 from kfm_dagster.gates.area import outlines
 from kfm_dagster.gates.area_digests import Area
+from kfm_dagster.ledger import slots
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.keys import digest
 from tests.governance.sites import sites
@@ -100,6 +101,17 @@ def test_outlines_are_never_those_of_a_later_file_than_the_digest(path, readings
         _ = area.outlines
 
 
+def test_a_file_that_is_replaced_before_its_first_reading_is_read_and_not_remembered(
+    path, readings, tmp_path
+):
+    area = Area(path)
+    rewrite(path, circle(-102.0))
+    as_a_new_process()
+    assert area.digest() == digest(area.outlines) == digest([circle(-102.0)])
+    assert not area_digests._remembered
+    assert not (tmp_path / "cache").exists()
+
+
 def test_a_change_to_a_shapefiles_crs_is_seen(tmp_path, readings):
     (folder := tmp_path / "areas").mkdir()
     path = saved(layer(shapely.geometry.shape(circle()), crs=26914), folder / "areas.shp")
@@ -148,3 +160,23 @@ def test_an_idle_tick_reads_no_large_area_and_sees_a_changed_one(lab, path, read
     rewrite(path, shapely.box(-103, 34, -94, 41).segmentize(0.1).__geo_interface__)
     watch.step()
     assert not lab.public()
+
+
+def test_an_area_that_grows_past_the_limit_lets_nothing_out(lab, path, readings, monkeypatch):
+    governance = kfm.Governance(care_label="public", license="CC0-1.0", steward="Us", protected_areas=path)
+
+    @kfm.asset(source=kfm.Source("in.txt"), governance=governance)
+    def places(step: kfm.Step):
+        """Synthetic places."""
+        return sites(int(step.source.read_text()))
+
+    lab.write("in.txt", "10")
+    lab.run(places)
+    assert lab.public()
+    monkeypatch.setattr(layers, "MAX_VERTICES", 3100)
+    rewrite(path, circle(count=3200))
+    lab.write("in.txt", "20")
+    assert "more than 3,100 vertices" in lab.run(places, ok=False).error
+    assert not lab.public()
+    with lab.engine.session() as session:
+        assert slots.declared(session)["places"].rules.areas == (digest([circle()]),)
