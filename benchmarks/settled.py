@@ -28,22 +28,30 @@ def upper(step: kfm.Step):
 def counted(upper):
     return len(upper)
 
-assets = [upper, counted] if {fan_in} else [upper]
+@kfm.asset(partitions_def=keys, ins={{"upper": dg.AssetIn(partition_mapping=dg.AllPartitionMapping())}})
+def compared(counted, upper):
+    return len(upper) + 1
+
+assets = [upper, counted, compared][:{count}]
 resources = {{"io_manager": kfm.IdempotentIOManager()}}
 defs = dg.Definitions(assets, sensors=kfm.sensors(assets), resources=resources)
 """
 _BODIES = {
     "upper": lambda step, *_: Produced(value=step.source.read_text().upper()),
     "counted": lambda _, inputs, __: Produced(value=len(inputs)),
+    "compared": lambda _, inputs, __: Produced(value=len(inputs)),
 }
 
 
-def make(folder: Path, size: int, *, fan_in: bool = False) -> Path:
-    """Each partition of `upper` has a file. With `fan_in`, each one of `counted` reads all of those."""
+def make(folder: Path, size: int, assets: int = 1) -> Path:
+    """Each partition of the first asset has a file, and each of the second reads all of the first.
+
+    Each partition of the third reads those too, and its own of the second.
+    """
     (folder / "sources").mkdir(parents=True)
     for number in range(size):
         (folder / f"sources/{number:05}.txt").write_text(f"synthetic {number}")
-    (folder / "definitions.py").write_text(_DEFINITIONS.format(size=size, fan_in=fan_in))
+    (folder / "definitions.py").write_text(_DEFINITIONS.format(size=size, count=assets))
     with opened(folder) as workspace:
         project = workspace.project
         graph = ProjectGraph(project, workspace.instance)

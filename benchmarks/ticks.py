@@ -14,7 +14,7 @@ from benchmarks.runs import instance_in
 def rows(bench: Bench) -> Iterator[Row]:
     sizes = (bench.size(500), bench.size(50))
     with instance_in(bench.folder / "dagster") as instance:
-        folders = (settled.make(bench.folder / str(size), size, fan_in=True) for size in sizes)
+        folders = (settled.make(bench.folder / str(size), size, assets=2) for size in sizes)
         large, small = in_turn(7, *(timed(_tick(each, instance)) for each in folders))
     work = f"An idle tick, where {sizes[0]:,} partitions each depend on {sizes[0]:,}"
     yield Row(work, large, f"{sizes[1]} on {sizes[1]}", small, 10)

@@ -11,8 +11,8 @@ from typing import Any
 from kfm_dagster.engine import copies, fetching
 from kfm_dagster.engine.admission import frozen, refuse_purged, why_stopped
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.expected_inputs import Dependencies, ExpectedInputs, Requirement, expected_inputs  # noqa: F401
-from kfm_dagster.engine.inputs import inherited, read_inputs
+from kfm_dagster.engine.expected_inputs import Dependencies, ExpectedInputs, Expecting
+from kfm_dagster.engine.inputs import inherited
 from kfm_dagster.engine.plan import Action, Block, Decider, Plan
 from kfm_dagster.engine.reads import Reads, digest_of
 from kfm_dagster.engine.source_check import SourceCheck, SourceFile
@@ -74,13 +74,11 @@ class DatasetPlan:
             resources=resources,
         )
         self._stopped = cache(partial(why_stopped, engine, session, self._controls, definition))
-        upstreams = list({each for found in set(dependencies.values()) for each in found.upstreams})
-        self._inputs = dict(zip(upstreams, read_inputs(session, upstreams), strict=True))
-        self._shared: dict[Dependencies, ExpectedInputs] = {}
+        self._expecting = Expecting(session, definition.dataset, dependencies.values())
 
     def plan(self, slot: Slot, expected: Mapping[Slot, Plan]) -> Plan:
         """`expected` are the plans of slots that are taken to be run before this one."""
-        inputs = self._expected_inputs(self._dependencies[slot.partition], expected)
+        inputs = self._expecting.inputs(self._dependencies[slot.partition], expected)
         plan = self._given_earlier(self._given_fetch(self._plan(slot, inputs)), inputs.own, expected)
         if not copies.is_behind(self._engine, self._definition, plan.state):
             return plan
@@ -93,13 +91,6 @@ class DatasetPlan:
             due=True,
             copies=True,
         )
-
-    def _expected_inputs(self, dependencies: Dependencies, expected: Mapping[Slot, Plan]) -> ExpectedInputs:
-        """While a dataset is planned, only what is expected of its own slots changes."""
-        if (found := self._shared.get(dependencies)) is None:
-            found = expected_inputs(self._definition.dataset, dependencies, self._inputs, expected)
-            self._shared |= {} if found.own else {dependencies: found}
-        return found
 
     def _given_fetch(self, plan: Plan) -> Plan:
         if not self._definition.fetch or plan.action is Action.ABSENT:
@@ -262,9 +253,9 @@ class DatasetPlan:
     def _given_inputs(self, plan: Plan, inputs: ExpectedInputs) -> Plan:
         if inputs.unknown and plan.recipe:
             plan = self._with_unknown(plan, plan.recipe, inputs)
-        if inputs.obstacle and not plan.blocked_by:
-            plan = plan.blocked(Block.INPUT, inputs.obstacle)
-        if inputs.fails:
+        if not plan.blocked_by and (obstacle := inputs.obstacle):
+            plan = plan.blocked(Block.INPUT, obstacle)
+        if inputs.failing:
             return plan
         for unmet in inputs.unmet if plan.runs_body else ():
             if unmet.optional:
@@ -288,7 +279,7 @@ class DatasetPlan:
         possible = (plan.head and rest(plan.head.recipe) == ours) or any(
             rest(each.recipe) == ours for each in (*waiting, *self._reader.operations(plan.slot))
         )
-        first, others = inputs.first_unknown, len(inputs.unknown) - 1
+        first, others = inputs.unknown[0], len(inputs.unknown) - 1
         which = f"Its inputs {first} and {others:,} more are" if others else f"Its input {first} is"
         reasons = (*(plan.reasons if plan.runs_body and not plan.blocked_by else ()), f"{which} built first.")
         always = plan.action is Action.ALWAYS

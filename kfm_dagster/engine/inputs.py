@@ -84,9 +84,11 @@ def as_input(upstream: Upstream, latest: Publication | None) -> Input:
     )
 
 
-@once_for_each_list
-def inherited(inputs: Sequence[Input]) -> Protection:
+def _inherited(inputs: Sequence[Input]) -> Protection:
     return combined(each.protection for each in inputs)
+
+
+inherited = once_for_each_list(_inherited, combined)
 
 
 def origin_today(
@@ -126,9 +128,7 @@ def is_current(read: Input, latest: Publication | None) -> bool:
     return bool(latest and read.artifact and read.artifact.same_content(latest.artifact))
 
 
-@once_for_each_list
-def why_waiting(inputs: Sequence[Input]) -> str | None:
-    """Why nothing may be built on these inputs for now."""
+def _why_waiting(inputs: Sequence[Input]) -> str:
     for each in inputs:
         if each.rejected:
             return f"It depends on {each.slot}, which fails today's gates. See: {each.slot.command('why')}"
@@ -138,7 +138,15 @@ def why_waiting(inputs: Sequence[Input]) -> str | None:
             return f"It depends on {each.slot}, whose work is unfinished. Run that first."
     if missing := [each.slot for each in inputs if each.required and not each.version]:
         return f"It waits for the rest of its window, since nothing is published for {listed(missing, 3)}."
-    return None
+    return ""
+
+
+_waits = once_for_each_list(_why_waiting, lambda reasons: None if any(reasons) else "")
+
+
+def why_waiting(inputs: Sequence[Input]) -> str | None:
+    """Why nothing may be built on these inputs for now."""
+    return _waits(inputs) or None
 
 
 def recheck(slot: Slot, before: Sequence[Input], now: Sequence[Input]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 from kfm_dagster.engine.core import Engine
@@ -149,7 +149,8 @@ class Reads:
             found.append(
                 self.surroundings.now((earlier or {}).get((Kind.PATH, name)) or Read(Kind.PATH, name))
             )
-        return [*found, *_names_and_orders(recipe.inputs), *self.answers(recipe)]
+        found += chain.from_iterable(_names_and_orders(recipe.inputs).values())
+        return [*found, *self.answers(recipe)]
 
     @cached_property
     def _of_dataset(self) -> list[Read]:
@@ -226,16 +227,26 @@ def _heads_among(inputs: Sequence[Input]) -> Mapping[str, str | None]:
     return {head_name(each.slot): each.version for each in inputs if each.artifact}
 
 
-@once_for_each_list
-def _names_and_orders(inputs: Sequence[Input]) -> Sequence[Read]:
-    found = []
+def _by_argument(inputs: Sequence[Input]) -> dict[str, list[Read]]:
+    """What a body sees of each argument beside the bytes: the files' names, and the partitions' order."""
+    found: dict[str, list[Read]] = {}
     for argument, group in groupby(inputs, key=lambda each: each.argument):
-        given = list(group) if argument else []
+        if not argument:
+            continue
+        given, reads = list(group), found.setdefault(argument, [])
         if names := [each.artifact.name for each in given if each.artifact and each.artifact.name]:
-            found.append(Read(Kind.NAME, argument, keys.digest(names)))
+            reads.append(Read(Kind.NAME, argument, keys.digest(names)))
         if (order := [each.slot.partition for each in given]) != sorted(order):
-            found.append(Read(Kind.WINDOW, argument, keys.digest(order)))
+            reads.append(Read(Kind.WINDOW, argument, keys.digest(order)))
     return found
+
+
+def _unless_split(parts: Sequence[dict[str, list[Read]]]) -> dict[str, list[Read]] | None:
+    found = {argument: reads for each in parts for argument, reads in each.items()}
+    return found if len(found) == sum(map(len, parts)) else None
+
+
+_names_and_orders = once_for_each_list(_by_argument, _unless_split)
 
 
 def head_name(slot: Slot) -> str:

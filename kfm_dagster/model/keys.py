@@ -4,10 +4,11 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
+from itertools import pairwise
 from pathlib import PurePath
 from typing import Any
 from urllib.parse import unquote_plus
@@ -156,21 +157,35 @@ def operation_key(recipe: Recipe) -> str:
     return sha256(json.dumps([key, sorted(reads)])) if reads else key
 
 
+@dataclass(slots=True)
 class _InputsInKey:
     """A list of inputs as a key has it. Slots that differ only in what follows it share its hashing."""
 
-    def __init__(self, inputs: Sequence[Input]) -> None:
+    # Its items' JSON, without the brackets, and the first and last of them.
+    text: bytes
+    ends: Sequence[tuple[str, ...]]
+    _last: "tuple[str, hashlib._Hash] | None" = None
+
+    @classmethod
+    def of(cls, inputs: Sequence[Input]) -> "_InputsInKey":
         listed = sorted((*input_place(each), *input_content(each)) for each in inputs)
-        self._text = f',"inputs":{_compact(listed)}'.encode()
-        self._last: tuple[str, hashlib._Hash] | None = None
+        return cls(_compact(listed)[1:-1].encode(), (*listed[:1], *listed[-1:]))
+
+    @classmethod
+    def merged(cls, parts: Sequence["_InputsInKey"]) -> "_InputsInKey | None":
+        """None if the parts' items would mingle when they are sorted."""
+        parts = sorted(parts, key=lambda each: each.ends)
+        if any(one.ends[1] > after.ends[0] for one, after in pairwise(parts)):
+            return None
+        return cls(b",".join(each.text for each in parts), (parts[0].ends[0], parts[-1].ends[1]))
 
     def hashed_after(self, start: str) -> "hashlib._Hash":
         if (last := self._last) is None or last[0] != start:
-            last = self._last = start, hashlib.sha256(start.encode() + self._text)
+            last = self._last = start, hashlib.sha256(b'%b,"inputs":[%b]' % (start.encode(), self.text))
         return last[1].copy()
 
 
-_inputs_in_key = once_for_each_list(_InputsInKey)
+_inputs_in_key = once_for_each_list(_InputsInKey.of, _InputsInKey.merged)
 
 
 def recipe_key(recipe: Recipe) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import dagster as dg
@@ -11,12 +11,13 @@ from kfm_dagster.engine.expected_inputs import Dependencies, Requirement
 from kfm_dagster.engine.plan import Plan
 from kfm_dagster.engine.planner import Planner, has_work
 from kfm_dagster.engine.queries import versions
-from kfm_dagster.engine.work import Definition
+from kfm_dagster.engine.work import Definition, Upstream
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.records import Slot
 from kfm_dagster.plugin import internals
 from kfm_dagster.plugin.carrying import Carrier, Given
 from kfm_dagster.plugin.declaration import LAZY, declaration_of
+from kfm_dagster.plugin.graph import Edge
 from kfm_dagster.plugin.project import Project
 from kfm_dagster.plugin.steps import config
 from kfm_dagster.plugin.upstreams import Upstreams
@@ -110,24 +111,26 @@ class ProjectGraph:
             for edge in upstreams.edges
             if edge.dataset in self.keys
         }
-        found, shared = {}, dict[tuple[int, ...], Dependencies]()
-        for partition, edges in upstreams.of_all(partitions, self.store).items():
-            if (lists := tuple(id(along) for _, along in edges)) in shared:
-                found[partition] = shared[lists]
-                continue
-            requirements = [
-                Requirement(
-                    [each.slot for each in along] or [Slot(edge.dataset)],
-                    whole=bool(edge.argument)
-                    and not inputs[edge.argument].metadata.get("allow_missing_partitions"),
-                    optional=optional[edge.argument, edge.key],
-                )
-                for edge, along in edges
-                if (edge.argument, edge.key) in optional and (along or edge.fans_in)
-            ]
-            listed = tuple(each for _, along in edges for each in along)
-            found[partition] = shared[lists] = Dependencies(listed, requirements)
-        return found
+
+        def of_edge(edge: Edge, along: Sequence[Upstream]) -> Dependencies:
+            if (edge.argument, edge.key) not in optional or not (along or edge.fans_in):
+                return Dependencies(tuple(along))
+            needed = Requirement(
+                [each.slot for each in along] or [Slot(edge.dataset)],
+                whole=bool(edge.argument)
+                and not inputs[edge.argument].metadata.get("allow_missing_partitions"),
+                optional=optional[edge.argument, edge.key],
+            )
+            return Dependencies(tuple(along), [needed])
+
+        by_partition = upstreams.of_all(partitions, self.store)
+        lists = {id(along): (edge, along) for edges in by_partition.values() for edge, along in edges}
+        parts = {name: of_edge(*each) for name, each in lists.items()}
+        together = cache(Dependencies.together)
+        return {
+            partition: together(tuple(parts[id(along)] for _, along in edges))
+            for partition, edges in by_partition.items()
+        }
 
     def config(self, dataset: str, partition: str | None) -> Mapping[str, Any]:
         if dataset not in self._project.keys:

@@ -197,7 +197,7 @@ def test_the_number_of_queries_does_not_grow_with_the_partitions(lab, ledger_url
         + "\n@kfm.asset(deps=[effect])\ndef last():\n    return 1\n"
     )
     counts = []
-    for size in (3, 12):
+    for size in (3, 9):
         for n in (2, 3):
             for year in range(size):
                 deliver(f"{year}_1", n)

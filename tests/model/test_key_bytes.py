@@ -8,11 +8,14 @@ from hypothesis import strategies as st
 
 from kfm_dagster.model import keys
 from kfm_dagster.model.records import Input, Recipe, Slot
+from kfm_dagster.model.shared_lists import extended
 
 # With what JSON escapes, and two characters that UTF-16 puts in the other order.
 TEXT = st.text(st.sampled_from('a/"\\\0\b\n\x1f\x7f\u2028é\uffff\U0001f600'), max_size=3)
 INPUTS = st.builds(Input, argument=TEXT, slot=st.builds(Slot, TEXT, TEXT), version=st.none() | TEXT)
-OWN = st.tuples(TEXT, TEXT, st.dictionaries(TEXT, TEXT, max_size=4), st.none() | TEXT)
+OWN = st.tuples(
+    TEXT, TEXT, st.dictionaries(TEXT, TEXT, max_size=4), st.none() | TEXT, st.lists(INPUTS, max_size=2)
+)
 
 
 def by_the_library(recipe):
@@ -37,14 +40,14 @@ def by_the_library(recipe):
 )
 def test_slots_that_share_a_list_of_inputs_keep_their_keys(inputs, slots):
     shared = tuple(inputs)
-    for number, (partition, code, config, result) in enumerate(sorted(slots * 2, key=repr)):
+    for number, (partition, code, config, result, own) in enumerate(sorted(slots * 2, key=repr)):
         recipe = Recipe(
             slot=Slot("d", partition),
             dataset_version="v1",
             code_version=code,
             config=config,
             invalidations=number,
-            inputs=shared,
+            inputs=extended(shared, tuple(own)),
             result=result,
         )
         assert keys.operation_key(recipe) == by_the_library(recipe)
