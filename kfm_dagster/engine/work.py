@@ -271,7 +271,7 @@ class Definition:
             source=source,
             mask=self.mask_settings,
             invalidations=state.invalidations,
-            inputs=tuple(inputs),
+            inputs=inputs if isinstance(inputs, tuple) else tuple(inputs),
         )
 
     @property
@@ -317,9 +317,11 @@ class Upstream:
     copied_to: str | None = None
 
 
-@once_for_each_list
-def _any_unversioned(upstreams: Sequence[Upstream]) -> bool:
+def _has_unversioned(upstreams: Sequence[Upstream]) -> bool:
     return any(not each.in_ledger and each.version is None for each in upstreams)
+
+
+_any_unversioned = once_for_each_list(_has_unversioned, any)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

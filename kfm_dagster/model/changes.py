@@ -1,11 +1,13 @@
 """How two recipes differ, in words. Config, parameters and constants are named, never quoted."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from kfm_dagster.model.keys import digest, input_content, input_place, recipe_event_key
 from kfm_dagster.model.reads import ABSENT, FOUND, UNKNOWN, Kind, Read
-from kfm_dagster.model.records import Operation, Recipe, Revision, Slot
+from kfm_dagster.model.records import Input, Operation, Recipe, Revision, Slot
+from kfm_dagster.model.shared_lists import once_for_each_list
 from kfm_dagster.model.snapshots import each_file
 from kfm_dagster.model.urls import redacted
 
@@ -31,12 +33,21 @@ def changes(earlier: Operation, new: Recipe, code: Mapping[str, str]) -> tuple[s
         found.append("the mask changed")
     if old.invalidations != new.invalidations:
         found.append("the slot was invalidated")
-    before, after = ({input_place(each): input_content(each) for each in one.inputs} for one in (old, new))
-    moved = sorted({Slot(*place[1:]) for place in before | after if before.get(place) != after.get(place)})
+    moved = _moved_since(old.inputs)(new.inputs)
     found += [f"input {slot} changed" for slot in moved[:5]]
     if len(moved) > 5:
         found.append(f"{len(moved) - 5} more inputs changed")
     return tuple(found)
+
+
+@once_for_each_list
+def _moved_since(old: Sequence[Input]) -> Callable[[Sequence[Input]], Sequence[Slot]]:
+    return once_for_each_list(partial(_moved, old))
+
+
+def _moved(old: Sequence[Input], new: Sequence[Input]) -> Sequence[Slot]:
+    before, after = ({input_place(each): input_content(each) for each in one} for one in (old, new))
+    return sorted({Slot(*place[1:]) for place in before | after if before.get(place) != after.get(place)})
 
 
 def _file_changes(old: Revision | None, new: Revision | None) -> list[str]:
