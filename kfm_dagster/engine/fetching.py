@@ -3,15 +3,16 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from kfm_dagster.engine import outputs
 from kfm_dagster.engine.admission import refuse_purged
 from kfm_dagster.engine.step import Step
 from kfm_dagster.engine.work import Work
 from kfm_dagster.engine.writer import Writer
-from kfm_dagster.ledger import revisions, slots
+from kfm_dagster.ledger import history, revisions, slots
 from kfm_dagster.model import failpoints, keys
-from kfm_dagster.model.errors import SourceError
+from kfm_dagster.model.errors import NoResult, SourceError
 from kfm_dagster.model.names import path_segment
 from kfm_dagster.model.records import Input, Operation, Revision, Slot
 from kfm_dagster.model.retries import Retry
@@ -20,8 +21,8 @@ from kfm_dagster.store.staged import Staged
 
 
 def last(state: SlotState, head: Operation | None) -> Revision | None:
-    """What stands while nothing is new."""
-    operation = state.waiting.operation if state.waiting else head
+    """What stands while nothing is new. A batch that an operator has turned down does not."""
+    operation = state.undecided.operation if state.undecided else head
     return operation.recipe.source if operation else None
 
 
@@ -33,14 +34,20 @@ class Fetching:
     work: Work
     heads: Mapping[Slot, Input | None]
     _given: list[Staged | None] = field(default_factory=list)
+    _previous: Any = None
 
     def snapshot(self, writer: Writer, policy: Retry) -> Revision | None:
-        """The slot's source, with its bytes in the store. None if nothing is new."""
+        """The slot's source, with its bytes in the store. None if the last one stands."""
         if not self._given:
             self._given.append(self._staged(writer.retrying(policy, self._call)))
             failpoints.reached("fetched")
         if (staged := self._given[0]) is None:
-            return None
+            # If it looked at the head, nothing is new since that, and a refused batch has been retracted.
+            base = self.heads[writer.slot] if self._previous.was_asked_for else None
+            made = history.operation(writer.session, base.key) if base else None
+            if self._previous.was_asked_for and not made and slots.state(writer.session, writer.slot).waiting:
+                raise NoResult("Its Fetch gives nothing now, so nothing was published.")
+            return made.recipe.source if made else None
         slot = writer.slot
         read = Revision(slot=slot, uri=f"fetch://{path_segment(slot.dataset)}", snapshot=staged.artifact)
         # On record before it is stored, so that neither a purge nor gc can miss it.
@@ -53,10 +60,11 @@ class Fetching:
 
     def _call(self) -> object:
         assert self.work.fetch
+        self._previous = outputs.previous_of(self.writers, self.heads)
         step = Step(
             partition=self.work.partition or None,
             seed=keys.seed(self.work.slot),
-            previous=outputs.previous_of(self.writers, self.heads),
+            previous=self._previous,
             scratch=outputs.scratch_of(self.writers[0]),
         )
         return self.work.fetch(step)

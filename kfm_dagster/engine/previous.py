@@ -10,11 +10,12 @@ from kfm_dagster.engine.reads import Reads
 from kfm_dagster.engine.work import Upstream
 from kfm_dagster.ledger.reader import Reader
 from kfm_dagster.model import keys
-from kfm_dagster.model.errors import ArtifactDamaged
+from kfm_dagster.model.errors import ArtifactDamaged, Blocked
 from kfm_dagster.model.labels import combined
 from kfm_dagster.model.reads import OF_CODE, Kind, Read
-from kfm_dagster.model.records import Input, Operation, Publication, Recipe
+from kfm_dagster.model.records import Input, Operation, Publication, Recipe, Revision
 from kfm_dagster.model.state import SlotState
+from kfm_dagster.sources.order import natural
 
 _OUTWARD = {Kind.DATABASE, Kind.NETWORK, Kind.SUBPROCESS, Kind.REWRITTEN}
 
@@ -35,6 +36,12 @@ def base(
     """The head, unless the body is given the head's own batch again. Then, what the head was built on."""
     if head is None or state.head is None:
         return None
+    if is_used_by(head) and _is_older(recipe.source, head.recipe.source):
+        raise Blocked(
+            f"{recipe.slot} is blocked. Its source has gone back to an earlier revision, and a run would "
+            "not take the later one out of it. Take that back first: "
+            f"{recipe.slot.command('rollback')} --reason REASON"
+        )
     polls = volatile and not recipe.source
     if polls or _batch(recipe) != _batch(head.recipe) or _brings_its_own_batch(reads, head, recipe):
         return _as_base(state, state.head)
@@ -86,6 +93,10 @@ def load(engine: Engine, version: Input) -> Any:
             "If only the code has changed, keep the published version: "
             f"{version.slot.command('accept')} --verify 0 --reason REASON"
         ) from None
+
+
+def _is_older(source: Revision | None, than: Revision | None) -> bool:
+    return bool(source and than and source.revision and natural(source.revision) < natural(than.revision))
 
 
 def _as_base(state: SlotState, version: Publication) -> Input | None:

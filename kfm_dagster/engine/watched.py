@@ -12,7 +12,7 @@ from kfm_dagster.engine.inputs import as_input
 from kfm_dagster.engine.reads import Reads, head_name
 from kfm_dagster.engine.work import Produced, Upstream
 from kfm_dagster.ledger import history, slots
-from kfm_dagster.model.errors import NotPublished, ReadsMoved
+from kfm_dagster.model.errors import NotPublished, ReadsMoved, UsageError
 from kfm_dagster.model.labels import combined
 from kfm_dagster.model.names import listed
 from kfm_dagster.model.reads import Kind, Read
@@ -22,7 +22,9 @@ from kfm_dagster.versioning.reads.watch import current, note
 RESTARTS = 3
 # Stands as the argument of a version that was loaded from another ledger.
 ELSEWHERE = "another ledger"
+# For each body that is running, by its watch: its own slots' bases, and its inputs.
 _bases: dict[int, Mapping[Slot, Input | None]] = {}
+_declared: dict[int, set[Slot]] = {}
 
 
 def watched(
@@ -41,7 +43,7 @@ def watched(
     surroundings = reads.surroundings
     for _ in range(restarts + 1):
         declared, watch = reads.declared(recipe), surroundings.watch()
-        _bases[id(watch)] = bases
+        _bases[id(watch)], _declared[id(watch)] = bases, {each.slot for each in recipe.inputs}
         try:
             with watch.running(sys._getframe()):
                 produced = body()
@@ -49,7 +51,7 @@ def watched(
             failed[:] = [*declared, *surroundings.recorded(watch)[0]]
             raise
         finally:
-            del _bases[id(watch)]
+            del _bases[id(watch)], _declared[id(watch)]
         found, moved = surroundings.recorded(watch, produced.value)
         surroundings.files.wrote(watch.written, watch.appended, str(recipe.slot))
         if not (moved and restarts):
@@ -95,6 +97,15 @@ def load_as_read(engine: Engine, slot: Slot, sequence: int | None, as_of: dateti
         if (base := bases[slot]) is None:
             raise NotPublished(f"{slot} has no earlier version to build on. step.previous would be None.")
         return previous.load(engine, base)
+    if (
+        engine.ledger == watch.ledger
+        and slot not in _declared.get(id(watch), ())
+        and any(each.dataset == slot.dataset for each in bases)
+    ):
+        raise UsageError(
+            f"The body loads {slot}, another partition of its own dataset. Name that in ins= or deps=, with "
+            "a partition mapping, so that it is built first and never read while it is stale."
+        )
     with engine.session() as session:
         head = as_input(Upstream(argument="", slot=slot), history.latest(session, [slot]).get(slot))
         earlier = history.version(session, slot, sequence, as_of) if sequence or as_of else None

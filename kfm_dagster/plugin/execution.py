@@ -9,7 +9,7 @@ from typing import Any
 
 import dagster as dg
 
-from kfm_dagster.engine import errors, lifecycle
+from kfm_dagster.engine import backlog, errors
 from kfm_dagster.engine.admin.approvals import check_head
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.evaluate import explain
@@ -80,7 +80,7 @@ def _materialize(declared: Declaration, steps: Sequence["_Step"], values: Mappin
     works, bodies = first.works(declared, values, {each.output: each.definition.dataset for each in steps})
     works = [replace(first.of(work), others=[each.of(work) for each in others]) for work in works]
     works, started = [first.trial.keeping(each) if first.trial else each for each in works], time.time()
-    results, failures = lifecycle.run(first.engine, works, first.known_partitions()), []
+    results, failures = backlog.run(first.engine, works, first.known_partitions()), []
     try_later(first.context, [each.definition for each in steps], results, started)
     for step in steps:
         own = [each for each in results if each.attempt.slot.dataset == step.definition.dataset]

@@ -316,6 +316,8 @@ class Graph:
                 subset, own, edge.partitions
             )
             found = [str(each) for each in mapped.partitions_subset.get_partition_keys()]
+            if windows.is_window(edge.mapping):
+                found += map(str, mapped.required_but_nonexistent_subset.get_partition_keys())
         # Time windows come in order. Other subsets are sets, whose order would follow the hash seed.
         if isinstance(edge.partitions, dg.TimeWindowPartitionsDefinition) or len(found) < 2:
             return found

@@ -271,3 +271,66 @@ def test_a_volatile_body_does_not_merge_its_source_again(lab):
     for _ in range(3):
         lab.run(log)
     assert lab.io.load("log") == ["a"]
+
+
+CHAIN = """
+@kfm.asset(source=kfm.Source("batch.txt"))
+def batch(step: kfm.Step):
+    return step.source.read_text()
+
+@kfm.asset
+def tidy(batch):
+    return batch.upper()
+
+@kfm.asset(gates=[lambda log: "!" not in log])
+def log(step: kfm.Step, tidy):
+    return [*(step.previous or []), tidy]
+"""
+
+
+def deliver(lab, batches, names=""):
+    for each in batches:
+        lab.write("batch.txt", each)
+        run(f"materialize {names}")
+
+
+def test_a_reader_that_fell_behind_is_given_each_version_in_turn(lab):
+    define(CHAIN)
+    deliver(lab, "a")
+    deliver(lab, "bab!c", "batch tidy")
+    assert outcomes("materialize log", code=1) == {"log": "rejected"}
+    assert outcomes("materialize log") == {"log": "published"}
+    assert (lab.io.load("log"), outcomes("materialize log")) == (list("ABABC"), {"log": "duplicate"})
+
+
+def test_a_rollback_of_what_was_merged_needs_downstream(lab):
+    define(CHAIN)
+    deliver(lab, "ab")
+    assert "merged into log" in run("rollback batch --reason bad", code=1)
+    run("rollback batch --reason bad --downstream")
+    deliver(lab, "bc")
+    deliver(lab, "d", "batch tidy")
+    run("rollback tidy --to 1 --reason bad --downstream")
+    assert lab.io.load("log") == ["A"]
+
+
+def test_a_batch_that_the_api_retracts_is_dropped(lab):
+    rows = [1]
+
+    def poll(step: kfm.Step):
+        new = rows[len(step.previous or []) :]
+        return json.dumps(new).encode() if new else None
+
+    def adding(gates):
+        @kfm.asset(source=kfm.Fetch(poll), gates=gates)
+        def log(step: kfm.Step):
+            return [*(step.previous or []), *json.loads(step.source.read_text())]
+
+        return log
+
+    lab.run(gated := adding([lambda log: max(log) < 9]))
+    rows.append(9)
+    lab.run(gated, ok=False)
+    rows.pop()
+    lab.run(adding([]))
+    assert (lab.io.load("log"), lab.state("log").waiting) == ([1], None)

@@ -212,3 +212,52 @@ def test_windows_of_other_lengths_give_several_only_if_one_can_span_two(own, ups
         for each in (own, upstream)
     )
     assert windows.gives_several(dg.TimeWindowPartitionMapping(), ours, theirs) is several
+
+
+def test_a_total_with_a_second_output_is_built_to_its_end(lab):
+    define(
+        TOTALS[: TOTALS.index("@kfm.asset(partitions_def=days, ins")]
+        + """
+@kfm.multi_asset(
+    outs={"double": dg.AssetOut(), "total": dg.AssetOut()},
+    internal_asset_deps={"double": {daily.key}, "total": {daily.key, dg.AssetKey("total")}},
+    partitions_def=days,
+    ins={"total": before},
+)
+def both(daily, total):
+    return 2 * daily, daily + (total or 0)
+"""
+    )
+    for values, expected in (("111", [1, 2, 3]), ("151", [1, 6, 7])):
+        for number, value in enumerate(values, start=1):
+            lab.write(f"in/{day(number)}.txt", value)
+        run("materialize")
+        assert [lab.io.load("total", day(each)) for each in (1, 2, 3)] == expected
+
+
+def test_a_body_may_load_its_own_earlier_partition_only_if_it_says_so(lab):
+    io = lab.io
+
+    def adding(**arguments):
+        @kfm.asset(partitions_def=DAYS, **arguments)
+        def total(step: kfm.Step):
+            return 1 if step.partition == day(1) else io.load("total", day(1)) + 1
+
+        return total
+
+    assert "Name that in ins= or deps=" in lab.run(adding(), span=(day(1), day(2)), ok=False).error
+    yesterday = dg.TimeWindowPartitionMapping(start_offset=-1, end_offset=-1)
+    lab.run(adding(deps=[dg.AssetDep("total", partition_mapping=yesterday)]), span=(day(1), day(2)))
+    assert io.load("total", day(2)) == 2
+
+
+def test_a_month_that_begins_before_its_days_is_blocked(lab):
+    define("""
+    days = dg.DailyPartitionsDefinition(start_date="2024-01-31", end_date="2024-02-02")
+    daily = kfm.asset(name="daily", partitions_def=days, volatile=False)(lambda: 1)
+    months = dg.MonthlyPartitionsDefinition(start_date="2024-01-01", end_date="2024-02-01")
+    monthly = kfm.asset(name="monthly", partitions_def=months)(lambda daily: len(daily))
+    """)
+    [month] = run("plan monthly --json")["slots"]
+    assert month["blocked_by"] == "input"
+    assert "allow_nonexistent_upstream_partitions" in month["reasons"][-1]

@@ -19,6 +19,7 @@ from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import failpoints
 from kfm_dagster.model.errors import Refused, UsageError
 from kfm_dagster.model.labels import combined
+from kfm_dagster.model.names import listed
 from kfm_dagster.model.records import Operation, Outcome, Publication, Slot
 
 
@@ -93,6 +94,12 @@ def rollback(
         if not (named.moves or named.again):
             raise Refused(f"All that run {run_id} published has been replaced since. Nothing was done.")
         whole = rollback_plan.with_downstream(session, named)
+        left = () if downstream else whole.moves.keys() - named.moves.keys()
+        if keeping := rollback_plan.incremental(session, left):
+            raise Refused(
+                f"What would be taken back has been merged into {listed(keeping)}, and no run would take "
+                "it out again. Nothing was done. Add --downstream."
+            )
         # Gates can be slow, so they run before any commit has to wait. Their verdicts are then known.
         changes = _changes(engine, session, whole if downstream else named, declared, asked, {})
         outdated = rollback_plan.outdated(session, whole) if downstream else []

@@ -1,10 +1,11 @@
 """Working out which heads a rollback moves, and where to. Nothing here writes."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
 from kfm_dagster.engine.inputs import read_inputs
+from kfm_dagster.engine.previous import is_used_by
 from kfm_dagster.engine.reads import SIBLING
 from kfm_dagster.engine.work import Upstream
 from kfm_dagster.ledger import history, slots
@@ -116,17 +117,24 @@ def of_run(session: Session, run_id: str) -> Plan:
 
 def with_downstream(session: Session, plan: Plan) -> Plan:
     """Also take back every head that was built from bytes which the plan revokes."""
-    readers, effects = defaultdict(list), {}
+    readers, effects, adding = defaultdict(list), {}, defaultdict(list)
     for dataset in slots.datasets(session):
         for slot, head in history.latest_of_dataset(session, dataset).items():
             operation = history.operation(session, head.key)
             for read in _reads(operation):
                 readers[read].append(slot)
+                adding[read[0]] += [(slot, read[1])] if operation and is_used_by(operation) else []
             if operation and operation.artifact.is_effect:
                 effects[slot] = read_inputs(session, [Upstream(argument="", slot=slot)])[0].effect or ""
     moves, again = dict(plan.moves), dict.fromkeys(plan.again)
     bad = {(move.slot, move.revokes) for move in moves.values() if move.revokes}
     bad |= {(slot, effects[slot]) for slot in again}
+    # An incremental reader keeps what it has read, so also the versions that the rollback passes over.
+    for move in (each for each in plan.moves.values() if adding[each.slot]):
+        later = history.of_slot(session, move.slot, move.target.sequence if move.target else 0)
+        passed = {each.artifact.checksum for each in later if each.artifact} - {move.checksum}
+        for slot in (slot for slot, read in adding[move.slot] if read in passed):
+            readers[move.slot, move.revokes or ""].append(slot)
     while waiting := sorted({slot for read in bad for slot in readers.get(read, ())} - set(plan.moves)):
         # A slot with several bad inputs is planned again as each is found, and then goes after them.
         before = len(bad)
@@ -267,3 +275,8 @@ def outdated(session: Session, plan: Plan) -> list[Slot]:
         ):
             found[slot] = None
     return list(found)
+
+
+def incremental(session: Session, reached: Collection[Slot]) -> list[Slot]:
+    heads = history.head_operations(session, reached)
+    return sorted(slot for slot, each in heads.items() if is_used_by(each))
