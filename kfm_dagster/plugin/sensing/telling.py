@@ -52,7 +52,10 @@ class Notes:
         """Note the slot if it is not up to date, though no run would help."""
         failed = plan.last is not None and not plan.last.outcome.ok and plan.runs_body
         if plan.blocked_by or failed or plan.action in (Action.RUN, Action.REUSE):
-            self._add(plan.slot, plan.blocked_by or failed, " ".join(plan.reasons))
+            text, last = " ".join(plan.reasons), plan.last
+            if failed and last and not plan.blocked_by and last.reason not in text:
+                text += f" Its last attempt failed: {last.reason}"
+            self._add(plan.slot, plan.blocked_by or failed, text)
 
     def _add(self, slot: Slot, cause: object, text: str) -> None:
         self._first.setdefault((slot.dataset, cause), (slot, text))
