@@ -78,11 +78,16 @@ class Backfill:
                 done.update(graph.inseparable(key))
                 for each in [key, *self._refused_without(key)]:
                     partitions = asked[each] if span and graph.spec(each).partitions_def else None
-                    self._update(each, partitions, named=each in named)
+                    self._update(self._leading(each), partitions, named=each in named)
         # Current slots get no step, and neither do partitions and datasets that are no longer defined.
         changed = project.apply() if not named else project.apply_to(ours)
         if not self._instance.is_ephemeral:
             report_heads(project, self._instance, [each for each in changed if each.dataset in project.keys])
+
+    def _leading(self, key: dg.AssetKey) -> dg.AssetKey:
+        """The op's output whose earlier partitions it reads, if any. Its plans follow the chain."""
+        graph = self._project.graph
+        return next((each.key for each in graph.edges(key) if each.key in graph.inseparable(key)), key)
 
     def _refused_without(self, key: dg.AssetKey) -> list[dg.AssetKey]:
         """The assets that were rejected before this one's turn, and whose checks read it too."""

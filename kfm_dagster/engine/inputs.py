@@ -137,7 +137,10 @@ def _why_waiting(inputs: Sequence[Input]) -> str:
         if each.unfinished:
             return f"It depends on {each.slot}, whose work is unfinished. Run that first."
     if missing := [each.slot for each in inputs if each.required and not each.version]:
-        return f"It waits for the rest of its window, since nothing is published for {listed(missing, 3)}."
+        return (
+            f"It waits for the rest of its window, since nothing is published for {listed(missing, 3)}. "
+            "To build on what there is, give its mapping allow_nonexistent_upstream_partitions=True."
+        )
     return ""
 
 
