@@ -1,15 +1,19 @@
 """The engine alone, beside a DBOS workflow with one step."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
+from statistics import median
 
 from dbos import DBOS, SetWorkflowID
 
 from benchmarks import tiny
 from benchmarks.measure import Bench, Row, expect, in_turn, timed
+from kfm_dagster.engine import lifecycle
 from kfm_dagster.engine.core import Engine
 from tests.servers import Postgres
 
+_SAMPLE = 100
 _steps_run: list[int] = []
 
 
@@ -30,33 +34,52 @@ def _call_workflow(number: int) -> None:
 
 
 def rows(bench: Bench) -> Iterator[Row]:
-    files = [f"sqlite:///{bench.folder / name}.db" for name in ("dbos", "alone", "delivering")]
-    yield from _compare(bench, "SQLite", files, duplicate_limit=1)
+    files = [f"sqlite:///{bench.folder / name}.db" for name in ("dbos", "ours")]
+    yield from _compare(bench, "SQLite", *files, first=1, duplicate=0.8)
     with Postgres() as server:
-        yield from _compare(bench, "Postgres", [server.database() for _ in files], duplicate_limit=1 / 1.5)
+        yield from _compare(bench, "Postgres", server.database(), server.database(), first=1.5, duplicate=0.6)
 
 
-def _compare(bench: Bench, database: str, urls: list[str], duplicate_limit: float) -> Iterator[Row]:
-    alone, delivering = (
-        Engine(home=bench.folder / f"{database}-{index}", ledger_url=urls[index]) for index in (1, 2)
+def _compare(
+    bench: Bench, database: str, their_url: str, our_url: str, *, first: float, duplicate: float
+) -> Iterator[Row]:
+    engine = Engine(home=bench.folder / database, ledger_url=our_url)
+    DBOS(
+        config={"name": "bench", "system_database_url": their_url, "enable_otlp": False, "log_level": "ERROR"}
     )
-    DBOS(config={"name": "bench", "system_database_url": urls[0], "enable_otlp": False, "log_level": "ERROR"})
     DBOS.launch()
     _steps_run.clear()
     try:
         for work, outcome, limit in (
-            ("First operation", "published", 1),
-            ("Duplicate", "duplicate", duplicate_limit),
+            ("First operation", "published", first),
+            ("Duplicate", "duplicate", duplicate),
         ):
-            ours, delivered, theirs = in_turn(
-                bench.size(400),
-                timed(partial(tiny.operate, alone, outcome)),
-                timed(partial(tiny.operate_and_deliver, delivering, outcome)),
+            ours, theirs = in_turn(
+                bench.size(300),
+                timed(partial(tiny.operate_and_deliver, engine, outcome)),
                 timed(_call_workflow),
                 warm_up=20,
             )
-            expect(len(_steps_run), len(set(_steps_run)))
-            yield Row(f"{work}, {database}", ours, "DBOS", theirs, limit)
-            yield Row(f"{work}, {database}, with delivery", delivered, "DBOS", theirs, None)
+            yield Row(f"{work} with delivery, {database}", ours, "DBOS", theirs, limit)
+        size = bench.size(1000)
+        ours, theirs = in_turn(2, partial(_each_slot, engine, size), _each_workflow, warm_up=0)
+        yield Row(f"Each slot of a range of {size:,}, with delivery, {database}", ours, "DBOS", theirs, 0.5)
+        expect(len(_steps_run), len(set(_steps_run)))
     finally:
         DBOS.destroy()
+
+
+def _each_slot(engine: Engine, size: int, number: int) -> float:
+    """Each round has a dataset of its own, and bytes that the store does not have."""
+    dataset, start = f"range_{number}", (number + 1) * 10_000
+    definition = tiny.work(0, dataset).definition
+    works = [replace(tiny.work(start + each, dataset), definition=definition) for each in range(size)]
+
+    def run(_: int) -> None:
+        expect([each.attempt.outcome for each in lifecycle.run(engine, works)], ["published"] * size)
+
+    return timed(run)(number) / size
+
+
+def _each_workflow(number: int) -> float:
+    return median(timed(_call_workflow)((number + 1) * 10_000 + each) for each in range(_SAMPLE))

@@ -82,11 +82,17 @@ class Published:
 
 
 def commit(
-    engine: Engine, session: Session, changes: Sequence[Change], *, announce: bool = True
+    engine: Engine,
+    session: Session,
+    changes: Sequence[Change],
+    *,
+    announce: bool = True,
+    also: Callable[[], None] = lambda: None,
 ) -> dict[Slot, SlotState]:
     """Write the changes as one: operations, publications, journal, outbox and `on_publish`.
 
     A decision calls this inside the exclusive transaction in which it has worked out its changes.
+    What `also` writes is committed with them.
     """
     group = str(uuid.uuid4()) if len(changes) > 1 else None
     with session.transaction(exclusive=any(each.reaches_downstream for each in changes), lazy=True):
@@ -112,6 +118,7 @@ def commit(
                     definition.on_publish(connection, _shown(engine, event.publication))
             if group:
                 failpoints.reached("outputs.one_written")
+        also()
         failpoints.reached("before_commit")
     return states
 

@@ -98,9 +98,10 @@ def run_body(
     # The body may change what it reaches.
     code = definition.code_parts
     bases = {} if definition.plain else {each.plan.slot: _base(each) for each in outputs}
-    with writer.session.transaction(lazy=True):
-        for each in outputs:
-            _begin(each)
+    if not first.begun:
+        with writer.session.transaction(lazy=True):
+            for each in outputs:
+                begin(each)
     failpoints.reached("began")
     protection = combined(each.plan.protection(each.work.definition) for each in outputs)
     started, policy = time.perf_counter(), retry_policy(writer, work, protection)
@@ -156,7 +157,8 @@ def _base(output: Output) -> Input | None:
     return previous.base(decider.reads, decider.reader, plan.state, plan.head, plan.recipe, volatile=volatile)
 
 
-def _begin(output: Output) -> None:
+def begin(output: Output) -> None:
+    """Journal that the body begins, unless it may not."""
     writer, work, plan = output.writer, output.work, output.plan
     assert plan.recipe
     assert plan.key

@@ -5,11 +5,13 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import zip_longest
 
 import sqlalchemy as sa
 
 from kfm_dagster.engine import copies, fetching, outages, preflight, previous, snapshots
 from kfm_dagster.engine.admission import retry_policy, wait_for_canary
+from kfm_dagster.engine.ahead import Ahead
 from kfm_dagster.engine.budgets import objectives_of, recent_standing
 from kfm_dagster.engine.core import QUICKLY, Engine
 from kfm_dagster.engine.declare import Declaring, refuse_outdated
@@ -25,7 +27,7 @@ from kfm_dagster.engine.replay import replay
 from kfm_dagster.engine.step_plan import plan_step
 from kfm_dagster.engine.tighten import audit, tighten
 from kfm_dagster.engine.work import Result, Work
-from kfm_dagster.engine.writer import Writer, open_writer
+from kfm_dagster.engine.writer import Writer, writer_for
 from kfm_dagster.ledger import history, slots
 from kfm_dagster.model import failpoints
 from kfm_dagster.model.errors import (
@@ -60,6 +62,7 @@ class _Shared:
     """What a step works out once for all its slots. `listed` is the source's files, or why there are none."""
 
     lease: Lease
+    ahead: Ahead
     listed: Mapping[str, Mapping[Slot, Sequence[Revision]] | Exception] = field(default_factory=dict)
     heads: Mapping[Slot, Operation] = field(default_factory=dict)
     declared: Mapping[str, Declaring] = field(default_factory=lambda: defaultdict(Declaring))
@@ -75,14 +78,15 @@ def run(engine: Engine, works: Sequence[Work], known_partitions: Collection[str]
         ]
     every = [each for work in works for each in work.outputs]
     preflight.check(engine, every)
-    lease = Lease(engine)
+    lease, ahead = Lease(engine), Ahead()
     try:
         by_output = zip(*(each.outputs for each in works), strict=True)
         listed = {
             each[0].slot.dataset: snapshots.list_source(engine, each, known_partitions) for each in by_output
         }
-        shared, results = _Shared(lease, listed, _look_up_heads(lease, every)), list[Result]()
-        for work in works:
+        shared, results = _Shared(lease, ahead, listed, _look_up_heads(lease, every)), list[Result]()
+        for work, following in zip_longest(works, works[1:]):
+            ahead.expect(following, partial(_planned_alone, shared))
             if outage := outages.stopping(each.error for each in results[-1:]):
                 results += [outages.unrecorded(each, outage) for each in work.outputs]
                 continue
@@ -90,6 +94,7 @@ def run(engine: Engine, works: Sequence[Work], known_partitions: Collection[str]
             shared.failed.update(each.attempt.slot for each in ended if not each.attempt.outcome.ok)
         return results
     finally:
+        ahead.close()
         failpoints.reached("unlocked")
         # What is not delivered now stays in the outbox, so this must not hide how the slots ended.
         with suppress(Outage, LockLost, WrongPair), lease:
@@ -104,7 +109,7 @@ def run(engine: Engine, works: Sequence[Work], known_partitions: Collection[str]
 
 def run_slot(engine: Engine, work: Work) -> Result:
     with Lease(engine) as lease:
-        return run_slots(engine, work, _Shared(lease))[0]
+        return run_slots(engine, work, _Shared(lease, Ahead()))[0]
 
 
 def run_slots(engine: Engine, work: Work, shared: _Shared) -> list[Result]:
@@ -121,32 +126,25 @@ def run_slots(engine: Engine, work: Work, shared: _Shared) -> list[Result]:
 
 
 def _attempt(engine: Engine, work: Work, shared: _Shared) -> list[Result]:
-    slot, works = work.slot, work.outputs
+    slot, works, begun = work.slot, work.outputs, shared.ahead.take(work)
     with (
         tracing.span("kfm.operation", dataset=slot.dataset, partition=slot.partition),
-        open_writer(
-            engine,
-            work.definition,
-            slot,
-            work.run,
-            replay=work.replay,
-            on_wait=work.warn,
-            on=shared.lease.session(),
-        ) as first,
+        begun.resumed() if begun else writer_for(engine, work, shared.lease.session()) as first,
     ):
-        first = replace(first, default_config=work.default_config)
-        writers, planned = writers_of(first, [each.definition for each in works]), list[Output]()
+        planned = [begun.output] if begun else []
+        writers = [first] if begun else writers_of(first, [each.definition for each in works])
         refusal, reported = None, None
         try:
-            for writer in writers:
-                shared.declared[writer.slot.dataset].once(writer, work.owner)
-            refusal = None if work.replay else wait_for_canary(first)
-            locked = lock(writers)
-            writers = [writer for writer, _ in locked]
-            with tracing.span("kfm.resolve"):
-                planned += _planned(locked, works, shared)
-            planned[:] = agreed(planned)
-            results = replay(planned) if work.replay else update(planned)
+            if not begun:
+                for writer in writers:
+                    shared.declared[writer.slot.dataset].once(writer, work.owner)
+                refusal = None if work.replay else wait_for_canary(first)
+                locked = lock(writers)
+                writers = [writer for writer, _ in locked]
+                with tracing.span("kfm.resolve"):
+                    planned += _planned(locked, works, shared)
+                planned[:] = agreed(planned)
+            results = replay(planned) if work.replay else update(planned, shared.ahead)
         except BaseException as raised:
             # Behind a failed canary a duplicate still passes, and nothing else may burn the budget.
             reported = error = refusal if refusal and isinstance(raised, Exception) else raised
@@ -178,6 +176,10 @@ def _attempt(engine: Engine, work: Work, shared: _Shared) -> list[Result]:
             raise Interrupted([copies.interrupted(each, moved) for each in results]) from None
 
 
+def _planned_alone(shared: _Shared, writer: Writer, state: SlotState, work: Work) -> Output:
+    return next(_planned([(writer, state)], [work], shared))
+
+
 def _planned(
     locked: Sequence[tuple[Writer, SlotState]], works: Sequence[Work], shared: _Shared
 ) -> Iterator[Output]:
@@ -197,7 +199,8 @@ def _planned(
             listed=listed if isinstance(listed, Exception) else listed.get(work.slot, ()),
             fetch=fetch,
             head=shared.heads.get(work.slot),
-            relabelled=shared.declared[work.slot.dataset].relabelled(writer, state),
+            relabelled=work.slot in shared.ahead.tightened
+            or shared.declared[work.slot.dataset].relabelled(writer, state),
         )
         if not work.replay and (reason := work.stale() or _after_failure(plan, shared.failed)):
             plan = plan.blocked(Block.EARLIER, reason)
@@ -224,7 +227,7 @@ def _look_after_head(writer: Writer) -> None:
             tighten(writer, state, Protection(), None)
 
 
-def update(outputs: Sequence[Output]) -> list[Result]:
+def update(outputs: Sequence[Output], ahead: Ahead) -> list[Result]:
     """Carry out the plans that were made under the slots' locks."""
     plans = [each.plan for each in outputs]
     for plan in (each for each in plans if each.blocked_by in STOPS):
@@ -246,7 +249,7 @@ def update(outputs: Sequence[Output]) -> list[Result]:
         if each.plan.slot not in computed
     }
     made = [_with_key(each, computed[each.plan.slot]) for each in outputs if each.plan.slot in computed]
-    ended |= {each.attempt.slot: each for each in _judge(made, computed)}
+    ended |= {each.attempt.slot: each for each in _judge(made, computed, ahead)}
     return [ended[each.slot] for each in plans]
 
 
@@ -259,7 +262,7 @@ def _with_key(output: Output, computed: Computed) -> Output:
     )
 
 
-def _judge(outputs: Sequence[Output], computed: dict[Slot, Computed]) -> list[Result]:
+def _judge(outputs: Sequence[Output], computed: dict[Slot, Computed], ahead: Ahead) -> list[Result]:
     """Evaluate the results, and publish all of them or none."""
     writer, work, plan = outputs[0].writer, outputs[0].work, outputs[0].plan
     assert plan.recipe
@@ -303,7 +306,8 @@ def _judge(outputs: Sequence[Output], computed: dict[Slot, Computed]) -> list[Re
             *(
                 Passed(each.writer, each.plan, computed[each.plan.slot], evaluated[each.plan.slot])
                 for each in outputs
-            )
+            ),
+            around=ahead.along_with(outputs[0], computed[plan.slot].operation),
         )
     if any(
         each.plan.state.head is None or each.plan.state.head.key != operation.key for each, operation in made

@@ -26,12 +26,13 @@ STOPS = (Block.DOUBT, Block.INPUT, Block.EARLIER)
 
 @dataclass(frozen=True, slots=True)
 class Output:
-    """One slot, locked and planned."""
+    """One slot, locked and planned. If it has `begun`, the journal says already that its body runs."""
 
     writer: Writer
     decider: Decider
     work: Work
     plan: Plan
+    begun: bool = False
 
 
 def writers_of(writer: Writer, definitions: Sequence[Definition]) -> list[Writer]:

@@ -1,6 +1,8 @@
 """How a step ends once its result has been evaluated: published, refused, or with the head that stays."""
 
 import uuid
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
@@ -35,13 +37,15 @@ class Passed:
     reported: tuple[Outcome, str] | None = None
 
 
-def publish(*passed: Passed) -> list[Result]:
-    """Make the results heads, all in one commit."""
+def publish(
+    *passed: Passed, around: AbstractContextManager[Callable[[], None]] | None = None
+) -> list[Result]:
+    """Make the results heads, all in one commit. What is `around` it yields more for it to write."""
     prepared = [_prepared(each) for each in passed]
     states, writer = {}, passed[0].writer
     if changes := [each for each in prepared if isinstance(each, Change)]:
-        with tracing.span("kfm.commit"):
-            states = commit(writer.engine, writer.session, changes)
+        with tracing.span("kfm.commit"), around or nullcontext(lambda: None) as also:
+            states = commit(writer.engine, writer.session, changes, also=also)
         failpoints.reached("committed")
     return [
         each

@@ -4,7 +4,7 @@ import logging
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -15,7 +15,7 @@ from kfm_dagster.engine.evaluate import Evaluation
 from kfm_dagster.engine.plan import Action, Decider, Plan
 from kfm_dagster.engine.reads import Reads
 from kfm_dagster.engine.terms import Terms
-from kfm_dagster.engine.work import Definition, Result
+from kfm_dagster.engine.work import Definition, Result, Work
 from kfm_dagster.ledger import attempts, history, slots
 from kfm_dagster.ledger.reader import Reader
 from kfm_dagster.ledger.session import Session
@@ -80,6 +80,10 @@ class Writer:
     def terms(self) -> Terms:
         """As they are when first asked for. The commit checks that they still hold."""
         return Terms.read(self.engine, self.session, self.definition)
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._started[0]
 
     def lock_dataset(self) -> None:
         """Always the last lock taken, so that it cannot deadlock with the others."""
@@ -164,7 +168,7 @@ class Writer:
             validated=evaluation.validated if evaluation else None,
             retries=len(self._retried),
             rows=served.profile.rows if served and served.profile else None,
-            seconds=time.perf_counter() - self._started[0],
+            seconds=self.seconds,
             cpu_seconds=time.process_time() - self._started[1],
             saved_seconds=served.seconds if served and not plan.runs_body else 0.0,
         )
@@ -215,10 +219,9 @@ def open_writer(
     *,
     replay: bool = False,
     on_wait: Callable[[str], None] = _log.warning,
-    on: Session | None = None,
 ) -> Iterator[Writer]:
-    """A writer that is not yet locked, `on` a session or on its own. `on_wait` hears of waits."""
-    with nullcontext(on) if on else engine.session() as session, ExitStack() as cleanup:
+    """A writer on a connection of its own, not yet locked. `on_wait` is told whose lock it waits for."""
+    with engine.session() as session, ExitStack() as cleanup:
         session.holder, session.on_wait = run.actor, on_wait
         yield Writer(
             engine=engine,
@@ -228,6 +231,23 @@ def open_writer(
             run=run,
             cleanup=cleanup,
             replay=replay,
+        )
+
+
+@contextmanager
+def writer_for(engine: Engine, work: Work, session: Session) -> Iterator[Writer]:
+    """A step's writer on the step's connection, not yet locked."""
+    session.holder, session.on_wait = work.run.actor, work.warn
+    with ExitStack() as cleanup:
+        yield Writer(
+            engine=engine,
+            session=session,
+            definition=work.definition,
+            slot=work.slot,
+            run=work.run,
+            cleanup=cleanup,
+            replay=work.replay,
+            default_config=work.default_config,
         )
 
 

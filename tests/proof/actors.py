@@ -1,6 +1,8 @@
 """The soak's processes. Each goes on through the errors that a fault may cause, and dies of any other."""
 
+import os
 import random
+import signal
 import sqlite3
 import time
 from contextlib import contextmanager
@@ -13,8 +15,10 @@ from kfm_dagster.engine.admin import purge
 from kfm_dagster.engine.admin.decisions import Asked
 from kfm_dagster.engine.admin.rollback import rollback
 from kfm_dagster.engine.maintenance.drain import drain
+from kfm_dagster.model import failpoints
 from kfm_dagster.model.errors import Diverged, KfmError
 from kfm_dagster.model.records import Slot
+from tests.proof import days
 from tests.proof.pipeline import content, processes
 
 # Versions only go up in these. The operator rolls back and purges those of the last.
@@ -31,7 +35,7 @@ class Shared:
     """Plain shared memory: a lock that a killed process held would never be released."""
 
     def __init__(self):
-        for name in ("stop", "reads", "rollbacks", "purges", "backups"):
+        for name in ("stop", "reads", "rollbacks", "purges", "backups", "newest_day", "die_in_batch"):
             setattr(self, name, processes.RawValue("q", 0))
         self.newest_decided = processes.RawValue("q", 1_000_000)
         self._purged = processes.RawArray("q", 100_000)
@@ -70,6 +74,34 @@ def write(pipeline, shared, seed, rounds):
             if chance.random() < 0.1:
                 drain(pipeline.engine, 0.2)
         rounds.value += 1
+
+
+def write_days(pipeline, shared, seed, rounds):
+    """Publish a new version of a whole range. When it is told to, it is killed in a batched commit."""
+    chance = random.Random(seed)
+
+    def die_if_told(point):
+        if shared.die_in_batch.value and point in days.IN_A_BATCH and chance.random() < 0.4:
+            shared.die_in_batch.value = 0
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    failpoints.observers.append(die_if_told)
+    while True:
+        with going_on():
+            shared.newest_day.value += 1
+            run_days(pipeline, shared.newest_day.value)
+        rounds.value += 1
+        rested = time.monotonic() + chance.uniform(0, 3)
+        while not shared.die_in_batch.value and time.monotonic() < rested:
+            time.sleep(0.05)
+
+
+def run_days(pipeline, version):
+    for result in days.run(pipeline, version):
+        if result.error:
+            raise result.error
+        head = pipeline.engine.load(result.head.artifact)
+        assert head == content(version), f"{result.attempt.slot} ended well without version {version}"
 
 
 def decide(pipeline, shared, seed, rounds):

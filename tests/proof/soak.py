@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import multiprocessing
 import os
 import random
 import resource
@@ -23,12 +24,22 @@ from tests import proxies, servers
 from tests.backups import back_up, put_back
 from tests.proof import actors
 from tests.proof.actors import DECIDED, STEADY
+from tests.proof.days import DAYS
 from tests.proof.pipeline import Pipeline, processes, version_of
 
-ROLES = (actors.write, actors.write, actors.decide)
+ROLES = (actors.write, actors.write, actors.decide, actors.write_days)
 # How often each fault is chosen, where it applies.
-EMBEDDED = {"kill": 12, "full_disk": 7, "old_backup": 1}
-SERVERS = {"kill": 5, "full_disk": 2, "old_backup": 1, "restart": 1, "freeze": 3, "cut": 4, "throttle": 4}
+EMBEDDED = {"kill": 10, "kill_in_batch": 2, "full_disk": 7, "old_backup": 1}
+SERVERS = {
+    "kill": 4,
+    "kill_in_batch": 1,
+    "full_disk": 2,
+    "old_backup": 1,
+    "restart": 1,
+    "freeze": 3,
+    "cut": 4,
+    "throttle": 4,
+}
 
 
 class Soak:
@@ -99,6 +110,14 @@ class Soak:
         self.end(number)
         self.start(number)
 
+    def kill_in_batch(self, _):
+        """Just before or just after the transaction that ends one slot of a range and begins the next."""
+        process, _ = self.workers[number := ROLES.index(actors.write_days)]
+        self.shared.die_in_batch.value = 1
+        process.join(300)
+        assert (process.exitcode, self.shared.die_in_batch.value) == (-signal.SIGKILL, 0)
+        self.start(number)
+
     def full_disk(self, _):
         """No file of any worker can grow, and the bucket takes no object."""
         for limit in (0, resource.RLIM_INFINITY):
@@ -159,6 +178,7 @@ class Soak:
         for partition in STEADY:
             actors.run(pipeline, partition)
             assert pipeline.load("raw", partition) == pipeline.load("size", partition) == self.newest
+        actors.run_days(pipeline, self.shared.newest_day.value + 1)
         with engine.session() as session:
             outbox.retry(session)
         assert drain(engine, 600).pending == 0
@@ -168,8 +188,8 @@ class Soak:
             controls = slots.controls(session)
             made = {slot: history.of_slot(session, slot) for slot in slots.states(session)}
             ended = [each.entry.event for each in journal.entries(session, kind="settled")]
-        for partition in STEADY:
-            versions = [version_of(engine.load(each.artifact)) for each in made[Slot("raw", partition)]]
+        for slot in [*(Slot("raw", each) for each in STEADY), *(Slot("days", each) for each in DAYS)]:
+            versions = [version_of(engine.load(each.artifact)) for each in made[slot]]
             assert versions == sorted(set(versions)), "a version was published twice, or out of order"
         artifacts = {each.artifact for found in made.values() for each in found if each.artifact}
         assert all(
@@ -208,26 +228,40 @@ def on_servers(folder, postgres, endpoint, bucket, kinds):
         return Soak(pipeline.create(), 0, postgres, direct, link, s3).run(kinds)
 
 
+def _embedded(folder, count):
+    return Soak(Pipeline(folder, "").create()).run(chosen(EMBEDDED, count))
+
+
+def _shared(folder, count):
+    import boto3
+
+    with servers.Postgres() as postgres, servers.minio() as endpoint:
+        boto3.client("s3", endpoint_url=endpoint).create_bucket(Bucket=(bucket := f"soak-{uuid.uuid4().hex}"))
+        return on_servers(folder, postgres, endpoint, bucket, chosen(SERVERS, count))
+
+
+def _report(name, soak, count):
+    started = time.monotonic()
+    with tempfile.TemporaryDirectory() as folder:
+        counts = ", ".join(f"{number} {what}" for what, number in soak(Path(folder), count).items())
+    print(f"{name}: {counts}; nothing was wrong ({time.monotonic() - started:.0f} s)", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=2100, help="in all, half on each back end")
     count = parser.parse_args().faults // 2
     os.environ.update(servers.QUIET)
-    with tempfile.TemporaryDirectory() as folder, servers.Postgres() as postgres, servers.minio() as endpoint:
-        import boto3
-
-        boto3.client("s3", endpoint_url=endpoint).create_bucket(Bucket=(bucket := f"soak-{uuid.uuid4().hex}"))
-        for name, soak in {
-            "SQLite and local files": lambda: Soak(Pipeline(Path(folder, "embedded"), "").create()).run(
-                chosen(EMBEDDED, count)
-            ),
-            "Postgres and S3": lambda: on_servers(
-                Path(folder, "shared"), postgres, endpoint, bucket, chosen(SERVERS, count)
-            ),
-        }.items():
-            started = time.monotonic()
-            counts = ", ".join(f"{number} {what}" for what, number in soak().items())
-            print(f"{name}: {counts}; nothing was wrong ({time.monotonic() - started:.0f} s)", flush=True)
+    # The back ends share nothing, so they run side by side.
+    sides = [
+        multiprocessing.get_context("spawn").Process(target=_report, args=(name, soak, count))
+        for name, soak in {"SQLite and local files": _embedded, "Postgres and S3": _shared}.items()
+    ]
+    for side in sides:
+        side.start()
+    for side in sides:
+        side.join()
+    raise SystemExit(any(side.exitcode for side in sides))
 
 
 if __name__ == "__main__":

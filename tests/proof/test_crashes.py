@@ -11,12 +11,15 @@ import pytest
 
 from kfm_dagster.engine.admin import decisions
 from kfm_dagster.engine.admin.rollback import rollback
+from kfm_dagster.ledger import slots
 from kfm_dagster.model import failpoints
 from kfm_dagster.model.records import Slot
 from kfm_dagster.model.retries import machine_fault
 from tests import servers
 from tests.conftest import needs
-from tests.proof.pipeline import Pipeline, killed_at, processes
+from tests.proof import days
+from tests.proof.days import DAYS, IN_A_BATCH
+from tests.proof.pipeline import Pipeline, content, killed_at, processes
 
 BEFORE_COMMIT = ["locked", "snapshot_stored", "began", "body_ran", "artifact_stored", "before_commit"]
 AFTER_COMMIT = [
@@ -35,7 +38,6 @@ ELSEWHERE = (
     "copy.",
     "fetched",
     "checkout.",
-    "batch.",
 )
 
 
@@ -56,7 +58,11 @@ def public(pipeline):
 def test_every_named_point_is_in_the_matrix():
     source = "".join(path.read_text() for path in (servers.ROOT / "kfm_dagster").rglob("*.py"))
     points = set(re.findall(r'failpoints\.reached\("(.+?)"\)', source))
-    assert {each for each in points if not each.startswith(ELSEWHERE)} == {*BEFORE_COMMIT, *AFTER_COMMIT}
+    assert {each for each in points if not each.startswith(ELSEWHERE)} == {
+        *BEFORE_COMMIT,
+        *AFTER_COMMIT,
+        *IN_A_BATCH,
+    }
 
 
 @pytest.mark.parametrize("point", BEFORE_COMMIT + AFTER_COMMIT)
@@ -67,6 +73,18 @@ def test_after_a_kill_the_last_version_loads_and_the_next_run_finishes(pipeline,
     raw, _ = pipeline.run()
     assert raw.attempt.outcome == ("published" if point in BEFORE_COMMIT else "duplicate")
     assert (pipeline.load(), pipeline.load("size"), len(public(pipeline))) == (2, 2, 2)
+    pipeline.check_settled()
+
+
+@pytest.mark.parametrize(("point", "done"), list(zip(IN_A_BATCH, [0, 1], strict=True)))
+def test_a_kill_in_a_batched_commit_leaves_both_of_its_halves_or_neither(pipeline, point, done):
+    killed_at(point, days.run, pipeline, 1)
+    with pipeline.engine.session() as session:
+        assert slots.running(session) == [Slot("days", DAYS[done])]
+    assert [each.slot.partition for each in pipeline.engine.heads("days")] == list(DAYS[:done])
+    outcomes = [each.attempt.outcome for each in days.run(pipeline)]
+    assert outcomes == ["duplicate"] * done + ["published"] * (len(DAYS) - done)
+    assert [pipeline.load("days", day) for day in DAYS] == [content(1)] * len(DAYS)
     pipeline.check_settled()
 
 
