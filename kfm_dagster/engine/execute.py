@@ -280,13 +280,12 @@ def _keyed(writer: Writer, reads: Reads, plan: Plan, computed: Computed, *, unce
         recipe = replace(recipe, reads=tuple(answers.get(each.place, each) for each in recipe.reads or ()))
     # With the journal's position in it, a key is new.
     unique = f"{content} {plan.state.position}"
-    # What it was built on, and what it was made with, are not in the recipe key.
-    beside = [
-        *([str(recipe.previous.version)] if recipe.previous else []),
-        *([operation.identity] if operation.outputs else []),
-    ]
+    # What it was made with is not in the recipe key.
+    beside = [operation.identity] if operation.outputs else []
     content, bare = " ".join([content, *beside]), [] if uncertain or beside else [None]
-    for result in [unique] if acts else [*bare, content, f"{content} {artifact.name}", unique]:
+    for result in (
+        [unique] if acts or recipe.previous else [*bare, content, f"{content} {artifact.name}", unique]
+    ):
         keyed = replace(recipe, result=result)
         key = keys.operation_key(keyed)
         known = history.operation(writer.session, key) if plan.state.position else None
