@@ -1,11 +1,13 @@
 """Bytes on their way into or out of the store, hashed as they pass."""
 
+import errno
 import io
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -54,7 +56,7 @@ class Spool(Out):
         if self._size > _IN_MEMORY and isinstance(self._file, io.BytesIO):
             held = self._file.getvalue()
             self._path = self._temporary()
-            self._file = self._path.open("xb")
+            self._file = self._path.open("x+b")
             self._file.write(held)
         if self._path:
             self._hashing.append((self._size, self._hasher.submit(self._hash.update, chunk)))
@@ -62,13 +64,25 @@ class Spool(Out):
             self._hash.update(chunk)
         view = memoryview(chunk)
         self._file.writelines(view[at : at + _PIECE] for at in range(0, len(view), _PIECE))
-        if self._size - self._flushed > _WRITE_BACK and hasattr(os, "posix_fadvise"):
-            # This sets the disk to work now, which leaves little for the final fsync to wait for.
-            span = self._flushed, self._size - self._flushed
-            self._flusher.submit(os.posix_fadvise, self._file.fileno(), *span, os.POSIX_FADV_DONTNEED)
-            self._flushed = self._size
+        self._write_back()
         self._hash_up_to(self._size if borrowed else self._size - _BEHIND)
         return len(chunk)
+
+    def copy(self, file: BinaryIO) -> None:
+        """The kernel copies a large file, and what has arrived is hashed on another core."""
+        start = self._size
+        self.write(file.read(_IN_MEMORY + 1))
+        if self._path:
+            self._file.flush()
+            while sent := _send(self._file, file, self._size - start):
+                hashing = self._hasher.submit(self._hash_stored, self._size, self._size + sent)
+                self._size += sent
+                self._hashing.append((self._size, hashing))
+                self._hash_up_to(self._size - 2 * _BEHIND)
+                self._write_back()
+            self._file.seek(self._size)
+            file.seek(self._size - start)
+        self.writelines(iter(partial(file.read, CHUNK), b""))
 
     def finish(self) -> tuple[str, bytes | Path]:
         """The checksum, and the bytes or the file that holds them."""
@@ -84,6 +98,21 @@ class Spool(Out):
             self._path.unlink(missing_ok=True)
         self._file.close()
 
+    def _write_back(self) -> None:
+        if self._size - self._flushed > _WRITE_BACK and hasattr(os, "posix_fadvise"):
+            # This sets the disk to work now, which leaves little for the final fsync to wait for.
+            span = self._flushed, self._size - self._flushed
+            self._flusher.submit(os.posix_fadvise, self._file.fileno(), *span, os.POSIX_FADV_DONTNEED)
+            self._flushed = self._size
+
+    def _hash_stored(self, start: int, end: int) -> None:
+        buffer = memoryview(bytearray(CHUNK // 4))
+        while start < end:
+            if not (count := os.preadv(self._file.fileno(), [buffer[: end - start]], start)):
+                raise OSError(errno.EIO, "The store's temporary file was cut short", str(self._path))
+            self._hash.update(buffer[:count].toreadonly())
+            start += count
+
     def _hash_up_to(self, position: int) -> None:
         while self._hashing and self._hashing[0][0] <= position:
             self._hashing.popleft()[1].result()
@@ -91,6 +120,13 @@ class Spool(Out):
     def _stop(self) -> None:
         self._hasher.shutdown()
         self._flusher.shutdown(cancel_futures=True)
+
+
+def _send(target: BinaryIO, source: BinaryIO, offset: int) -> int:
+    """Gives 0 where the system cannot do it. A fault of the disk shows again when the rest is written."""
+    with suppress(OSError):
+        return os.sendfile(target.fileno(), source.fileno(), offset, _BEHIND)
+    return 0
 
 
 def chunks_of(file: BinaryIO) -> Iterator[bytes]:

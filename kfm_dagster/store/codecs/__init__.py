@@ -1,5 +1,6 @@
 """Codecs turn values into bytes and back. Each is a module, imported only when it is used."""
 
+import shutil
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from io import RawIOBase
 from pathlib import Path
-from typing import Any, Literal, Protocol, cast, runtime_checkable
+from typing import Any, BinaryIO, Literal, Protocol, cast, runtime_checkable
 
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.extras import require
@@ -26,6 +27,10 @@ class Out(RawIOBase):
 
     def writable(self) -> bool:
         return True
+
+    def copy(self, file: BinaryIO) -> None:
+        """Write all of a file that has just been opened."""
+        shutil.copyfileobj(file, self)
 
     def room(self) -> AbstractContextManager[Path]:
         """An empty, private folder, for a library that writes only to files."""

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from kfm_dagster.model.errors import NotStorable
 from kfm_dagster.store.codecs import Out
-from kfm_dagster.store.spool import chunks_of
 
 
 def write(value: Path, out: Out) -> None:
@@ -16,7 +15,8 @@ def write(value: Path, out: Out) -> None:
             "exists when the body has ended, or str(path) to store only the name."
         )
     before = value.stat()
-    out.writelines(chunks_of(value.open("rb")))
+    with value.open("rb") as file:
+        out.copy(file)
     refuse_if_changed(value, before)
 
 
