@@ -109,7 +109,7 @@ def _may_wait(output: Output, operation: Operation, following: Work) -> bool:
     return (
         output.plan.runs_body
         and writer.seconds < QUICK
-        and operation.repeatable
+        and bool(operation.repeatable)
         and not operation.effect
         # Whoever changes several slots takes their rows in this order.
         and work.slot < following.slot
