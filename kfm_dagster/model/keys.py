@@ -163,7 +163,7 @@ class _InputsInKey:
 
     # Its items' JSON, without the brackets, and the first and last of them.
     text: bytes
-    ends: Sequence[tuple[str, ...]]
+    ends: tuple[tuple[str, ...], ...]
     _last: "tuple[str, hashlib._Hash] | None" = None
 
     @classmethod

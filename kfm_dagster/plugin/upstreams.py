@@ -70,8 +70,8 @@ class Upstreams:
         found: dict[str, list[tuple[Edge, list[Upstream]]]] = {each: [] for each in partitions}
         for edge in self.edges if partitions else ():
             if edge.partitions is None or isinstance(edge.mapping, _SAME_FOR_ALL):
-                keys = self.graph.upstream_partitions(self.key, partitions[0], edge, store)
-                shared = self._along(edge, tuple(keys))
+                keys = tuple(self.graph.upstream_partitions(self.key, partitions[0], edge, store))
+                shared = self._along(edge, keys)
                 for each in found.values():
                     each.append((edge, shared))
                 continue
