@@ -16,6 +16,7 @@ NAMES = (
     "watching",
     "steps",
     "ranges",
+    "backfill",
     "tables",
     "locations",
     "lazy",
