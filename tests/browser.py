@@ -27,7 +27,7 @@ _EDITOR = "[...document.querySelectorAll('.CodeMirror')].pop().CodeMirror"
 
 class Ui:
     def __init__(self, page, instance):
-        self.page, self.instance = page, instance
+        self.page, self.instance, self.last_run = page, instance, None
 
     @contextmanager
     def answers(self):
@@ -52,19 +52,16 @@ class Ui:
         """Press the button, and give the status of the run that it starts."""
         before = self.instance.get_runs_count()
         self.click(launch)
-        return self.ended(before)
 
-    def ended(self, before):
-        def status():
+        def ended():
             self.page.wait_for_timeout(250)
-            [run] = self.instance.get_runs(limit=1) if self.instance.get_runs_count() > before else [None]
-            return run and run.is_finished and run.status.value
+            # The first new one, since a job may start runs of its own.
+            [run] = self.instance.get_runs(ascending=True, limit=before + 1)[before:] or [None]
+            return run and run.is_finished and run
 
-        return servers.wait_for(status, "a run", PATIENCE)
-
-    @property
-    def last_run(self):
-        return self.instance.get_runs(limit=1)[0].run_id
+        run = servers.wait_for(ended, "a run", PATIENCE)
+        self.last_run = run.run_id
+        return run.status.value
 
     def go(self, path):
         """As a link within the app does, which spares loading the app again."""
