@@ -23,7 +23,7 @@ class Bench:
 
 @dataclass(frozen=True)
 class Row:
-    """Figures are in seconds, or in bytes. Without a `limit`, the row is only for information."""
+    """Figures are in seconds, in bytes or `counted`. Without a `limit`, the row is only for information."""
 
     work: str
     ours: Sequence[float]
@@ -31,6 +31,7 @@ class Row:
     theirs: Sequence[float]
     limit: float | None
     in_bytes: bool = False
+    counted: bool = False
 
     def __str__(self) -> str:
         ratio = median(self.ours) / median(self.theirs)
@@ -43,7 +44,10 @@ class Row:
     def _shown(self, figures: Sequence[float]) -> str:
         """The median, and the quartiles around it."""
         middle = median(figures)
-        scale, unit = (1e-6, "MB") if self.in_bytes else (1, "s") if middle >= 1 else (1e3, "ms")
+        if self.counted:
+            return f"{middle:,.0f}"
+        size = (1e-6, "MB") if middle >= 1e6 else (1e-3, "KB")
+        scale, unit = size if self.in_bytes else (1, "s") if middle >= 1 else (1e3, "ms")
         shown = f"{middle * scale:.3g} {unit}"
         if len(figures) == 1:
             return shown

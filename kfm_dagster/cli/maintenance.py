@@ -1,6 +1,7 @@
 """`kfm verify`, `restore` and `gc`."""
 
 import os
+from dataclasses import asdict
 from datetime import timedelta
 
 import click
@@ -9,9 +10,10 @@ import dagster as dg
 from kfm_dagster.cli import options
 from kfm_dagster.cli.output import print_json, print_table, say
 from kfm_dagster.cli.workspace import Workspace
-from kfm_dagster.engine.maintenance.gc import collect
+from kfm_dagster.engine.maintenance.gc import Collected, collect
 from kfm_dagster.engine.maintenance.restore import adopt_new_store, restore
 from kfm_dagster.engine.maintenance.verify import repair
+from kfm_dagster.model.names import counted
 
 _UNFINISHED = ("QUEUED", "NOT_STARTED", "STARTING", "STARTED", "CANCELING")
 
@@ -122,12 +124,29 @@ def gc_command(
     )
     size = sum(each.size for each in found.garbage)
     if as_json:
-        print_json(
-            {"removed": yes, "bytes": size, "garbage": found.garbage, "outbox_rows": found.outbox_rows}
-        )
-    elif found.garbage or found.outbox_rows:
-        print_table(["kind", "bytes", "name"], [(each.kind, each.size, each.name) for each in found.garbage])
-        total = f"{len(found.garbage)} files ({size:,} bytes) and {found.outbox_rows} delivered outbox rows"
-        say(f"Removed {total}." if yes else f"{total} can go. Add --yes to remove them.")
+        listed = {"removed": yes, "bytes": size, "garbage": found.garbage, "kept": found.kept}
+        print_json(listed | asdict(found.records))
     else:
-        say("There is nothing to remove.")
+        _show_collected(found, size, removed=yes)
+
+
+def _show_collected(found: Collected, size: int, *, removed: bool) -> None:
+    records = found.records
+    if found.garbage:
+        print_table(["kind", "bytes", "name"], [(each.kind, each.size, each.name) for each in found.garbage])
+    if found.garbage or records.outbox_rows:
+        total = f"{len(found.garbage)} files ({size:,} bytes) and {records.outbox_rows} delivered outbox rows"
+        say(f"Removed {total}." if removed else f"{total} can go. Add --yes to remove them.")
+    elif not (records.attempts or records.rotated):
+        say("There is nothing to remove" + (" but lock files." if records.lock_files else "."))
+    for count, done, to_do, what in (
+        (records.attempts, "Folded", "fold", f"{counted(records.attempts, 'old attempt')} into counts"),
+        (records.lock_files, "Removed", "remove", counted(records.lock_files, "idle lock file")),
+        (records.rotated, "Rotated", "rotate", " and ".join(records.rotated)),
+    ):
+        if count:
+            say(f"{done} {what}." if removed else f"With --yes, it will {to_do} {what}.")
+    if found.kept:
+        say()
+        rows = [(each.kind, each.count, each.size, each.reason) for each in found.kept]
+        print_table(["kept" if removed else "there now", "count", "bytes", "why it is kept"], rows)

@@ -1,7 +1,7 @@
 """What was built from what, in any version, as the journal has it."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from kfm_dagster.ledger import journal, maintenance
@@ -36,19 +36,24 @@ class Derivations:
         self._whole: set[str] = set()
 
     def past(self, slot: Slot) -> Past:
-        if slot not in self._pasts:
-            past = self._pasts[slot] = Past()
-            for _, event in journal.endings(self._session, slot):
-                past.publications += [event.publication] if event.publication else []
-                past.runs |= {event.run.id} if event.run.id else set()
-                if operation := event.waiting.operation if event.waiting else event.operation:
-                    past.results.append(operation)
-                    if event.operation or operation.key not in past.operations:
-                        past.operations[operation.key] = operation
-                    for read in operation.recipe.all_inputs:
-                        for each in (read.slot, *read.behind):
-                            self._readers[each].add(slot)
+        self.expect([slot])
         return self._pasts[slot]
+
+    def expect(self, wanted: Iterable[Slot]) -> None:
+        """Read the pasts of these slots together."""
+        new = {slot: Past() for slot in wanted if slot not in self._pasts}
+        for slot, event in journal.endings_of(self._session, new):
+            past = new[slot]
+            past.publications += [event.publication] if event.publication else []
+            past.runs |= {event.run.id} if event.run.id else set()
+            if operation := event.waiting.operation if event.waiting else event.operation:
+                past.results.append(operation)
+                if event.operation or operation.key not in past.operations:
+                    past.operations[operation.key] = operation
+                for read in operation.recipe.all_inputs:
+                    for each in (read.slot, *read.behind):
+                        self._readers[each].add(slot)
+        self._pasts |= new
 
     def readers(self, read: Collection[Slot]) -> list[Slot]:
         """The slots with any result that may have been built from one of these."""
@@ -67,8 +72,7 @@ class Derivations:
         sought.add(slot)
         if whole := len(sought) > _SOUGHT_APART:
             self._whole.add(slot.dataset)
-        for each in maintenance.reading(self._session, slot, whole_dataset=whole):
-            self.past(each)
+        self.expect(maintenance.reading(self._session, slot, whole_dataset=whole))
 
     def sources(self, operation: Operation) -> Iterator[Version | str]:
         """What a result was built from: versions, and datasets of which any version may have been read."""

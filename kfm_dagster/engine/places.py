@@ -21,7 +21,7 @@ from kfm_dagster.outbox.catalogues import Catalogues
 from kfm_dagster.outbox.public import is_copy, public_folder
 from kfm_dagster.outbox.receivers import PUBLIC_COPIES
 from kfm_dagster.outbox.sinks.export import ExportSink
-from kfm_dagster.provenance.listing import CATALOG_KEY, DCAT_KEY, collection_key, item_key
+from kfm_dagster.provenance.listing import CATALOG_KEY, DCAT_KEY, collection_key, distributions_key, item_key
 from kfm_dagster.store.locations import place_at
 from kfm_dagster.store.s3 import S3Blobs
 
@@ -153,7 +153,7 @@ def _clear(engine: Engine, session: Session, place: Place, dataset: str) -> None
     copies = [each.key for each in blobs.list(f"data/{path_segment(dataset)}/")]
     folders = tuple(map(public_folder, own))
     documents = [CATALOG_KEY, DCAT_KEY] if blobs.exists(collection_key(dataset)) else []
-    for key in [*documents, *map(item_key, own), collection_key(dataset)]:
+    for key in [*documents, distributions_key(dataset), *map(item_key, own), collection_key(dataset)]:
         blobs.delete(key)
     for key in (each for each in copies if is_copy(each) and each.startswith(folders)):
         blobs.delete(key)
@@ -164,6 +164,7 @@ def _clear(engine: Engine, session: Session, place: Place, dataset: str) -> None
         for prefix in (
             f"data/{path_segment(dataset)}/",
             f"stac/{path_segment(dataset)}/",
+            distributions_key(dataset),
             CATALOG_KEY,
             DCAT_KEY,
         ):

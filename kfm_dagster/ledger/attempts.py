@@ -12,7 +12,8 @@ from kfm_dagster.model.records import Attempt, Outcome, Slot
 from kfm_dagster.model.text import from_text, to_stored
 
 _ADD = attempts.insert().inline()
-_RECORDS = sa.select(attempts.c.record)
+# A folded attempt has no record. `folding.py` leaves whole those that are sought here as a slot's last.
+_RECORDS = sa.select(attempts.c.record).where(attempts.c.folded.is_(None))
 _OTHER = attempts.alias()
 _NEWEST = sa.select(sa.func.max(_OTHER.c.id)).where(
     _OTHER.c.dataset == slots.c.dataset, _OTHER.c.partition == slots.c.partition

@@ -1,6 +1,6 @@
 """Writing and reading the journal. Every other record changes only through `write`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
 
 import sqlalchemy as sa
@@ -8,11 +8,11 @@ import sqlalchemy as sa
 from kfm_dagster.ledger import revisions, stored
 from kfm_dagster.ledger.schema import at_slot, journal, operations, outbox, publications, slots
 from kfm_dagster.ledger.session import Session
-from kfm_dagster.ledger.slots import named
+from kfm_dagster.ledger.slots import named, rows_of
 from kfm_dagster.model import input_lists
 from kfm_dagster.model.delivery import Delivery
 from kfm_dagster.model.errors import LedgerError
-from kfm_dagster.model.journal import Decided, Received, Sealed, Settled
+from kfm_dagster.model.journal import Decided, Entry, Received, Sealed, Settled
 from kfm_dagster.model.records import Operation, Slot
 from kfm_dagster.model.state import SlotState
 from kfm_dagster.model.text import to_stored
@@ -27,6 +27,7 @@ _ADD_OPERATION = sa.text(
 _CHECKSUM = sa.select(operations.c.checksum).where(operations.c.key == sa.bindparam("key"))
 _ADD_PUBLICATION = publications.insert()
 _ADD_DELIVERIES = outbox.insert().inline()
+_ENDINGS = sa.select(journal.c.record).where(journal.c.kind == "settled").order_by(*journal.primary_key)
 _SET_STATE = slots.update().where(at_slot(slots))
 
 
@@ -123,6 +124,16 @@ def endings(session: Session, slot: Slot) -> Iterator[tuple[datetime, Settled]]:
     for each in entries(session, slot, kind="settled"):
         if isinstance(each.entry.event, Settled):
             yield each.entry.at, each.entry.event
+
+
+def endings_of(session: Session, wanted: Collection[Slot]) -> Iterator[tuple[Slot, Settled]]:
+    """Each slot's in order, with a few queries for every few hundred slots."""
+    ordered = sorted(wanted)
+    for start in range(0, len(ordered), _PAGE):
+        texts = [text for _, text in rows_of(session, _ENDINGS, journal, ordered[start : start + _PAGE])]
+        for entry in stored.read_all(session, Entry, texts):
+            if isinstance(entry.event, Settled):
+                yield entry.slot, entry.event
 
 
 def is_empty(session: Session) -> bool:

@@ -1,7 +1,7 @@
 """Queries for verify, restore, gc and purge. Rows come as they are stored, since they may be damaged."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -17,10 +17,8 @@ from kfm_dagster.model.text import to_stored, to_text
 
 Row = sa.Row[*tuple[Any, ...]]
 
-_STATE = sa.select(slots).where(at_slot(slots))
-_ENTRIES = sa.select(journal).where(at_slot(journal)).order_by(journal.c.position)
-_PUBLICATIONS = sa.select(publications).where(at_slot(publications)).order_by(publications.c.sequence)
-_OPERATION = sa.select(operations).where(operations.c.key == sa.bindparam("key"))
+_STATE = sa.select(slots.c.fence).where(at_slot(slots)).with_for_update(read=True)
+_MOST_NAMED = 5000
 _WITHDRAWN = sa.text(
     "INSERT INTO kfm_revisions (dataset, partition, id, withdrawn, duplicates, record) "
     "VALUES (:d, :p, :id, 1, 0, :record) ON CONFLICT (dataset, partition, id) DO NOTHING"
@@ -34,21 +32,36 @@ def every_slot(session: Session) -> set[Slot]:
     return {Slot(*row) for row in session.execute(query)}
 
 
-def state_row(session: Session, slot: Slot) -> Row | None:
+def hold(session: Session, slot: Slot) -> None:
     """Inside a transaction, nobody can append to the slot's journal from now until it ends."""
-    return session.execute(_STATE.with_for_update(read=True), named(slot)).first()
+    session.execute(_STATE, named(slot))
 
 
-def journal_rows(session: Session, slot: Slot) -> Sequence[Row]:
-    return session.execute(_ENTRIES, named(slot)).all()
+class Rows:
+    """The states, journals and publications of some slots of one dataset, each in order."""
+
+    def __init__(self, session: Session, some: Sequence[Slot]) -> None:
+        def read(table: sa.Table) -> dict[str, list[Row]]:
+            partitions = table.c.partition.in_([each.partition for each in some])
+            query = sa.select(table).where(table.c.dataset == some[0].dataset, partitions)
+            found = defaultdict(list)
+            for row in session.execute(query.order_by(*table.primary_key)):
+                found[row.partition].append(row)
+            return found
+
+        self.states, self.journals, self.publications = read(slots), read(journal), read(publications)
+        stored.lists(session).expect(str(row.record) for rows in self.journals.values() for row in rows)
 
 
-def publication_rows(session: Session, slot: Slot) -> Sequence[Row]:
-    return session.execute(_PUBLICATIONS, named(slot)).all()
-
-
-def operation_row(session: Session, key: str) -> Row | None:
-    return session.execute(_OPERATION, {"key": key}).first()
+def operation_rows(session: Session, keys: Iterable[str]) -> dict[str, Row]:
+    wanted, query = list(set(keys)), sa.select(operations)
+    found = {
+        row.key: row
+        for start in range(0, len(wanted), _MOST_NAMED)
+        for row in session.execute(query.where(operations.c.key.in_(wanted[start : start + _MOST_NAMED])))
+    }
+    stored.lists(session).expect(str(row.record) for row in found.values())
+    return found
 
 
 def keys_by_slot(session: Session) -> dict[Slot, set[str]]:

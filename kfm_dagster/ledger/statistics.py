@@ -1,4 +1,7 @@
-"""Counts and sums of attempts. The database does the counting, and no record is parsed."""
+"""Counts and sums of attempts. The database does the counting, and no record is parsed.
+
+All of these must give the same after `folding.py` has merged old duplicates.
+"""
 
 import math
 from collections.abc import Iterable
@@ -178,6 +181,7 @@ def _first_of_backfill(
 
 def savings(session: Session, window: Window) -> Savings:
     skipped = sa.and_(_A.seconds.is_(None), _among((Outcome.DUPLICATE, Outcome.REUSED, Outcome.UNCHANGED)))
-    query = sa.select(sa.func.count(), _count(skipped), sa.func.sum(_A.saved).filter(skipped))
+    attempted = sa.func.sum(sa.func.coalesce(_A.folded, 1))
+    query = sa.select(attempted, attempted.filter(skipped), sa.func.sum(_A.saved).filter(skipped))
     count, skips, seconds = session.execute(query.where(window.where)).one()
-    return Savings(count, skips, seconds or 0.0)
+    return Savings(count or 0, skips or 0, seconds or 0.0)

@@ -1,17 +1,21 @@
-"""The records that the ledger keeps. They are stored as JSON, so a field may be added but never renamed."""
+"""The records that the ledger keeps.
+
+They are stored as JSON without their defaults. A field may be added, but its name and default never change.
+"""
 
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from blake3 import blake3
 
 from kfm_dagster.model.labels import Label, Protection
 from kfm_dagster.model.members import Member
 from kfm_dagster.model.reads import Read
+from kfm_dagster.model.shared import Shared
 from kfm_dagster.model.shared_lists import extended
 from kfm_dagster.model.urls import Withheld, redacted
 
@@ -200,11 +204,11 @@ class Recipe:
     source: Revision | None = None
     mask: MaskSettings | None = None
     invalidations: int = 0
-    inputs: tuple[Input, ...] = ()
+    inputs: Annotated[tuple[Input, ...], Shared()] = ()
     # What the body read besides. None until it has run, and for a result whose reads nobody watched.
     reads: tuple[Read, ...] | None = None
     # The heads that it got with `load`.
-    loaded: tuple[Input, ...] = ()
+    loaded: Annotated[tuple[Input, ...], Shared()] = ()
     # The slot's own earlier version, if the body used that.
     previous: Input | None = None
     # The result itself, where all the rest does not decide it.

@@ -1,41 +1,67 @@
-"""Keeping the STAC and DCAT catalogues equal to the ledger's public heads."""
+"""Keeping the STAC and DCAT catalogues equal to the ledger's public heads.
+
+An update reads and writes only the datasets that have changed, the items that are derived from them, and
+three files with a short entry for each dataset.
+"""
 
 import json
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from kfm_dagster.ledger import history, slots
+from kfm_dagster.ledger import slots
 from kfm_dagster.ledger.session import Session
-from kfm_dagster.model.errors import ArtifactDamaged, LedgerError, MissingExtra
 from kfm_dagster.model.journal import Entry, Sealed, Settled
+from kfm_dagster.model.keys import sha256
 from kfm_dagster.model.labels import Label
-from kfm_dagster.model.records import About, Operation, Slot
-from kfm_dagster.model.text import from_text, to_text
-from kfm_dagster.outbox.public import changes_copies, public_key, reconcile
+from kfm_dagster.model.names import path_segment
+from kfm_dagster.model.records import Slot
+from kfm_dagster.model.text import from_text, to_stored
+from kfm_dagster.outbox.listings import listing_of, operation_of
+from kfm_dagster.outbox.public import changes_copies
 from kfm_dagster.provenance.listing import (
     CATALOG_KEY,
     DCAT_KEY,
-    Extent,
+    MOST_INLINE,
     Listing,
     collection_key,
+    distributions_key,
     item_key,
-    union,
+    latest_about,
 )
 from kfm_dagster.store.store import Store
-from kfm_dagster.store.tables import as_pandas
 
-# What the catalogues held after their last whole update. It only saves work, and may be deleted.
+# What the catalogues held after their last whole update. These only save work, and may be deleted.
 _INDEX_KEY = "provenance/catalogued.json"
+_LISTINGS_PREFIX = "provenance/catalogued/"
 # Raised when the documents or their extents are made differently, so that all are made again.
-_EDITION = 2
+_EDITION = 3
 _LOCK_WAIT = 600
 
 
 @dataclass(frozen=True, slots=True)
+class _Summary:
+    """A dataset's. `stamp` is a digest of when its slots last changed, and `reads` are datasets."""
+
+    stamp: str
+    reads: tuple[str, ...]
+    publisher: str | None
+    turtle: str
+
+
+@dataclass(frozen=True, slots=True)
 class _Index:
+    """`settings` are the edition and all else that every dataset's documents depend on."""
+
+    settings: str
+    datasets: Mapping[str, _Summary]
+
+
+@dataclass(frozen=True, slots=True)
+class _Listings:
+    edition: int
     listings: tuple[Listing, ...]
-    edition: int = 1
 
 
 @dataclass(frozen=True)
@@ -57,128 +83,165 @@ class Catalogues:
     def follow(self, entries: Sequence[Sealed], session: Session, store: Store) -> None:
         # The ledger is read under this lock, so a slow writer cannot put back what was withdrawn meanwhile.
         with session.locked(["the catalogues"], _LOCK_WAIT):
-            before, changes = _read_index(store), slots.last_changes(session)
             # The entries' own slots are always looked at, since an update of theirs may have been cut short.
-            stale = {each.entry.slot for each in entries} | (before.keys() - changes.keys())
+            _Update(self, session, store, {each.entry.slot for each in entries}).run()
+
+
+class _Update:
+    def __init__(self, owner: Catalogues, session: Session, store: Store, named: set[Slot]) -> None:
+        self._owner, self._session, self._store, self._named = owner, session, store, named
+        self._settings = json.dumps([_EDITION, owner.publisher, owner.contact])
+        self._index = _read_index(store)
+        self._changes: dict[str, dict[Slot, float]] = defaultdict(dict)
+        for slot, at in slots.last_changes(session).items():
+            self._changes[slot.dataset][slot] = at
+        self._is_lost = not store.public.exists(CATALOG_KEY)
+        # Of the datasets that have been opened: what was listed, what is listed now, and what may differ.
+        self._before: dict[str, dict[Slot, Listing]] = {}
+        self._listed: dict[str, dict[Slot, Listing]] = {}
+        self._stale: set[Slot] = set()
+
+    def run(self) -> None:
+        """Each document is written after those that it lists, and removed after those that list it."""
+        known, anew = self._index.datasets, self._is_lost or self._index.settings != self._settings
+        changed = {slot.dataset for slot in self._named} | {
+            name
+            for name in {*known, *self._changes}
+            if anew or name not in known or known[name].stamp != _stamp(self._changes[name])
+        }
+        for name in changed:
+            self._open(name)
+        items = self._write_items()
+        changed |= {slot.dataset for slot in (*self._stale, *items)}
+        summaries = {name: each for name, each in known.items() if name not in changed}
+        summaries |= {name: self._write_dataset(name) for name in changed if self._listed[name]}
+        index = _Index(self._settings, dict(sorted(summaries.items())))
+        self._write_top(index.datasets)
+        self._remove(changed)
+        self._write_indexes(index)
+
+    def _open(self, name: str) -> dict[Slot, Listing]:
+        """The dataset's listings as they are to be."""
+        if name not in self._listed:
+            before, changes = _read_listings(self._store, name), self._changes[name]
+            stale = {slot for slot in self._named if slot.dataset == name} | (before.keys() - changes.keys())
             stale |= {
-                slot for slot, at in changes.items() if slot not in before or before[slot].changed_at != at
+                slot
+                for slot, at in changes.items()
+                if self._is_lost or slot not in before or before[slot].changed_at != at
             }
-            if not store.public.exists(CATALOG_KEY):
-                stale |= before.keys()
             listed = {slot: each for slot, each in before.items() if slot not in stale}
             for slot in stale & changes.keys():
-                if listing := _listing(session, store, slot, changes[slot], before.get(slot)):
+                if listing := listing_of(self._session, self._store, slot, changes[slot], before.get(slot)):
                     listed[slot] = listing
-            stale |= {each.slot for each in listed.values() if any(read in stale for read, _ in each.inputs)}
-            if listed:
-                self._write(session, store, listed, stale)
-            _remove(store, listed, stale)
-            if not listed:
-                store.private.delete(_INDEX_KEY)
-            elif listed != before:
-                store.private.put(
-                    _INDEX_KEY, to_text(_Index(tuple(listed.values()), _EDITION)).encode(), overwrite=True
-                )
+            self._before[name], self._listed[name] = before, dict(sorted(listed.items()))
+            self._stale |= stale
+        return self._listed[name]
 
-    def _write(
-        self, session: Session, store: Store, listed: Mapping[Slot, Listing], stale: set[Slot]
-    ) -> None:
-        """Each document is written after those that it lists."""
-        from kfm_dagster.provenance import dcat, stac
+    def _write_items(self) -> set[Slot]:
+        """Those that may have changed, and those that were built from them."""
+        opened, items = -1, list[Listing]()
+        # Opening an item's parent may show that this is stale too, if its index was lost.
+        while opened != len(self._listed):
+            opened, names = len(self._listed), {slot.dataset for slot in self._stale}
+            for name, summary in self._index.datasets.items():
+                if not names.isdisjoint(summary.reads):
+                    self._open(name)
+            items = [
+                each
+                for listed in self._listed.values()
+                for each in listed.values()
+                if each.slot in self._stale or any(read in self._stale for read, _ in each.inputs)
+            ]
+            for name in {read.dataset for each in items for read, _ in each.inputs}:
+                self._open(name)
+        for listing in items:
+            from kfm_dagster.provenance import stac
 
-        datasets: dict[str, list[Listing]] = {}
-        for each in sorted(listed.values(), key=lambda each: (each.slot.dataset, each.slot.partition)):
-            datasets.setdefault(each.slot.dataset, []).append(each)
-        for slot in stale & listed.keys():
-            listing = listed[slot]
             parents = [
                 read
                 for read, version in listing.inputs
-                if read in listed and listed[read].checksum == version
+                if (parent := self._listed[read.dataset].get(read)) and parent.checksum == version
             ]
-            _put(
-                store,
-                item_key(slot),
-                json.dumps(stac.item(listing, _operation(session, listing.key), parents)),
-            )
-        for name in {slot.dataset for slot in stale} & datasets.keys():
-            _put(store, collection_key(name), json.dumps(stac.collection(datasets[name], self.publisher)))
-        _put(store, DCAT_KEY, dcat.turtle(datasets, self.publisher, self.contact))
-        _put(store, CATALOG_KEY, json.dumps(stac.catalog(datasets)))
+            item = stac.item(listing, operation_of(self._session, listing.key), parents)
+            self._put(item_key(listing.slot), json.dumps(item))
+        return {each.slot for each in items}
 
+    def _write_dataset(self, name: str) -> _Summary:
+        from kfm_dagster.provenance import dcat, stac
 
-def _read_index(store: Store) -> dict[Slot, Listing]:
-    with suppress(FileNotFoundError, ValueError):
-        index = from_text(_Index, store.private.read(_INDEX_KEY))
-        return {each.slot: each for each in index.listings if index.edition == _EDITION}
-    return {}
+        listings, owner = list(self._listed[name].values()), self._owner
+        publisher = latest_about(listings).publisher or owner.publisher
+        self._put(collection_key(name), json.dumps(stac.collection(listings, owner.publisher)))
+        if own_file := dcat.distributions(listings):
+            self._put(distributions_key(name), own_file)
+        return _Summary(
+            _stamp({each.slot: each.changed_at for each in listings}),
+            tuple(sorted({read.dataset for each in listings for read, _ in each.inputs})),
+            publisher,
+            dcat.dataset(listings, publisher, owner.contact),
+        )
 
-
-def _listing(session: Session, store: Store, slot: Slot, at: float, old: Listing | None) -> Listing | None:
-    state = slots.state(session, slot)
-    head, about = state.head, state.about or About()
-    if not (head and head.artifact and head.sha256 and state.exposes(head)):
-        return None
-    artifact, key = head.artifact, public_key(slot, head.artifact, store)
-    # This may be another run's publication, whose copy is still owed.
-    if not store.public.exists(key):
-        reconcile(session, store, slot, head.sequence - 1)
-        if not store.public.exists(key):
-            return None
-    operation = _operation(session, head.key)
-    return Listing(
-        slot=slot,
-        changed_at=at,
-        described_at=old.described_at if old and (old.sequence, old.about) == (head.sequence, about) else at,
-        sequence=head.sequence,
-        at=head.at,
-        key=operation.key,
-        checksum=artifact.checksum,
-        sha256=head.sha256,
-        size=artifact.size,
-        media_type=store.media_type(artifact),
-        public_key=key,
-        about=about,
-        sovereignty=head.protection.sovereignty,
-        extent=old.extent if old and old.checksum == artifact.checksum else _extent(store, operation),
-        inputs=tuple(
-            {each.slot: each.version for each in operation.recipe.all_inputs if each.version}.items()
-        ),
-    )
-
-
-def _operation(session: Session, key: str | None) -> Operation:
-    if operation := history.operation(session, key):
-        return operation
-    raise LedgerError(f"The ledger has lost operation {key}, which is a public head. See: kfm verify")
-
-
-def _extent(store: Store, operation: Operation) -> Extent:
-    # A table that cannot be read here must not hold up the catalogues, least of all a withdrawal.
-    with suppress(ArtifactDamaged, MissingExtra):
-        if operation.profile:
-            from kfm_dagster.provenance.extent import extent_of
-
-            pieces = map(as_pandas, store.pieces(operation.artifact))
-            return union(extent_of(each, operation.recipe.mask) for each in pieces if each is not None)
-    return Extent()
-
-
-def _put(store: Store, key: str, text: str) -> None:
-    data = text.encode()
-    with suppress(FileNotFoundError):
-        if store.public.read(key) == data:
+    def _write_top(self, datasets: Mapping[str, _Summary]) -> None:
+        if not datasets:
+            for key in (CATALOG_KEY, DCAT_KEY):
+                self._store.public.delete(key)
             return
-    store.public.put(key, data, overwrite=True)
+        from kfm_dagster.provenance import dcat, stac
+
+        publishers = {name: each.publisher for name, each in datasets.items()}
+        top = dcat.catalog(publishers, self._owner.publisher, self._owner.contact)
+        self._put(DCAT_KEY, "\n".join([top, *(each.turtle for each in datasets.values())]))
+        self._put(CATALOG_KEY, json.dumps(stac.catalog(datasets)))
+
+    def _remove(self, changed: set[str]) -> None:
+        public = self._store.public
+        for name in filter(None, changed):
+            if len(self._listed[name]) <= MOST_INLINE and public.exists(distributions_key(name)):
+                public.delete(distributions_key(name))
+            if not self._listed[name]:
+                public.delete(collection_key(name))
+        for slot in self._stale:
+            if slot.dataset and slot not in self._listed[slot.dataset]:
+                public.delete(item_key(slot))
+
+    def _write_indexes(self, index: _Index) -> None:
+        private = self._store.private
+        for name, listed in self._listed.items():
+            if listed and listed != self._before[name]:
+                text = to_stored(_Listings(_EDITION, tuple(listed.values())))
+                private.put(_listings_key(name), text.encode(), overwrite=True)
+            elif self._before[name] and not listed:
+                private.delete(_listings_key(name))
+        if not index.datasets:
+            private.delete(_INDEX_KEY)
+        elif index != self._index:
+            private.put(_INDEX_KEY, to_stored(index).encode(), overwrite=True)
+
+    def _put(self, key: str, text: str) -> None:
+        data = text.encode()
+        with suppress(FileNotFoundError):
+            if self._store.public.read(key) == data:
+                return
+        self._store.public.put(key, data, overwrite=True)
 
 
-def _remove(store: Store, listed: Mapping[Slot, Listing], stale: set[Slot]) -> None:
-    """Each document is removed after those that list it."""
-    gone = stale - listed.keys()
-    emptied = {slot.dataset for slot in gone} - {slot.dataset for slot in listed}
-    for key in [
-        *([] if listed else [CATALOG_KEY, DCAT_KEY]),
-        *map(collection_key, emptied),
-        *map(item_key, gone),
-    ]:
-        store.public.delete(key)
+def _stamp(changes: Mapping[Slot, float]) -> str:
+    return sha256(json.dumps(sorted((slot.partition, at) for slot, at in changes.items())))
+
+
+def _listings_key(dataset: str) -> str:
+    return f"{_LISTINGS_PREFIX}{path_segment(dataset)}.json"
+
+
+def _read_index(store: Store) -> _Index:
+    with suppress(FileNotFoundError, ValueError):
+        return from_text(_Index, store.private.read(_INDEX_KEY))
+    return _Index("", {})
+
+
+def _read_listings(store: Store, dataset: str) -> dict[Slot, Listing]:
+    with suppress(FileNotFoundError, ValueError):
+        found = from_text(_Listings, store.private.read(_listings_key(dataset)))
+        return {each.slot: each for each in found.listings if found.edition == _EDITION}
+    return {}

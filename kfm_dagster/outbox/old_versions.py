@@ -10,7 +10,7 @@ from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.journal import CONTROLS, Decided, Entry, Sealed, Settled
 from kfm_dagster.model.records import Slot
 from kfm_dagster.outbox.public import changes_copies, error_key, public_folder
-from kfm_dagster.provenance.listing import CATALOG_KEY, DCAT_KEY, collection_key, item_key
+from kfm_dagster.provenance.listing import CATALOG_KEY, DCAT_KEY, collection_key, distributions_key, item_key
 from kfm_dagster.store.s3 import S3Blobs
 from kfm_dagster.store.store import Store
 
@@ -42,6 +42,7 @@ def erase_old_versions(store: Store, withdrawn: Collection[Slot], purged: Iterab
                 public_folder(slot),
                 item_key(slot),
                 collection_key(slot.dataset),
+                distributions_key(slot.dataset),
                 CATALOG_KEY,
                 DCAT_KEY,
             )

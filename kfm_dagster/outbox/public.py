@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 
 from kfm_dagster.ledger import history, slots
@@ -11,6 +11,7 @@ from kfm_dagster.model import failpoints
 from kfm_dagster.model.journal import Decided, Entry, Protected, Sealed, Settled
 from kfm_dagster.model.names import path_segment, slot_path
 from kfm_dagster.model.records import Artifact, Outcome, Publication, Slot
+from kfm_dagster.model.state import SlotState
 from kfm_dagster.outbox.receivers import PUBLIC_COPIES
 from kfm_dagster.store.store import Store
 
@@ -54,9 +55,13 @@ def published_uri(publication: Publication, store: Store) -> str | None:
 def allowed(session: Session, store: Store, slot: Slot, after: int = 0) -> dict[str, Artifact]:
     """The public copies that the slot's publications after number `after` should have, by key."""
     state = slots.state(session, slot)
+    return copies_of(store, state, history.of_slot(session, slot, max(after, state.withdrawn_through)))
+
+
+def copies_of(store: Store, state: SlotState, publications: Iterable[Publication]) -> dict[str, Artifact]:
     return {
-        public_key(slot, each.artifact, store): each.artifact
-        for each in history.of_slot(session, slot, max(after, state.withdrawn_through))
+        public_key(each.slot, each.artifact, store): each.artifact
+        for each in publications
         if each.artifact and state.exposes(each)
     }
 

@@ -1,7 +1,7 @@
 """Listings as DCAT, in Turtle: a dataset for each of ours, and a distribution for each public head.
 
-The whole file is written at every publication, so it is put together as text, which takes a small part
-of the time that rdflib's serializer does. Users' text enters only through `_text` and `quote`.
+A dataset's file is written at each of its publications, so it is put together as text, in a small part
+of the time that rdflib's serializer takes. Users' text enters only through `_text` and `quote`.
 """
 
 import json
@@ -11,11 +11,14 @@ from urllib.parse import quote
 
 from kfm_dagster.model.names import path_segment
 from kfm_dagster.provenance.listing import (
+    DCAT_KEY,
     DESCRIPTION,
+    MOST_INLINE,
     TITLE,
     Extent,
     Listing,
     corners,
+    distributions_key,
     halves,
     latest_about,
     spdx_id,
@@ -36,32 +39,30 @@ _PREFIXES = {
 }
 # A JSON string is also a Turtle string.
 _text = json.JSONEncoder(ensure_ascii=False).encode
+_HEADER = "".join(f"@prefix {prefix}: <{iri}> .\n" for prefix, iri in _PREFIXES.items())
 
 
-def turtle(datasets: Mapping[str, Sequence[Listing]], publisher: str | None, contact: str | None) -> str:
-    publishers = {name: latest_about(listings).publisher or publisher for name, listings in datasets.items()}
+def catalog(publishers: Mapping[str, str | None], publisher: str | None, contact: str | None) -> str:
+    """The start of `dcat.ttl`. `publishers` has each dataset's."""
     named = sorted({each for each in publishers.values() if each})
     own = publisher or (named[0] if len(named) == 1 else None)
-    parts = [
-        "".join(f"@prefix {prefix}: <{iri}> .\n" for prefix, iri in _PREFIXES.items()),
-        _subject(
-            "<#catalog> a dcat:Catalog",
-            f"dcterms:title {_text(TITLE)}",
-            f"dcterms:description {_text(DESCRIPTION)}",
-            own and f"dcterms:publisher {_iri('publisher', own)}",
-            _contact(contact),
-            *(f"dcat:dataset {_iri('dataset', name)}" for name in datasets),
-        ),
-        *(_organization(each) for each in dict.fromkeys([own, *named]) if each),
-    ]
-    for name, listings in datasets.items():
-        parts += [_dataset(name, listings, publishers[name], contact), *map(_distribution, listings)]
-    return "\n".join(parts)
+    subject = _subject(
+        "<#catalog> a dcat:Catalog",
+        f"dcterms:title {_text(TITLE)}",
+        f"dcterms:description {_text(DESCRIPTION)}",
+        own and f"dcterms:publisher {_iri('publisher', own)}",
+        _contact(contact),
+        *(f"dcat:dataset {_iri('dataset', name)}" for name in publishers),
+    )
+    organizations = (_organization(each) for each in dict.fromkeys([own, *named]) if each)
+    return "\n".join([_HEADER, subject, *organizations])
 
 
-def _dataset(name: str, listings: Sequence[Listing], publisher: str | None, contact: str | None) -> str:
-    about = latest_about(listings)
-    return _subject(
+def dataset(listings: Sequence[Listing], publisher: str | None, contact: str | None) -> str:
+    """A dataset's part of `dcat.ttl`: with its distributions, or with a link to the file that has them."""
+    name, about = listings[0].slot.dataset, latest_about(listings)
+    inline = listings if len(listings) <= MOST_INLINE else ()
+    subject = _subject(
         f"{_iri('dataset', name)} a dcat:Dataset",
         f"dcterms:identifier {_text(name)}",
         f"dcterms:title {_text(name)}",
@@ -71,8 +72,22 @@ def _dataset(name: str, listings: Sequence[Listing], publisher: str | None, cont
         _contact(about.contact or contact),
         *(f"dcat:keyword {_text(each)}" for each in about.keywords),
         *_coverage(union(each.extent for each in listings)),
-        *(f"dcat:distribution <{each.public_key}#distribution>" for each in listings),
+        *(map(_link, inline) if inline else [f"rdfs:seeAlso <{distributions_key(name)}>"]),
     )
+    return "\n".join([subject, *map(_distribution, inline)])
+
+
+def distributions(listings: Sequence[Listing]) -> str | None:
+    """A dataset's own file, if it needs one."""
+    if len(listings) <= MOST_INLINE:
+        return None
+    name = _iri("dataset", listings[0].slot.dataset).replace("<", f"<{DCAT_KEY}")
+    subject = _subject(f"{name} a dcat:Dataset", *map(_link, listings))
+    return "\n".join([_HEADER, subject, *map(_distribution, listings)])
+
+
+def _link(listing: Listing) -> str:
+    return f"dcat:distribution <{listing.public_key}#distribution>"
 
 
 def _distribution(listing: Listing) -> str:

@@ -14,6 +14,8 @@ TITLE = "Public datasets"
 DESCRIPTION = "The datasets of this project that are declared public and have passed their gates."
 CATALOG_KEY = "stac/catalog.json"
 DCAT_KEY = "dcat.ttl"
+# A dataset with more distributions than this has a DCAT file of its own.
+MOST_INLINE = 10
 # A box crosses the 180th meridian only to leave out this many degrees, so that the world's does not.
 WIDE_GAP = 90
 
@@ -58,6 +60,11 @@ class Listing:
 
 def collection_key(dataset: str) -> str:
     return f"stac/{path_segment(dataset)}/collection.json"
+
+
+def distributions_key(dataset: str) -> str:
+    """It lies beside `dcat.ttl`, so that a relative link means the same in both."""
+    return f"dcat-{path_segment(dataset)}.ttl"
 
 
 def item_key(slot: Slot) -> str:

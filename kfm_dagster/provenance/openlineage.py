@@ -1,14 +1,16 @@
 """Journal entries as OpenLineage run events. A run is one attempt at one slot."""
 
+import json
 import os
 import uuid
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 from kfm_dagster.model.journal import Began, Entry, Run, Settled
-from kfm_dagster.model.keys import normal_uri, recipe_event_key, source_content
-from kfm_dagster.model.labels import Protection
+from kfm_dagster.model.keys import normal_uri, recipe_event_key, sha256, source_content
+from kfm_dagster.model.labels import Protection, combined
 from kfm_dagster.model.records import Input, Operation, Outcome, Recipe, Revision, Slot
 from kfm_dagster.model.snapshots import each_file, parts
 from kfm_dagster.model.urls import redacted
@@ -32,6 +34,7 @@ _SCHEMAS = {
     "kfm_dataset": f"{_OURS}#/$defs/KfmDatasetFacet",
 }
 _MOST_FILES = 200
+_MOST_PARTITIONS = 16
 
 
 def head_key(event: Settled) -> str | None:
@@ -114,10 +117,22 @@ def _inputs(recipe: Recipe | None, protection: Protection, namespace: str) -> li
     read: dict[tuple[Slot, str | None], Input] = {
         (each.slot, each.version): each for each in recipe.all_inputs
     }
+    by_dataset = defaultdict(list)
+    for one in read.values():
+        by_dataset[one.slot.dataset].append(one)
     return [
         *(_source(each, protection) for part in parts(recipe.source) for each in _named(part)),
-        *(_dataset(each.slot, each.version, each.protection, namespace) for each in read.values()),
+        *(each for some in by_dataset.values() for each in _partitions(some, namespace)),
     ]
+
+
+def _partitions(read: list[Input], namespace: str) -> list[Json]:
+    """Many partitions of one dataset are named as the dataset, with a digest of their versions."""
+    if len(read) <= _MOST_PARTITIONS:
+        return [_dataset(each.slot, each.version, each.protection, namespace) for each in read]
+    versions = sha256(json.dumps(sorted((each.slot.partition, each.version or "") for each in read)))
+    protection = combined({each.protection for each in read})
+    return [_dataset(Slot(read[0].slot.dataset), versions, protection, namespace)]
 
 
 def _named(part: Revision) -> list[Revision]:

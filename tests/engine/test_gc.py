@@ -64,7 +64,7 @@ def test_only_old_leftovers_go_and_only_when_asked(tmp_path, ledger_url):
     assert gc(lab, days=7) == []
     expected = ["op output", "orphan", "orphan", "rejected", "temporary"]
     assert gc(lab, remove=False, active_runs=["active"]) == expected
-    assert collect(lab.engine, older_than=timedelta(0)).outbox_rows == 4
+    assert collect(lab.engine, older_than=timedelta(0)).records.outbox_rows == 4
     assert stored(lab) == before
     assert gc(lab, active_runs=["active"]) == expected
     assert before - stored(lab) == {b"orphan", b"TOO LONG", b"ended"}
@@ -72,7 +72,7 @@ def test_only_old_leftovers_go_and_only_when_asked(tmp_path, ledger_url):
     assert op_outputs.load(lab.engine, ["active", "op", "result"]) == b"active"
     with pytest.raises(NotPublished):
         op_outputs.load(lab.engine, ["ended", "op", "result"])
-    assert collect(lab.engine, older_than=timedelta(0)).outbox_rows == 0
+    assert collect(lab.engine, older_than=timedelta(0)).records.outbox_rows == 0
     assert lab.faults() == []
 
 

@@ -96,7 +96,7 @@ def test_a_licence_expression_is_linked_and_the_aleutians_get_a_narrow_box(lab):
 
     lab.run(isles, partition="a")
     # What an earlier release listed is made again at the next publication.
-    private, key = lab.engine.store.private, "provenance/catalogued.json"
+    private, key = lab.engine.store.private, "provenance/catalogued/isles.json"
     listings = json.loads(private.read(key))["listings"]
     listings[0]["extent"]["box"] = [-177, 51, 173, 53]
     private.put(key, json.dumps({"listings": listings}).encode(), overwrite=True)

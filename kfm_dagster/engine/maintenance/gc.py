@@ -9,6 +9,7 @@ from typing import Literal
 from kfm_dagster.engine import op_outputs
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.maintenance.faults.ledger import readings
+from kfm_dagster.engine.maintenance.records import Kept, Tidied, kept, tidy
 from kfm_dagster.engine.maintenance.retained import Retained
 from kfm_dagster.engine.maintenance.wal import Wal
 from kfm_dagster.ledger import maintenance
@@ -43,7 +44,8 @@ class Garbage:
 @dataclass
 class Collected:
     garbage: list[Garbage] = field(default_factory=list)
-    outbox_rows: int = 0
+    records: Tidied = field(default_factory=Tidied)
+    kept: list[Kept] = field(default_factory=list)
 
 
 def collect(
@@ -89,9 +91,9 @@ def collect(
         found.garbage += gone
         absent = (needs.versions.keys() - blobs.keys()) | {each.name for each in gone}
         found.garbage += _public_copies(session, store, needs, absent, remove=remove)
-        found.outbox_rows = (maintenance.delete_delivered if remove else maintenance.count_delivered)(
-            session, since
-        )
+        found.records = tidy(engine, session, since, active_runs, remove=remove)
+        going = {each.name for each in gone}
+        found.kept = kept(engine, session, needs, {name: blobs[name] for name in blobs.keys() - going})
     return found
 
 

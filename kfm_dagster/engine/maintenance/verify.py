@@ -54,8 +54,9 @@ def verify(
             mirrors.see(reading)
             faults += signatures.check(reading)
             if reading.slot.dataset:
-                faults += [*lineage.check(reading), *artifacts.check(reading), *copies.check(reading.slot)]
-        faults += mirrors.faults()
+                lineage.see(reading)
+                faults += [*artifacts.check(reading), *copies.check(reading)]
+        faults += [*lineage.faults(), *mirrors.faults()]
         if dataset is None:
             faults += copies.stray_faults()
         if sound:

@@ -1,12 +1,13 @@
 """A slot's hash chain, and whether the rest of the ledger says what that chain does."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from kfm_dagster.engine.maintenance.faults import REBUILD, Fault, Kind
 from kfm_dagster.engine.maintenance.wal import Wal
 from kfm_dagster.ledger import journal, maintenance
+from kfm_dagster.ledger.maintenance import Row
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.ledger.stored import read
 from kfm_dagster.model.journal import CONTROLS, Decided, Sealed, Settled
@@ -15,6 +16,8 @@ from kfm_dagster.model.records import Operation, Publication, Slot
 from kfm_dagster.model.state import SlotState
 
 T = TypeVar("T")
+
+_ENTRIES_AT_ONCE = 2000
 
 
 @dataclass
@@ -48,21 +51,51 @@ class Reading:
 
 def readings(session: Session, wal: Wal, dataset: str | None = None) -> Iterator[Reading]:
     """The controls, and then each slot that the ledger or the WAL knows. Read the WAL first."""
-    keys = maintenance.keys_by_slot(session)
-    for slot in sorted({CONTROLS, *maintenance.every_slot(session), *wal.links}):
-        if slot == CONTROLS or dataset in (None, slot.dataset or slot.partition):
-            reading = _read(session, wal, slot, keys.get(slot, ()))
-            if reading.faults:
-                # A commit may have come between two queries, so look again while none can.
-                with session.transaction():
-                    reading = _read(session, wal, slot, keys.get(slot, ()))
-            yield reading
+    keys, sizes = maintenance.keys_by_slot(session), maintenance.tips(session)
+    known = sorted({CONTROLS, *maintenance.every_slot(session), *wal.links})
+    wanted = (slot for slot in known if slot == CONTROLS or dataset in (None, slot.dataset or slot.partition))
+    for batch in _batches(wanted, sizes):
+        for reading in _read_all(session, wal, batch, keys):
+            if not reading.faults:
+                yield reading
+                continue
+            # A commit may have come between two queries, so look again while none can.
+            with session.transaction():
+                maintenance.hold(session, reading.slot)
+                again = _read_all(session, wal, [reading.slot], keys)
+            yield from again
 
 
-def _read(session: Session, wal: Wal, slot: Slot, keys: Collection[str]) -> Reading:
-    reading, row = Reading(slot), maintenance.state_row(session, slot)
+def _batches(wanted: Iterable[Slot], sizes: Mapping[Slot, int]) -> Iterator[list[Slot]]:
+    """Each is of one dataset, and has few enough journal entries to be held in memory."""
+    batch, size = list[Slot](), 0
+    for slot in wanted:
+        if batch and (slot.dataset != batch[0].dataset or size >= _ENTRIES_AT_ONCE):
+            yield batch
+            batch, size = [], 0
+        batch.append(slot)
+        size += sizes.get(slot, 1)
+    yield batch
+
+
+def _read_all(
+    session: Session, wal: Wal, batch: Sequence[Slot], keys: Mapping[Slot, Collection[str]]
+) -> list[Reading]:
+    rows = maintenance.Rows(session, batch)
+    found = [_read(session, wal, slot, rows, keys.get(slot, ())) for slot in batch]
+    chained = [each for each in found if all(fault.kind != "chain" for fault in each.faults)]
+    operations = maintenance.operation_rows(session, (key for each in chained for key in each.operations))
+    for reading in chained:
+        _check_publications(session, reading, rows.publications[reading.slot.partition])
+        _check_operations(session, reading, keys.get(reading.slot, ()), operations)
+    return found
+
+
+def _read(session: Session, wal: Wal, slot: Slot, rows: maintenance.Rows, keys: Collection[str]) -> Reading:
+    reading, row = Reading(slot), next(iter(rows.states[slot.partition]), None)
     stored = _parsed(session, SlotState, row.record) if row else SlotState()
-    if problem := _follow_chain(session, reading) or _against_mirror(reading, wal, stored):
+    broken = _follow_chain(session, reading, rows.journals[slot.partition])
+    if problem := broken or _against_mirror(reading, wal, stored):
         reading.fault("chain", problem)
     elif ahead := wal.after(slot, reading.state.hash):
         if stored == reading.state and not set(keys) - set(reading.operations):
@@ -75,13 +108,11 @@ def _read(session: Session, wal: Wal, slot: Slot, keys: Collection[str]) -> Read
         columns = (reading.state.sequence, bool(head and head.public))
         if stored != reading.state or (row and (row.sequence, row.public) != columns):
             reading.fault("state", "The slot's state is not what its journal adds up to.")
-        _check_publications(session, reading)
-        _check_operations(session, reading, keys)
     return reading
 
 
-def _follow_chain(session: Session, reading: Reading) -> str | None:
-    for position, row in enumerate(maintenance.journal_rows(session, reading.slot), 1):
+def _follow_chain(session: Session, reading: Reading, rows: Sequence[Row]) -> str | None:
+    for position, row in enumerate(rows, 1):
         if row.position != position:
             return f"Journal entry {position} is missing."
         try:
@@ -111,18 +142,19 @@ def _against_mirror(reading: Reading, wal: Wal, stored: SlotState | None) -> str
     return None
 
 
-def _check_publications(session: Session, reading: Reading) -> None:
-    rows = maintenance.publication_rows(session, reading.slot)
+def _check_publications(session: Session, reading: Reading, rows: Sequence[Row]) -> None:
     stored = [(row.sequence, row.key, _parsed(session, Publication, row.record)) for row in rows]
     if stored != [(each.sequence, each.key, each) for each in reading.publications]:
         reading.fault("state", "The slot's publications are not those in its journal.")
 
 
-def _check_operations(session: Session, reading: Reading, keys: Collection[str]) -> None:
+def _check_operations(
+    session: Session, reading: Reading, keys: Collection[str], rows: Mapping[str, Row]
+) -> None:
     for key in sorted(set(keys) - set(reading.operations)):
         reading.fault("state", f"Operation {key} is in the ledger but not in the journal.")
     for key, operation in reading.operations.items():
-        row = maintenance.operation_row(session, key)
+        row = rows.get(key)
         if not row or (row.checksum, _parsed(session, Operation, row.record)) != (
             operation.artifact.checksum,
             operation,

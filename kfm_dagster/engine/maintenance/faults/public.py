@@ -4,11 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from kfm_dagster.engine.maintenance.faults import REPAIR, Fault
+from kfm_dagster.engine.maintenance.faults.ledger import Reading
 from kfm_dagster.ledger import maintenance, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.errors import ArtifactDamaged
 from kfm_dagster.model.records import Artifact, Slot
-from kfm_dagster.outbox.public import allowed, copies_locked, is_copy, public_folder, reconcile
+from kfm_dagster.outbox.public import allowed, copies_locked, copies_of, is_copy, public_folder, reconcile
 from kfm_dagster.outbox.receivers import PUBLIC_COPIES
 from kfm_dagster.store.spool import chunks_of, verified
 from kfm_dagster.store.store import Store
@@ -21,8 +22,9 @@ class Copies:
         for blob in store.public.list("data/"):
             self._folders["/".join(blob.key.split("/")[:3]) + "/"][blob.key] = blob.size
 
-    def check(self, slot: Slot) -> list[Fault]:
-        if not self._problems(slot, self._folders[public_folder(slot)]):
+    def check(self, reading: Reading) -> list[Fault]:
+        slot, wanted = reading.slot, copies_of(self._store, reading.state, reading.publications)
+        if not self._problems(slot, self._folders[public_folder(slot)], wanted):
             return []
         with copies_locked(self._session, slot):
             problems = self._problems(slot, self._listed(slot))
@@ -56,8 +58,11 @@ class Copies:
     def _listed(self, slot: Slot) -> dict[str, int]:
         return {blob.key: blob.size for blob in self._store.public.list(public_folder(slot))}
 
-    def _problems(self, slot: Slot, sizes: dict[str, int]) -> dict[str, str]:
-        wanted = allowed(self._session, self._store, slot)
+    def _problems(
+        self, slot: Slot, sizes: dict[str, int], wanted: dict[str, Artifact] | None = None
+    ) -> dict[str, str]:
+        """Without `wanted`, the ledger is asked now."""
+        wanted = allowed(self._session, self._store, slot) if wanted is None else wanted
         found = {key: f"The file {key} may not be public." for key in sizes if key not in wanted}
         for key, artifact in wanted.items():
             if key not in sizes:
