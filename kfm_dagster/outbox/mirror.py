@@ -55,14 +55,18 @@ class Mirror:
 
 def _write_keys(entries: Sequence[Entry], store: Store) -> None:
     """Several are written side by side, so that they wait for the disk or the network together."""
-    if len(entries) < _WRITERS:
-        for entry in entries:
+
+    def write(some: Sequence[Entry]) -> None:
+        for entry in some:
             write_key(entry, store)
+
+    if len(entries) < _WRITERS:
+        write(entries)
         return
     # Of several entries with one key, the first is the one on record.
     by_slot = [list(each) for _, each in groupby(entries, lambda entry: entry.slot)]
     with ThreadPoolExecutor(_WRITERS, "kfm keys") as pool:
-        list(pool.map(lambda some: [write_key(entry, store) for entry in some], by_slot))
+        list(pool.map(write, by_slot))
 
 
 def _is_part_of_more(entry: Entry) -> bool:
