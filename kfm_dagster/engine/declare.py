@@ -101,7 +101,9 @@ def spread_of(terms: Terms) -> Spread:
     """What the declaration says of every version of its dataset."""
     definition = terms.definition
     spread = Spread(terms.engine, terms.session, [definition])
-    for slot, state in slots.states(terms.session, definition.dataset).items():
+    states = slots.states(terms.session, definition.dataset)
+    spread.derivations.expect(states)
+    for slot, state in states.items():
         upstream = definition.declared_upstream
         spread.start([as_declared(terms, state, each, upstream, None) for each in spread.versions(slot)])
     return spread
