@@ -211,26 +211,12 @@ class Writer:
 
 
 @contextmanager
-def open_writer(
-    engine: Engine,
-    definition: Definition,
-    slot: Slot,
-    run: Run,
-    *,
-    replay: bool = False,
-    on_wait: Callable[[str], None] = _log.warning,
-) -> Iterator[Writer]:
-    """A writer on a connection of its own, not yet locked. `on_wait` is told whose lock it waits for."""
+def open_writer(engine: Engine, definition: Definition, slot: Slot, run: Run) -> Iterator[Writer]:
+    """A writer on a connection of its own, not yet locked."""
     with engine.session() as session, ExitStack() as cleanup:
-        session.holder, session.on_wait = run.actor, on_wait
+        session.holder, session.on_wait = run.actor, _log.warning
         yield Writer(
-            engine=engine,
-            session=session,
-            definition=definition,
-            slot=slot,
-            run=run,
-            cleanup=cleanup,
-            replay=replay,
+            engine=engine, session=session, definition=definition, slot=slot, run=run, cleanup=cleanup
         )
 
 

@@ -27,10 +27,6 @@ def write(session: Session, pair: Pair) -> None:
     _put(session, _ROW, pair)
 
 
-def mirrored(session: Session) -> Mirrored:
-    return from_text(Mirrored, session.value(_READ, slots.named(_MIRRORED)) or "{}")
-
-
 def with_mirrored(session: Session) -> tuple[Pair | None, Mirrored]:
     found = dict(slots.rows_of(session, _RECORDS, table, [_ROW, _MIRRORED]))
     ours = from_text(Pair, found[_ROW]) if _ROW in found else None
