@@ -1,7 +1,7 @@
 """Carry stricter protection from some versions to all that was built from them, in one commit."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from kfm_dagster.engine.commit import Change, commit, decision
@@ -96,11 +96,15 @@ class Spread:
         new = tuple(each for each in found.protection.takedowns if each not in had or each in self._in_force)
         return replace(found.protection, takedowns=new)
 
-    def follow(self) -> None:
-        """Find all that was built from what has been reached, at any remove."""
+    def _read_states(self, wanted: Collection[Slot]) -> None:
+        self._states |= slots.states_of(self._session, [each for each in wanted if each not in self._states])
+
+    def follow(self, before: Callable[[Collection[Slot]], None] = lambda _: None) -> None:
+        """Find all that was built from what has been reached. `before` is given the slots at each remove."""
         while self._fresh:
             fresh, self._fresh = self._fresh, set()
-            for slot in self.derivations.readers(fresh):
+            before(readers := self.derivations.readers(fresh))
+            for slot in readers:
                 self.start(list(self._inherit(slot)))
 
     def _is_labelled(self, dataset: str) -> bool:
@@ -120,7 +124,8 @@ class Spread:
 
     def exposed(self) -> list[Publication]:
         """The versions that are public and may not be."""
-        self.follow()
+        self._read_states(self.reached)
+        self.follow(self._read_states)
         return [
             each.version
             for slot, found in sorted(self.reached.items())
