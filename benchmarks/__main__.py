@@ -24,6 +24,7 @@ NAMES = (
     "ledgers",
     "idle",
     "ticks",
+    "growth",
     "example",
 )
 

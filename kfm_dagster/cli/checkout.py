@@ -33,8 +33,11 @@ def checkout_command(workspace: Workspace, datasets: Sequence[str], output: Path
     """
     names = list(dict.fromkeys(map(workspace.dataset, datasets)))
     workspace.engine.require_ledger()
+    defined = {
+        name: set(workspace.partitions(name)) if name in workspace.project.keys else None for name in names
+    }
     try:
-        done = check_out(workspace.engine, names, workspace.project.definitions(), output)
+        done = check_out(workspace.engine, defined, workspace.project.definitions(), output)
     except OSError as error:
         raise UsageError(
             f"The checkout stopped at {error.filename or output}: {error.strerror}. Mend that, and repeat it."

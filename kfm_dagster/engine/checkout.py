@@ -1,7 +1,7 @@
 """Write heads to a folder for other tools, and keep that folder in step with the ledger."""
 
 import socket
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -52,9 +52,15 @@ class CheckedOut:
 
 
 def check_out(
-    engine: Engine, datasets: Sequence[str], definitions: Mapping[str, Definition], root: Path
+    engine: Engine,
+    datasets: Mapping[str, Collection[str] | None],
+    definitions: Mapping[str, Definition],
+    root: Path,
 ) -> CheckedOut:
-    """Files of other datasets in the folder keep their versions, and lose what is no longer allowed."""
+    """`datasets` come with the partitions that are defined, or None for all.
+
+    Files of other datasets in the folder keep their versions, and lose what is no longer allowed.
+    """
     _refuse_own_places(engine, root)
     folder = Folder(root)
     with folder.locked():
@@ -116,11 +122,14 @@ def holding(engine: Engine, datasets: Collection[str]) -> list[str]:
     ]
 
 
-def _wanted(engine: Engine, datasets: Sequence[str]) -> tuple[dict[str, Entry], list[LeftOut]]:
+def _wanted(
+    engine: Engine, datasets: Mapping[str, Collection[str] | None]
+) -> tuple[dict[str, Entry], list[LeftOut]]:
     wanted, left_out = {}, []
     with engine.session() as session:
-        for dataset in datasets:
-            states = dict(sorted(slots.states(session, dataset).items()))
+        for dataset, defined in datasets.items():
+            every = sorted(slots.states(session, dataset).items())
+            states = {slot: each for slot, each in every if defined is None or slot.partition in defined}
             names = folder_names(dataset, [slot.partition for slot in states])
             for slot, state in states.items():
                 if state.head is None or (artifact := state.artifact) is None:
@@ -151,7 +160,7 @@ def _write(engine: Engine, folder: Folder, entry: Entry) -> str:
     for each in reversed(place.parents[: entry.path.count("/")]):
         make_folder(each, 0o700)
     try:
-        engine.store.export(entry.artifact, place)
+        engine.store.export(entry.artifact, place, for_other_tools=True)
     except ArtifactDamaged:
         folder.remove(entry.path)
         return ""

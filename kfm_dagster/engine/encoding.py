@@ -1,13 +1,18 @@
 """Mask a body's values, and turn them into bytes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
+from typing import Any
 
 from kfm_dagster.engine.outputs import Output
 from kfm_dagster.engine.plan import Plan
 from kfm_dagster.engine.work import Produced
 from kfm_dagster.model.errors import MaskRefused, NotStorable
 from kfm_dagster.telemetry import tracing
+
+_running: ContextVar[Mapping[str, Output]] = ContextVar("outputs")
 
 
 def encode(outputs: Sequence[Output], produced: Produced) -> Produced:
@@ -23,7 +28,25 @@ def encode(outputs: Sequence[Output], produced: Produced) -> Produced:
     )
 
 
+@contextmanager
+def at_once(outputs: Sequence[Output]) -> Iterator[None]:
+    """Inside this, a body's adapter can `seal` a value before the body goes on."""
+    token = _running.set({each.plan.slot.dataset: each for each in outputs})
+    try:
+        yield
+    finally:
+        _running.reset(token)
+
+
+def seal(dataset: str, value: Any) -> Produced:
+    """The value as it is now. A body that has yielded it may go on to change it, or its file."""
+    output = _running.get().get(dataset)
+    return _staged(output, Produced(value=value)) if output else Produced(value=value)
+
+
 def _staged(output: Output, produced: Produced) -> Produced:
+    if produced.staged:
+        return produced
     writer, mask = output.writer, output.work.definition.mask
     value, metadata = produced.value, dict(produced.metadata)
     with tracing.span("kfm.encode"):

@@ -13,7 +13,7 @@ from typing import Any
 from kfm_dagster.engine import configs, previous
 from kfm_dagster.engine.admission import after_failed_canary, frozen, refuse_purged, retry_policy, why_stopped
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.encoding import encode
+from kfm_dagster.engine.encoding import at_once, encode
 from kfm_dagster.engine.outputs import Output, previous_of, scratch_of
 from kfm_dagster.engine.plan import Plan
 from kfm_dagster.engine.reads import Reads, unwatched, ways_to_settle
@@ -123,7 +123,7 @@ def run_body(
         for each in outputs
         if each.plan.slot.dataset in given
     }
-    if len(outputs) == 1:
+    if produced.outputs is None:
         return computed
     made = tuple(sorted((slot.dataset, each.operation.artifact.checksum) for slot, each in computed.items()))
     # The body's own events are sent once, with the first output that changes.
@@ -262,7 +262,8 @@ def _call(
     assert recipe
     given = {"previous": previous_of([each.writer for each in outputs], bases), "scratch": scratch_of(writer)}
     steps.append(Step.of(recipe, **given, **copies_of(writer.engine, recipe.source, writer.cleanup)))
-    produced = encode(outputs, outputs[0].work.body(steps[-1], recipe.inputs, recorded_config))
+    with at_once(outputs):
+        produced = encode(outputs, outputs[0].work.body(steps[-1], recipe.inputs, recorded_config))
     if given["previous"].was_asked_for:
         note(Kind.PREVIOUS, "")
     return produced

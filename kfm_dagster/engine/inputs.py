@@ -57,6 +57,9 @@ def with_effect(read: Input, head: Operation | None, state: SlotState, copied_to
         if effect is None and read.artifact.is_effect:
             # In format 1, an effect that always runs keeps its key.
             effect = f"{read.key} {state.position if head.recipe.result else 0}"
+    if copied_to and read.version and state.invalidations:
+        # A forced copy may have mended the target, though the bytes are the same.
+        effect = f"{effect or read.version} {state.invalidations}"
     behind = copied_to is not None and state.copy_is_behind(copied_to)
     return replace(read, effect=effect, unfinished=state.unfinished or behind)
 

@@ -32,8 +32,8 @@ _TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\
 def plan_replay(writer: Writer, state: SlotState, *, tightens: bool) -> Plan:
     """Run the head's own recipe, whatever has changed since."""
     head = head_operation(writer.session, state)
-    if head is None or state.head is None:
-        raise NotPublished(f"{writer.slot} has no published version to replay. Materialize it first.")
+    if head is None:
+        return Plan(slot=writer.slot, action=Action.RUN, state=state)
     return Plan(
         slot=writer.slot,
         action=Action.CURRENT if head.artifact.is_effect and not writer.definition.plain else Action.RUN,
@@ -46,20 +46,31 @@ def plan_replay(writer: Writer, state: SlotState, *, tightens: bool) -> Plan:
 
 
 def replay(outputs: Sequence[Output]) -> list[Result]:
+    if not any(each.plan.head for each in outputs):
+        raise NotPublished(
+            f"{outputs[0].plan.slot} has no published version to replay. Materialize it first."
+        )
     if not all(each.plan.runs_body for each in outputs):
         reason = "It returns nothing, so there is nothing to compare. A replay would repeat its effect."
         return [
             each.writer.end(replace(each.plan, action=Action.CURRENT), Outcome.DUPLICATE, reason)
             for each in outputs
         ]
-    first = outputs[0]
-    assert first.plan.head
-    computed = run_body(outputs, configs.of(first.writer.engine, first.plan.head))
-    if missing := [each.plan.slot for each in outputs if each.plan.slot not in computed]:
+    # An optional output that the last run left out is from an earlier one.
+    last = max((each.plan.head for each in outputs if each.plan.head), key=lambda each: each.at)
+    together = [each for each in outputs if each.plan.head and each.plan.head.outputs == last.outputs]
+    computed = run_body(together, configs.of(outputs[0].writer.engine, last))
+    if missing := [each.plan.slot for each in together if each.plan.slot not in computed]:
         raise Diverged(
             f"The replay gave no result for {listed(missing)}. The published version is untouched."
         )
-    return [_judged(each, computed[each.plan.slot]) for each in outputs]
+    earlier = "The body's last run left it out, so it was not replayed."
+    return [
+        _judged(each, computed[each.plan.slot])
+        if each.plan.slot in computed
+        else each.writer.end(replace(each.plan, action=Action.CURRENT), Outcome.DUPLICATE, earlier)
+        for each in outputs
+    ]
 
 
 def _judged(output: Output, computed: Computed) -> Result:

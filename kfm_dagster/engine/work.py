@@ -43,7 +43,12 @@ from kfm_dagster.versioning.project import OwnCode
 from kfm_dagster.versioning.reads.reach import Reach, Unwrap, reach
 
 DEFAULT_VERSION = "v1.0.0"
-_SETTINGS = TIME_WINDOWS, CHECK_SPECS = ("kfm/time_windows", "kfm/check_specs")
+_SETTINGS = TIME_WINDOWS, CHECK_SPECS, OUTPUT, COLUMNS = (
+    "kfm/time_windows",
+    "kfm/check_specs",
+    "kfm/output",
+    "kfm/columns",
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

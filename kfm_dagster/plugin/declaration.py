@@ -7,7 +7,7 @@ from typing import Any
 import dagster as dg
 from pydantic_core import to_jsonable_python
 
-from kfm_dagster.engine.work import CHECK_SPECS, TIME_WINDOWS, Definition
+from kfm_dagster.engine.work import CHECK_SPECS, COLUMNS, OUTPUT, TIME_WINDOWS, Definition
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.labels import Label, Protection, union
 from kfm_dagster.plugin.dimensions import source_for
@@ -92,7 +92,7 @@ def definition_of(assets: dg.AssetsDefinition, spec: dg.AssetSpec) -> Definition
         source=source_for(output.definition.source, spec.partitions_def) if output else None,
         pipeline=spec.group_name or "default",
         description=spec.description or "",
-        settings=_settings(output, spec) if output else {},
+        settings=_settings(assets, output, spec) if output else {},
         shown=shown(spec) if declared and declared.context_argument else {},
     )
 
@@ -112,7 +112,7 @@ def _as_text(value: Any) -> str:
     return dg.serialize_value(value) if isinstance(value, dg.MetadataValue) else type(value).__name__  # type: ignore[arg-type]
 
 
-def _settings(output: Output, spec: dg.AssetSpec) -> dict[str, Any]:
+def _settings(assets: dg.AssetsDefinition, output: Output, spec: dg.AssetSpec) -> dict[str, Any]:
     """The parts of the decorator that change what a body does or must report, and so enter the key."""
     dimensions = [each.partitions_def for each in getattr(spec.partitions_def, "partitions_defs", ())]
     windows = [
@@ -120,8 +120,24 @@ def _settings(output: Output, spec: dg.AssetSpec) -> dict[str, Any]:
         for each in dimensions or [spec.partitions_def]
         if isinstance(each, dg.TimeWindowPartitionsDefinition)
     ]
-    found = {TIME_WINDOWS: windows, CHECK_SPECS: dict(output.own_checks)}
+    name, names = output.definition.output, [each.name for each in assets.op.output_defs]
+    found = {
+        TIME_WINDOWS: windows,
+        CHECK_SPECS: dict(output.own_checks),
+        # A body gives its outputs by name or by position.
+        OUTPUT: [name, names.index(name)] if name else None,
+        COLUMNS: {
+            each.name: chosen for each in assets.op.input_defs if (chosen := columns_in(each.metadata))
+        },
+    }
     return {name: value for name, value in found.items() if value}
+
+
+def columns_in(metadata: Mapping[str, Any] | None) -> list[str] | None:
+    """The columns that an input asks for, as it would ask a warehouse's IO manager."""
+    value = (metadata or {}).get("columns")
+    value = value.value if isinstance(value, dg.MetadataValue) else value
+    return [str(each) for each in value] if isinstance(value, list | tuple) else None
 
 
 def dataset_id(key: dg.AssetKey, metadata: Mapping[str, Any] | None) -> str:

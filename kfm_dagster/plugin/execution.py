@@ -28,6 +28,8 @@ from kfm_dagster.plugin.graph import Graph
 from kfm_dagster.plugin.internals import partitions_of
 from kfm_dagster.plugin.io_manager import engine_in
 from kfm_dagster.plugin.placement import refuse_if_misplaced
+from kfm_dagster.plugin.project import Project
+from kfm_dagster.plugin.sensing.unreported import report_heads
 from kfm_dagster.plugin.steps import config, copying, reporting
 from kfm_dagster.plugin.steps.body import Body
 from kfm_dagster.plugin.steps.earlier import stale_before
@@ -54,10 +56,12 @@ def execute(
         for each in graph.outputs(key)
     ]
     refuse_if_misplaced(engine, context.job_def, context.instance, context.log)
-    if key in context.selected_asset_keys:
+    if context.selected_asset_keys:
         yield from _materialize(declared, steps, values)
     else:
-        yield from steps[0].check_heads()
+        checked = {each.asset_key for each in context.selected_asset_check_keys}
+        for step in (each for each in steps if each.key in checked):
+            yield from step.check_heads()
 
 
 def _definition(
@@ -85,8 +89,14 @@ def _materialize(declared: Declaration, steps: Sequence["_Step"], values: Mappin
     for step in steps:
         own = [each for each in results if each.attempt.slot.dataset == step.definition.dataset]
         given = {key: each.given[step.output] for key, each in bodies.items() if each.given}
-        yield from with_values(step.events.of_results(own, given), own, step.value, at_once=bool(step.trial))
-        yield from evaluations(step.context.instance, step.definition, own)
+        if step.key in step.context.selected_asset_keys:
+            events = step.events.of_results(own, given)
+            yield from with_values(events, own, step.value, at_once=bool(step.trial))
+            yield from evaluations(step.context.instance, step.definition, own)
+        else:
+            # The run did not select it, so Dagster hears of it outside the run.
+            project = Project(step.engine, step.graph, declared.io_manager_key)
+            report_heads(project, step.context.instance, [each.attempt.slot for each in own])
         failures += [(step.definition, each) for each in own if not each.attempt.outcome.ok]
     if failures:
         # One error of the body is every output's. The strictest declaration decides whether it may be shown.

@@ -29,6 +29,8 @@ from kfm_dagster.plugin.declaration import (
 from kfm_dagster.plugin.internals import Partitions, partitions_of
 from kfm_dagster.plugin.resources import resources_of, settings_of
 
+# Dagster gives an op that can run in part such an input for each output that another depends on.
+_SUBSET_INPUT = "__subset_input__"
 # The job of `dagster.materialize`, which has only the assets that it was given.
 _AD_HOC = "__ephemeral_asset_job__"
 
@@ -110,7 +112,7 @@ class Graph:
     def inseparable(self, key: dg.AssetKey) -> list[dg.AssetKey]:
         """The asset, with those that cannot run without it."""
         assets = self.assets(key)
-        return [key] if assets.can_subset else sorted(assets.keys)
+        return [key] if assets.can_subset and not declaration_of(assets) else sorted(assets.keys)
 
     def has_checks_or_hooks(self, key: dg.AssetKey) -> bool:
         """Whether a run of the asset does more than its own step."""
@@ -287,7 +289,9 @@ class Graph:
         assets = self.assets(key)
         arguments = {each.name for each in assets.node_def.input_defs if not each.dagster_type.is_nothing}
         named = {
-            (name if name in arguments else "", up) for name, up in assets.node_keys_by_input_name.items()
+            (name if name in arguments else "", up)
+            for name, up in assets.node_keys_by_input_name.items()
+            if not (declaration_of(assets) and name.startswith(_SUBSET_INPUT))
         }
         # The outputs of one of our bodies are made together, so none is an input of another.
         together = assets.keys if declaration_of(assets) else set()

@@ -54,7 +54,7 @@ def multi_asset(
     each_own = {"dataset_id": dataset_id, "gates": gates, "governance": governance, "copy_to": copy_to}
 
     def decorate(function: Callable[..., Any]) -> dg.AssetsDefinition:
-        signature, arguments = Signature(function), {**asset_arguments, "can_subset": False}
+        signature, arguments = Signature(function), asset_arguments
         stock = dg.multi_asset(**arguments)(signature.stand_in())
         keys = stock.node_keys_by_output_name
         if len({stock.get_asset_spec(key).partitions_def for key in stock.keys}) != 1:

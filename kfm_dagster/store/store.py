@@ -199,7 +199,9 @@ class Store:
     def media_type(self, artifact: Artifact) -> str:
         return media_type("name" + self.suffix(artifact))
 
-    def export(self, artifact: Artifact, destination: Path, *, public: bool = False) -> None:
+    def export(
+        self, artifact: Artifact, destination: Path, *, public: bool = False, for_other_tools: bool = False
+    ) -> None:
         """Write the verified bytes to `destination`, whole or not at all. A directory is unpacked.
 
         Only what is `public` can be read by other users.
@@ -215,6 +217,10 @@ class Store:
         temporary = closed / "copy"
         try:
             (directory if unpacked else file).unpack(self._chunks(artifact), temporary)
+            if for_other_tools and artifact.codec in ("pandas", "geopandas"):
+                from kfm_dagster.store.forms import spell_out_index
+
+                spell_out_index(temporary)
             for each in (*temporary.rglob("*"), temporary):
                 if public:
                     open_to_all(each)

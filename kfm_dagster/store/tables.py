@@ -3,7 +3,7 @@
 import sys
 from typing import Any, cast
 
-from kfm_dagster.store.codecs import LazyCodec, codec_named, lazy_codec, table_library
+from kfm_dagster.store.codecs import LazyCodec, Unreadable, codec_named, lazy_codec, table_library
 
 
 def collected(value: Any) -> Any:
@@ -40,3 +40,17 @@ def with_whole_numbers(value: Any) -> Any:
         if column.dtype.name in names and not column.hasnans:
             frame.isetitem(at, column.astype(column.dtype.numpy_dtype))
     return frame
+
+
+def only_columns(table: Any, names: list[str]) -> Any:
+    """Raises Unreadable unless it is a table with these columns."""
+    library = type(table).__module__.partition(".")[0].strip("_")
+    schema = table.collect_schema() if hasattr(type(table), "collect_schema") else None
+    has = schema.names() if schema else getattr(table, "column_names", getattr(table, "columns", None))
+    if has is None or library not in ("pandas", "geopandas", "polars", "pyarrow", "duckdb"):
+        raise Unreadable(f"Its input asks for columns, which cannot be chosen from a {type(table).__name__}.")
+    if missing := [each for each in names if each not in has]:
+        raise Unreadable(f"It has no column {missing[0]!r}, which the input's metadata asks for.")
+    if library == "duckdb":
+        return table.select(", ".join('"' + each.replace('"', '""') + '"' for each in names))
+    return table[names] if library in ("pandas", "geopandas") else table.select(names)

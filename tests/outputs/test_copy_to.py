@@ -171,3 +171,24 @@ def test_another_io_manager_key_is_pointed_to_copy_to(lab):
     table = kfm.asset(name="counts", io_manager_key="duckdb")(lambda: 1)
     error = lab.run(table, resources={"duckdb": DuckDBPandasIOManager(database="w.duckdb")}, ok=False).error
     assert 'copy_to="duckdb"' in error
+
+
+def test_a_forced_copy_runs_its_readers_again(lab):
+    table = kfm.asset(name="counts", copy_to="duckdb", volatile=False)(lambda: pd.DataFrame({"n": [1]}))
+    reader = kfm.asset(name="reader", deps=[table], volatile=False)(lambda: 1)
+    options = {"resources": {"duckdb": DuckDBPandasIOManager(database="w.duckdb")}}
+    lab.run(table, reader, **options)
+    lab.run(table, tags={"kfm/force": "true"}, **options)
+    assert [lab.run(table, reader, **options).outcomes["reader"] for _ in "12"] == ["unchanged", "duplicate"]
+
+
+@pytest.mark.parametrize("kind", [pd.DataFrame, pl.DataFrame, pl.LazyFrame, duckdb.DuckDBPyRelation])
+def test_an_input_gets_only_the_columns_that_it_asks_for(lab, kind):
+    table = kfm.asset(name="table", volatile=False)(lambda: pd.DataFrame({"a b": [1], "secret": [2]}))
+
+    def names(table: kind):
+        return table.collect_schema().names() if kind is pl.LazyFrame else list(table.columns)
+
+    for chosen in (["secret", "a b"], ["a b"]):
+        lab.run(table, kfm.asset(ins={"table": dg.AssetIn(metadata={"columns": chosen})})(names))
+        assert lab.io.load("names") == chosen

@@ -244,3 +244,58 @@ def test_a_kill_at_any_failpoint_leaves_all_outputs_or_none(tmp_path, ledger_url
         assert all(each.attempt.outcome.ok for each in run_pair(tmp_path, ledger_url))
         assert heads(lab, "a", "b") == [number, -number], point
     assert verify(lab.engine) == []
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_a_value_counts_as_it_was_when_it_was_yielded(lab, asynchronous):
+    def steps(step: kfm.Step):
+        table, path = {"town": "Abilene"}, step.scratch / "a.txt"
+        path.write_text("first")
+        yield dg.Output(table, "open")
+        yield dg.Output(path, "file")
+        table["secret"] = 1
+        path.write_text("second")
+        yield dg.Output(table, "closed")
+
+    async def later(step: kfm.Step):
+        for each in steps(step):
+            yield each
+
+    outs = {each: dg.AssetOut() for each in ("open", "file", "closed")}
+    lab.run(kfm.multi_asset(outs=outs)(later if asynchronous else steps))
+    assert (lab.io.load("open"), lab.io.load("file").read_text()) == ({"town": "Abilene"}, "first")
+
+
+def test_another_order_of_the_outputs_is_a_change(lab):
+    for names in ("ba", "ab"):
+        outs = {each: dg.AssetOut() for each in names}
+        lab.run(kfm.multi_asset(name="pair", outs=outs, volatile=False)(lambda: (1, 2)))
+    assert heads(lab, "a", "b") == [1, 2]
+
+
+def test_a_run_that_selects_one_output_makes_all(lab):
+    outs, after = {"a": dg.AssetOut(), "b": dg.AssetOut()}, {"a": set(), "b": {dg.AssetKey("a")}}
+    pair = kfm.multi_asset(
+        name="pair", outs=outs, internal_asset_deps=after, can_subset=True, volatile=False
+    )(lambda: (1, 2))
+    assert lab.run(pair, selection=["b"]).outcomes == {"a": "published", "b": "published"}
+    assert lab.instance.get_latest_materialization_event(dg.AssetKey("a"))
+    assert set(lab.run(pair).outcomes.values()) == {"duplicate"}
+
+
+def test_an_output_that_was_left_out_is_not_replayed_and_goes_back_to_what_stood(lab):
+    define("""
+    outs = {"bad": dg.AssetOut(is_required=False), "good": dg.AssetOut()}
+
+    @kfm.multi_asset(source=kfm.Source("in.txt"), outs=outs)
+    def rows(step: kfm.Step):
+        yield dg.Output(number := int(step.source.read_text()), "good")
+        if number % 2:
+            yield dg.Output(-number, "bad")
+    """)
+    for number in "123":
+        lab.write("in.txt", number)
+        run("materialize")
+    run("rollback good --reason bad")
+    assert heads(lab, "good", "bad") == [2, -1]
+    assert outcomes("replay good") == {"good": "replayed", "bad": "duplicate"}

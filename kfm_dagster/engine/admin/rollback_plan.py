@@ -10,6 +10,7 @@ from kfm_dagster.engine.reads import SIBLING
 from kfm_dagster.engine.work import Upstream
 from kfm_dagster.ledger import history, slots
 from kfm_dagster.ledger.session import Session
+from kfm_dagster.model import clock
 from kfm_dagster.model.errors import NotPublished, Refused
 from kfm_dagster.model.keys import recipe_key
 from kfm_dagster.model.records import Operation, Publication, Slot
@@ -235,19 +236,22 @@ def _with_outputs(session: Session, move: Move) -> dict[Slot, Move]:
     """The move, and those that take its body's other outputs to the versions made with its target."""
     head = history.operation(session, move.state.head.key) if move.state.head else None
     wanted = _outputs(session, move.target)
-    made = head.outputs if head else wanted
-    bars = head.identity if head and made and not move.behind else None
-    moves = {move.slot: replace(move, bars=bars)}
-    for slot in (Slot(dataset, move.slot.partition) for dataset, _ in made if dataset != move.slot.dataset):
+    made = (*(head.outputs if head else ()), *wanted)
+    bars = head.identity if head and head.outputs and not move.behind else None
+    moves, stood_until = {move.slot: replace(move, bars=bars)}, move.target.at if move.target else clock.now()
+    for slot in (
+        Slot(dataset, move.slot.partition) for dataset in dict(made) if dataset != move.slot.dataset
+    ):
         state = slots.state(session, slot)
         versions = (each for each in reversed(history.of_slot(session, slot)) if _usable(state, each))
+        # One that was not made with the target goes to the version that stood beside it.
         fitting = (
             each
             for each in (versions if move.target else ())
-            if _outputs(session, each) == wanted
-            and (wanted or (each.artifact and each.artifact.checksum not in state.revoked))
+            if (_outputs(session, each) == wanted if slot.dataset in dict(wanted) else each.at < stood_until)
         )
-        moves[slot] = Move(slot, state, next(fitting, None), move.behind, bars)
+        if (target := next(fitting, None)) != state.latest or slot.dataset in dict(wanted):
+            moves[slot] = Move(slot, state, target, move.behind, bars)
 
     def built_on(each: Move) -> int:
         operation = history.operation(session, each.target.key) if each.target else None

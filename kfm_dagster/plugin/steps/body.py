@@ -7,12 +7,13 @@ import inspect
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
 from typing import Any
 
 import dagster as dg
 
+from kfm_dagster.engine.encoding import seal
 from kfm_dagster.engine.replay import timeless
 from kfm_dagster.engine.step import Step
 from kfm_dagster.engine.work import Produced
@@ -30,6 +31,7 @@ from kfm_dagster.plugin.steps.results import Gathered, by_position
 from kfm_dagster.versioning.reads.watch import note
 
 _EVENTS = (dg.Output, dg.MaterializeResult, dg.AssetCheckResult)
+_END = object()
 
 
 @dataclass(kw_only=True)
@@ -70,28 +72,36 @@ class Body:
             )
         if declared.step_argument:
             arguments[declared.step_argument] = step
+        keys, sealed = self.context.assets_def.node_keys_by_output_name, dict[str, Produced]()
+        gathered = Gathered(declared, keys)
         with internals.as_current(context), _log_digest(context.log) as logged:
-            events = _finish(declared.function(**arguments), list(declared.outputs))
-        keys = self.context.assets_def.node_keys_by_output_name
-        gathered = Gathered(declared, keys, events, context.added_metadata)
+            for event in _events(declared.function(**arguments), list(declared.outputs)):
+                if name := gathered.add(event):
+                    sealed[name] = self._sealed(name, event)
+        gathered.finish(context.added_metadata)
         for event in gathered.others:
             self.context.log_event(event)
-        self.given, produced = gathered.given, {}
-        for name, result in gathered.results.items():
-            value = None if result.value is internals.NoValueSentinel else result.value
-            kind, what = declared.outputs[name].kind, f"Output {name}" if len(keys) > 1 else "The result"
-            # An output that is declared by a spec has no type, whatever Dagster says.
-            if not (kind.is_nothing and declared.definition.output):
-                self._check_type(what, kind, value)
-            produced[self.datasets[name]] = Produced(
-                value=value,
-                metadata=metadata.recorded(self.given[name].metadata),
+        self.given = gathered.given
+        produced = {
+            self.datasets[name]: replace(
+                each,
+                metadata={**metadata.recorded(self.given[name].metadata), **each.metadata},
                 verdicts=gathered.verdicts(name),
                 log_digest=logged.hexdigest()[:32],
                 borrowed=arguments,
-                data_version=result.data_version.value if result.data_version else None,
             )
+            for name, each in sealed.items()
+        }
         return Produced(value=None, outputs=produced) if len(keys) > 1 else next(iter(produced.values()))
+
+    def _sealed(self, name: str, result: dg.Output[Any] | dg.MaterializeResult[Any]) -> Produced:
+        declared, value = self.declared, None if result.value is internals.NoValueSentinel else result.value
+        kind = declared.outputs[name].kind
+        # An output that is declared by a spec has no type, whatever Dagster says.
+        if not (kind.is_nothing and declared.definition.output):
+            self._check_type(f"Output {name}" if len(declared.outputs) > 1 else "The result", kind, value)
+        version = result.data_version.value if result.data_version else None
+        return replace(seal(self.datasets[name], value), data_version=version)
 
     def _skip_after_no_result(self, inputs: Sequence[Input]) -> None:
         """Dagster skips a step whose input gave no result. In a range, that holds slot by slot."""
@@ -156,21 +166,23 @@ def _note_classes(values: Iterable[Any], depth: int = 2) -> None:
             note(Kind.IMPORTED, f"{kind.__module__}:{kind.__qualname__}")
 
 
-def _finish(returned: Any, outputs: Sequence[str]) -> list[Any]:
-    """Run a coroutine or generator to its end, and give the events that it amounts to."""
+def _events(returned: Any, outputs: Sequence[str]) -> Iterator[Any]:
+    """The events that a call amounts to. A generator goes on only when the next one is asked for."""
     if inspect.isawaitable(returned) or inspect.isasyncgen(returned):
 
-        async def drain(pending: Any) -> Any:
-            return (
-                (each for each in [e async for e in pending])
-                if inspect.isasyncgen(pending)
-                else await pending
-            )
+        async def awaited(pending: Any) -> Any:
+            return await pending
 
         with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
-            returned = runner.run(drain(returned))
-    if inspect.isgenerator(returned):
-        return list(returned)
+            if inspect.isasyncgen(returned):
+                while (event := runner.run(awaited(anext(returned, _END)))) is not _END:
+                    yield event
+                return
+            returned = runner.run(awaited(returned))
+    yield from returned if inspect.isgenerator(returned) else _returned(returned, outputs)
+
+
+def _returned(returned: Any, outputs: Sequence[str]) -> list[Any]:
     if isinstance(returned, _EVENTS):
         return [returned]
     if len(outputs) > 1:

@@ -13,9 +13,10 @@ from kfm_dagster.engine.queries import versions
 from kfm_dagster.model.errors import Blocked, NotPublished
 from kfm_dagster.model.records import Input, Slot
 from kfm_dagster.plugin import windows
-from kfm_dagster.plugin.declaration import LAZY, dataset_id
+from kfm_dagster.plugin.declaration import LAZY, columns_in, dataset_id
 from kfm_dagster.plugin.internals import partitions_of
 from kfm_dagster.store.codecs import Unreadable
+from kfm_dagster.store.tables import only_columns
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,9 @@ class PromisedInput:
             raise Blocked(why_waiting([read]))
         if read.artifact:
             try:
-                return self.engine.load(read.artifact, annotation_of(self.context))
+                value = self.engine.load(read.artifact, annotation_of(self.context))
+                chosen = columns_in(self.context.definition_metadata)
+                return only_columns(value, chosen) if chosen else value
             except Unreadable as error:
                 raise Unreadable(f"{read.slot} cannot be read. {error}") from None
         missing = NotPublished(

@@ -32,30 +32,31 @@ def by_position(returned: Any, outputs: Sequence[str]) -> list[Any]:
 
 
 class Gathered:
-    """`added` is the metadata that the body added through its context. `others` are Dagster's to log."""
+    """What a body has given so far. `others` are the events that are Dagster's to log."""
 
-    def __init__(
-        self,
-        declared: Declaration,
-        keys: Mapping[str, dg.AssetKey],
-        events: Sequence[Any],
-        added: Mapping[Any, Mapping[str, Any]],
-    ) -> None:
+    def __init__(self, declared: Declaration, keys: Mapping[str, dg.AssetKey]) -> None:
         self._declared, self._names = declared, {key: name for name, key in keys.items()}
         self._body = declared.function.__name__
-        self.results: dict[str, Any] = {}
+        self.results: set[str] = set()
         self.given = {name: Given() for name in declared.outputs}
         self.others: list[Any] = []
+
+    def add(self, event: Any) -> str | None:
+        """Gives the output's name, if the event is its result."""
+        if isinstance(event, dg.Output | dg.MaterializeResult):
+            return self._add_result(event)
+        if isinstance(event, dg.AssetCheckResult):
+            self._add_check(event, None)
+        else:
+            self.others.append(event)
+        return None
+
+    def finish(self, added: Mapping[Any, Mapping[str, Any]]) -> None:
+        """`added` is the metadata that the body added through its context."""
         for output, metadata in added.items():
-            self.given[self._name(output)].metadata.update(metadata)
-        for event in events:
-            if isinstance(event, dg.Output | dg.MaterializeResult):
-                self._add_result(event)
-            elif isinstance(event, dg.AssetCheckResult):
-                self._add_check(event, None)
-            else:
-                self.others.append(event)
-        outputs = declared.outputs
+            given = self.given[self._name(output)].metadata
+            given.update({**metadata, **given})
+        outputs = self._declared.outputs
         if missing := [name for name, each in outputs.items() if each.required and name not in self.results]:
             raise self._not_once(f"gave none for {listed(missing)}" if len(outputs) > 1 else "gave 0")
         if not self.results:
@@ -89,15 +90,16 @@ class Gathered:
             )
         return name
 
-    def _add_result(self, event: dg.Output[Any] | dg.MaterializeResult[Any]) -> None:
+    def _add_result(self, event: dg.Output[Any] | dg.MaterializeResult[Any]) -> str:
         name = self._name(event.output_name if isinstance(event, dg.Output) else event.asset_key)
         if name in self.results:
             raise self._not_once(f"gave 2 for {name}" if len(self.given) > 1 else "gave 2")
-        self.results[name] = event
+        self.results.add(name)
         self.given[name].metadata.update(event.metadata or {})
         self.given[name].tags.update(event.tags or {})
         for check in getattr(event, "check_results", ()):
             self._add_check(check, name)
+        return name
 
     def _add_check(self, result: dg.AssetCheckResult, within: str | None) -> None:
         output = self._name(result.asset_key) if result.asset_key else within

@@ -1,5 +1,6 @@
 """A step in a test that has no IO manager of ours. It gets a ledger that lasts for its run."""
 
+import inspect
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -51,6 +52,10 @@ class Trial:
     def value(self, definition: Definition, result: Result) -> Any:
         """The very object that the body gave, unless that was masked, used up or removed."""
         value = self._returned.get(result.attempt.slot)
+        # A body that yields may have changed the object since.
+        function = definition.function
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            value = None
         gone = value is None or lazy_codec(value) or (isinstance(value, Path) and not value.exists())
         if (gone or definition.mask) and result.head and result.head.artifact:
             return self.engine.load(result.head.artifact)
