@@ -107,7 +107,8 @@ def _marked(
             name: found["ins"][name]._replace(partition_mapping=deps[key].partition_mapping)
             for key, name in given.items()
         }
-        upstream = set(stock.node_keys_by_input_name.values())
+        # An output is an input only if its earlier partitions are read.
+        upstream = {key for key, each in deps.items() if key not in stock.keys or each.partition_mapping}
         found["deps"] = [each for key, each in deps.items() if key in upstream and key not in given]
         by_key = {spec.key: spec for spec in specs}
         found["internal_asset_deps"] = {

@@ -118,7 +118,7 @@ def of_run(session: Session, run_id: str) -> Plan:
 
 def with_downstream(session: Session, plan: Plan) -> Plan:
     """Also take back every head that was built from bytes which the plan revokes."""
-    readers, effects, adding = defaultdict(list), {}, defaultdict(list)
+    readers, effects, adding = defaultdict(list), {}, defaultdict[Slot, list[tuple[Slot, str]]](list)
     for dataset in slots.datasets(session):
         for slot, head in history.latest_of_dataset(session, dataset).items():
             operation = history.operation(session, head.key)

@@ -76,8 +76,8 @@ class Body:
         gathered = Gathered(declared, keys)
         with internals.as_current(context), _log_digest(context.log) as logged:
             for event in _events(declared.function(**arguments), list(declared.outputs)):
-                if name := gathered.add(event):
-                    sealed[name] = self._sealed(name, event)
+                if output := gathered.add(event):
+                    sealed[output] = self._sealed(output, event)
         gathered.finish(context.added_metadata)
         for event in gathered.others:
             self.context.log_event(event)
