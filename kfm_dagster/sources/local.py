@@ -24,12 +24,13 @@ class Disk:
         self._start = start
 
     def list(self, pattern: Pattern, wanted: Callable[[str], object]) -> dict[str, Seen]:
-        found = {}
+        # Making a Path for each file would cost more than asking for its stamp.
+        found, start = {}, "" if self._start == Path() else os.fspath(self._start)
         for name in filter(wanted, pattern.names(cache(self._entries))):
-            path = self._start / name
+            path = os.path.join(start, name.rstrip("/") or name or ".")  # noqa: PTH118
             try:
-                with _explained(str(path)):
-                    status = path.stat()
+                with _explained(path):
+                    status = os.stat(path)  # noqa: PTH116
             except SourceError as error:
                 if os.path.islink(path) and not os.path.exists(path):  # noqa: PTH110, PTH114
                     found[name] = Seen("", 0, kind="broken link")

@@ -4,7 +4,7 @@ import copy
 import os
 import re
 from collections.abc import Collection, Iterable, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Self
 
@@ -129,14 +129,14 @@ class Located:
         if partitions is None:
             seen = place.list(narrow, bool)
             files = [uri for uri, each in seen.items() if each.kind == "file"]
-            matcher, asked = self._matcher(None, known, files), None
+            match, asked = self._matcher(None, known, files).match, None
         else:
-            matcher, asked = self._matcher(partitions, known, ()), set(partitions)
-            seen = place.list(narrow, matcher.match)
+            match, asked = cache(self._matcher(partitions, known, ()).match), set(partitions)
+            seen = place.list(narrow, match)
         return [
             (key, revision, uri, seen[uri])
             for uri in sorted(seen)
-            for key, revision in matcher.match(uri)
+            for key, revision in match(uri)
             if asked is None or key in asked
         ]
 

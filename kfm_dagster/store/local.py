@@ -141,7 +141,7 @@ class LocalBlobs:
                 yield Blob(key, *found)
 
     def inspect(self, key: str) -> tuple[int, bool]:
-        status = self._path(key).stat()
+        status = os.stat(f"{self.root}/{checked(key)}")  # noqa: PTH116
         return status.st_size, status.st_mtime_ns == _sealed_time(key, status)
 
     def reseal(self, key: str) -> None:
