@@ -13,7 +13,7 @@ from kfm_dagster.model.text import from_text, to_stored
 
 _ADD = attempts.insert().inline()
 # A folded attempt has no record. `folding.py` leaves whole those that are sought here as a slot's last.
-_RECORDS = sa.select(attempts.c.record).where(attempts.c.folded.is_(None))
+_RECORDS = sa.select(attempts.c.key, attempts.c.record).where(attempts.c.folded.is_(None))
 _OTHER = attempts.alias()
 _NEWEST = sa.select(sa.func.max(_OTHER.c.id)).where(
     _OTHER.c.dataset == slots.c.dataset, _OTHER.c.partition == slots.c.partition
@@ -42,7 +42,7 @@ def add(session: Session, attempt: Attempt) -> None:
             "validated": None if attempt.validated is None else int(attempt.validated),
             "seconds": attempt.seconds if attempt.body_ran else None,
             "saved": attempt.saved_seconds,
-            "record": to_stored(attempt),
+            "record": to_stored(attempt, without="key"),
         },
     )
 
@@ -90,4 +90,6 @@ def since(session: Session, start: datetime | None = None, pipeline: str | None 
 
 
 def _read(session: Session, query: sa.Executable) -> Iterator[Attempt]:
-    return (from_text(Attempt, text) for text in session.execute(query).scalars().all())
+    """The key has a column, so a record does not repeat it. One of format 1 does, with the same value."""
+    rows = session.execute(query).all()
+    return (from_text(Attempt, f'{{"key":"{key}",{text[1:]}' if key else text) for key, text in rows)

@@ -124,4 +124,6 @@ def key_file(key: str) -> str:
 
 def write_key(entry: Entry, store: Store) -> None:
     if record := key_record(entry, store.uri):
-        store.private.put(key_file(record["idempotency_key"]), json.dumps(record).encode() + b"\n")
+        store.private.put(
+            key_file(record["idempotency_key"]), json.dumps(record, separators=(",", ":")).encode() + b"\n"
+        )

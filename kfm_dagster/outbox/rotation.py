@@ -14,7 +14,7 @@ from kfm_dagster.model import clock
 from kfm_dagster.outbox.sinks.json_lines import append_lines
 from kfm_dagster.store.local import sync
 
-ROTATES_AT = 1 << 20
+ROTATES_AT = 1 << 18
 _SAME_START = 12
 _STAMP = r"\.\d{8}T\d{6}\.\d{6}Z"
 

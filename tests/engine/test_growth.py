@@ -71,7 +71,7 @@ def test_costs_at_ten_times_the_partitions(tmp_path):
     assert len({inputs[0]["facets"]["version"]["datasetVersion"] for inputs in read}) == 6
 
 
-def test_gc_leaves_half_of_a_publication_and_nothing_of_a_duplicate(tmp_path):
+def test_a_publication_stays_small_and_gc_leaves_nothing_of_a_duplicate(tmp_path):
     added = disk(Engine(home=tmp_path), slots=40, repeats=3)
     assert added["publication"][0] < 14_000
     assert added["duplicate"][1] < 100

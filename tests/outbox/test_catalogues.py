@@ -1,5 +1,6 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import dagster as dg
 import pandas as pd
@@ -7,9 +8,13 @@ import rdflib
 import shapely
 
 import kfm_dagster as kfm
-from kfm_dagster.ledger import journal
+from benchmarks.growth import Project
+from kfm_dagster.engine.admin.purge import purge
+from kfm_dagster.ledger import journal, slots
+from kfm_dagster.model.records import Slot
 from kfm_dagster.outbox.catalogues import Catalogues
 from tests.lab import Lab
+from tests.maintenance import ASKED
 
 
 def places(label="public", description="Places."):
@@ -113,3 +118,26 @@ def test_a_licence_expression_is_linked_and_the_aleutians_get_a_narrow_box(lab):
     )
     (box,) = rdflib.Graph().parse(data=found["dcat.ttl"], format="turtle").objects(None, rdflib.DCAT.bbox)
     assert (shapely.geometry.shape(item["geometry"]).area, shapely.from_wkt(str(box)).area) == (20, 44)
+
+
+def test_a_large_dataset_has_its_own_file_until_it_is_small_or_withdrawn(lab):
+    project = Project(lab.engine, 11)
+    project.publish([Slot("other")], 1)
+    assert b"parts[3]" in documents(lab)["dcat-parts.ttl"]
+    assert b"parts[3]" not in documents(lab)["dcat.ttl"]
+
+    with lab.engine.session() as session:
+        checksum = slots.state(session, Slot("parts", "3")).artifact.checksum
+    purge(lab.engine, Slot("parts", "3"), [checksum], project.definitions, ASKED)
+    lab.engine.deliver(seconds=None)
+    assert "dcat-parts.ttl" not in documents(lab)
+    assert b"parts[4]" in documents(lab)["dcat.ttl"]
+    assert b"parts[3]" not in b"".join(documents(lab).values())
+
+    project.publish([Slot("parts", "11")], 1)
+    assert "dcat-parts.ttl" in documents(lab)
+    restricted = kfm.Governance(care_label="restricted", license="CC0-1.0", steward="Office")
+    project.definitions["parts"] = replace(project.definitions["parts"], governance=restricted)
+    project.publish([Slot("parts", "12")], 1)
+    assert "stac/other/collection.json" in documents(lab)
+    assert not [key for key, text in documents(lab).items() if "parts" in key or b"parts" in text]
