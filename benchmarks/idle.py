@@ -10,7 +10,7 @@ from benchmarks.measure import Bench, Row, Side, expect, in_turn, timed
 
 _KFM = (sys.executable, "-m", "kfm_dagster.cli")
 # `make bench` gives it an environment of its own, so that it changes none of our libraries' versions.
-_SNAKEMAKE = Path(".compat/snakemake/bin/snakemake").absolute()
+_SNAKEMAKE = Path(__file__).parents[1] / ".compat/snakemake/bin/snakemake"
 _SNAKEFILE = """
 rule all:
     input: expand("upper/{{key}}.txt", key=[f"{{number:05}}" for number in range({size})])
