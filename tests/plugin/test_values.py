@@ -188,7 +188,7 @@ def test_a_schema_sees_into_a_record():
     assert not judge(gate, [Model(lat=380)]).passed
 
 
-@pytest.mark.parametrize("given", [object(), [object()], [Site]], ids=repr)
+@pytest.mark.parametrize("given", [object(), [object()], [Site]], ids=["no list", "no codec", "a class"])
 def test_what_is_no_codec_is_refused(tmp_path, given):
     with pytest.raises(UsageError, match="codec"):
         Lab(tmp_path, codecs=given).engine.store  # noqa: B018
