@@ -66,9 +66,8 @@ def slo_command(workspace: Workspace, as_json: bool) -> None:
 
 def _unresolved(survey: Survey, pipeline: health.Pipeline) -> list[Slot]:
     """The pipeline's slots that need a person."""
-    return [
-        slot for slot, each in survey.findings.items() if each.command and slot.dataset in pipeline.datasets
-    ]
+    own = survey.datasets_of(pipeline.name)
+    return [slot for slot, each in survey.findings.items() if each.command and slot.dataset in own]
 
 
 def _rows(standing: Standing) -> list[list[object]]:

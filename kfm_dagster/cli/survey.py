@@ -1,13 +1,13 @@
 """The state of a project, as the report, `status` and `slo` all see it."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kfm_dagster.cli.workspace import Workspace
 from kfm_dagster.engine.plan import Action, Plan
 from kfm_dagster.engine.queries import attention, health
-from kfm_dagster.engine.queries.conditions import Condition, Finding, findings
+from kfm_dagster.engine.queries.conditions import Condition, FailedRun, Finding, findings
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.names import counted, listed
 from kfm_dagster.model.records import Slot
@@ -44,13 +44,24 @@ class Survey:
         return [each for found in self.planned.values() for each in found]
 
     @cached_property
-    def findings(self) -> Mapping[Slot, Finding]:
-        """An asset on another IO manager is among them only if its run failed."""
+    def _failed(self) -> Mapping[Slot, FailedRun]:
         project, instance = self.workspace.project, self.workspace.instance
         keys = [
             key for key in project.graph.materializable() if self.only in (None, project.graph.dataset(key))
         ]
-        runs = {} if instance.is_ephemeral else failed_runs(project.graph, instance, keys)
+        return {} if instance.is_ephemeral else failed_runs(project.graph, instance, keys)
+
+    def datasets_of(self, pipeline: str) -> set[str]:
+        """Also those on other IO managers."""
+        graph = self.workspace.project.graph
+        return {
+            graph.dataset(each) for each in graph.materializable() if graph.spec(each).group_name == pipeline
+        }
+
+    @cached_property
+    def findings(self) -> Mapping[Slot, Finding]:
+        """An asset on another IO manager is among them only if its run failed."""
+        project, runs = self.workspace.project, self._failed
         elsewhere = {
             slot: run.finding(slot) for slot, run in runs.items() if slot.dataset not in project.keys
         }
@@ -61,7 +72,17 @@ class Survey:
         project = self.workspace.project
         planned = health.as_planned(project.engine, self.plans)
         members = {each.pipeline: each for each in project.definitions().values()}
-        return [health.pipeline(project.engine, members[name], planned) for name in sorted(members)]
+        failed = {
+            slot: run.at.timestamp()
+            for slot, run in self._failed.items()
+            if slot in self.findings and self.findings[slot].condition is Condition.FAILED
+        }
+        found = []
+        for name in sorted(members):
+            own = self.datasets_of(name)
+            seen = replace(planned, failed={slot: at for slot, at in failed.items() if slot.dataset in own})
+            found.append(health.pipeline(project.engine, members[name], seen))
+        return found
 
     @cached_property
     def attention(self) -> list[attention.Item]:

@@ -23,11 +23,12 @@ class Planned:
     """What only the planner sees.
 
     `current` has the slots that need nothing, each with the time of its last attempt. `waiting` has the
-    time since which a slot's new file has been there.
+    time since which a slot's new file has been there, and `failed` that of a failure outside the ledger.
     """
 
     current: Mapping[Slot, float] = field(default_factory=dict)
     waiting: Mapping[Slot, float] = field(default_factory=dict)
+    failed: Mapping[Slot, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,6 +114,10 @@ def deadlines(
                 late |= _late(name, cadence, progress, last, deadline, allowance)
             elif name not in firsts:
                 late[Slot(name)] = False
+        for slot, at in planned.failed.items():
+            counts = not objectives.datasets or slot.dataset in objectives.datasets
+            if counts and at <= deadline and (at > last or not slot.partition):
+                late.setdefault(slot, False)
         tick, missed = deadline - allowance, [slot for slot, sure in late.items() if sure is not None]
         excused = progress.refused >= tick or any(on <= deadline and tick <= off for on, off in freezes)
         if not late or (missed and not excused):

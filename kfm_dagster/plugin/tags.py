@@ -7,13 +7,19 @@ from kfm_dagster.model.journal import Run
 
 REPLAY = "kfm/replay"
 FORCE = "kfm/force"
+_TRUE = ("true", "1", "yes")
 
 
 def is_set(run: dg.DagsterRun, tag: str) -> bool:
     value = run.tags.get(tag, "false").strip().lower()
     if value not in ("true", "false", "1", "0", "yes", "no"):
         raise UsageError(f"The run tag {tag} must be true or false, not {run.tags[tag]!r}.")
-    return value in ("true", "1", "yes")
+    return value in _TRUE
+
+
+def is_replay(run: dg.DagsterRun) -> bool:
+    """For a run that has ended, whatever its tag says."""
+    return run.tags.get(REPLAY, "").strip().lower() in _TRUE
 
 
 def forced_by(run: dg.DagsterRun) -> str | None:

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import dagster as dg
 import pytest
 
 from kfm_dagster.engine.pairing import PAIR_KEY
@@ -254,3 +255,38 @@ def test_running_totals_need_a_person_only_once_a_day_has_failed():
     run("materialize", code=1)
     assert listed()[0] == "total[2024-03-01] failed"
     assert "total[2024-03-03]" in run("status")
+
+
+def test_a_plain_failure_outlasts_a_replay_and_a_run_that_never_reaches_it(lab, monkeypatch):
+    define("""
+    @dg.asset
+    def first():
+        assert not Path("first fails").exists()
+        return 1
+
+    @dg.asset(io_manager_key="other")
+    def export(first):
+        return int(Path("in.txt").read_text())
+
+    @dg.asset
+    def after():
+        yield dg.Output(1)
+        int(Path("in.txt").read_text())
+    """)
+    lab.write("dagster/dagster.yaml", "telemetry: {enabled: false}")
+    monkeypatch.setenv("DAGSTER_HOME", str(lab.folder / "dagster"))
+    write("no number", code=1)
+    lab.write("in.txt", "1")
+    run("replay after")
+    marker, names = lab.write("first fails", ""), {}
+    exec(Path("definitions.py").read_text(), names)
+    with dg.DagsterInstance.get() as instance:
+        job = names["defs"].get_implicit_global_asset_job_def()
+        selected = [dg.AssetKey("first"), dg.AssetKey("export")]
+        job.execute_in_process(instance=instance, asset_selection=selected, raise_on_error=False)
+    marker.unlink()
+    run("materialize first")
+    assert sorted(listed()) == ["after failed", "export failed"]
+    assert len(run("slo --json")[0]["unresolved"]) == 2
+    write("1")
+    assert listed() == []

@@ -51,6 +51,8 @@ class RolledBack:
     out_of_reach: list[str]
     # They go back with an input, and so lack what has come since from elsewhere.
     outdated: list[Slot]
+    # Their `copy_to` resources follow only in a run.
+    copied: list[Slot]
 
     def lines(self) -> list[str]:
         found = [f"{'Would roll' if self.dry_run else 'Rolled'} back {each}." for each in self.moved]
@@ -60,6 +62,10 @@ class RolledBack:
             names = ", ".join(self.out_of_reach)
             found.append(
                 f"Stored elsewhere, or built from what is, and so left stale: {names}. Run kfm materialize."
+            )
+        if self.copied:
+            found.append(
+                f"The copies of {listed(self.copied)} keep what is taken back until you run kfm materialize."
             )
         if self.outdated:
             names = ", ".join(map(str, self.outdated))
@@ -130,6 +136,7 @@ def rollback(
         again,
         beyond({each.dataset for each in (*whole.moves, *whole.again)}),
         outdated,
+        [each for each in changes if declared(each.dataset).copy_to],
     )
 
 

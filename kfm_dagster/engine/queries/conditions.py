@@ -199,6 +199,9 @@ def _rolled_back(plan: Plan) -> Finding | None:
     if plan.blocked_by is not Block.ROLLBACK and not stays:
         return None
     cause = f"{'An earlier' if state.head else 'No'} version is served until a corrected one is published."
+    if plan.copies:
+        cause += " Its copy elsewhere still has what was taken back, until a run catches that up."
+        return Finding(Condition.ROLLED_BACK, cause, plan.slot.command("materialize"))
     return Finding(Condition.ROLLED_BACK, cause, plan.slot.command("history"))
 
 

@@ -49,10 +49,10 @@ def slots_of(
         keys = asset_keys_of(repository.get_job(run.job_name))
     for key in keys or ():
         if project.keys.get(dataset := project.graph.dataset(key)) == key:
-            yield from (Slot(dataset, each) for each in _partitions(run, project.graph.spec(key), instance))
+            yield from (Slot(dataset, each) for each in partitions_in(run, project.graph.spec(key), instance))
 
 
-def _partitions(run: dg.DagsterRun, spec: dg.AssetSpec, instance: dg.DagsterInstance) -> list[str]:
+def partitions_in(run: dg.DagsterRun, spec: dg.AssetSpec, instance: dg.DagsterInstance) -> list[str]:
     if spec.partitions_def is None:
         return [""]
     if RANGE_START in run.tags and RANGE_END in run.tags:

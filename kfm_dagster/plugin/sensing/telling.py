@@ -29,6 +29,7 @@ class Wait(Enum):
     )
     BACKOFF = "Its last run left work to do, and is repeated after {until:%H:%M:%S} UTC. See: {why}"
     ARRIVING = "Its files may still be arriving. It runs once two ticks have seen them the same."
+    CHECK = "Its input {input} failed the blocking check {check} when that last ran."
     RUNNING = "A run of it is queued or at work."
     INPUT = "Its inputs are built first."
 

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from typing import Any
 
@@ -66,6 +66,7 @@ class Tick:
             engine=project.engine, graph=self._graph, quick=True, expects=self._wants, stored=self._stored
         )
         self._wanted: dict[Slot, Plan] = {}
+        self._failed_check = cache(self._find_failed_check)
         self._given: dict[Slot, Given] = {}
         self._config_errors: dict[tuple[str, str], str | None] = {}
         # Of the dataset that is being planned: the slots to check, those whose files have not rested, and the
@@ -165,6 +166,10 @@ class Tick:
             return self._wait(plan, Wait.ARRIVING)
         if any(each.slot.partition in self._busy[each.slot.dataset] for each in inputs):
             return self._wait(plan, Wait.INPUT)
+        coming = {each.dataset for each in plan.after}
+        for dataset in sorted({each.slot.dataset for each in inputs} - coming):
+            if check := self._failed_check(dataset):
+                return self._wait(plan, Wait.CHECK, input=dataset, check=check)
         if plan.after:
             return True
         if run := self._terminated.run_of(plan, self._own_work(plan)):
@@ -178,6 +183,25 @@ class Tick:
         if ours_alone and self.backoff.is_answered(slot, work, plan.last):
             return False
         return allowed or self._wait(plan, Wait.BACKOFF, until=self.backoff.ends(slot))
+
+    def _find_failed_check(self, dataset: str) -> str | None:
+        """A blocking check that judges only after publication stops readers in its own run alone."""
+        graph, key = self.project.graph, self._graph.keys.get(dataset)
+        if key is None or (self.project.graph.is_decorated(key) and not graph.checks(key)):
+            return None
+        gates = {each.name for each in self._graph.definition(dataset).gates}
+        own = [] if graph.is_decorated(key) else graph.assets(key).check_specs
+        for spec in (*own, *(each.spec for each in graph.checks(key))):
+            if spec.blocking and spec.asset_key == key and spec.name not in gates:
+                record = self.instance.get_latest_asset_check_evaluation_record(spec.key)
+                said: Any = record and record.event and record.evaluation
+                if (
+                    said
+                    and getattr(said, "passed", True) is False
+                    and said.severity is dg.AssetCheckSeverity.ERROR
+                ):
+                    return spec.name
+        return None
 
     def _is_another_runs_failure(self, plan: Plan) -> bool:
         """Whether only a failed run's config is new. A run with the head's would only hide that."""
