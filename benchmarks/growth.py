@@ -13,9 +13,10 @@ from benchmarks.measure import Bench, Row, expect
 from kfm_dagster import Governance
 from kfm_dagster.engine import lifecycle
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.definition import Definition, Upstream
 from kfm_dagster.engine.maintenance.gc import collect
 from kfm_dagster.engine.maintenance.verify import verify
-from kfm_dagster.engine.work import Definition, Produced, Upstream, Work
+from kfm_dagster.engine.work import Produced, Work
 from kfm_dagster.model.records import Slot
 
 _PUBLIC = Governance(care_label="public", license="CC0-1.0", steward="Records office")

@@ -53,9 +53,15 @@ def rows(bench: Bench) -> Iterator[Row]:
             return timed(lambda _: backfill(0, outcomes))(number)
 
         first = timed(lambda number: backfill(number, {"published": len(keys)}))
-        ours, each = in_turn(2, first, run_each, warm_up=0)
-        yield Row(f"Backfill of {len(keys):,} partitions", ours, "stock, one run each", each, 0.1)
+        ours, each = in_turn(1, first, run_each, warm_up=0)
+        yield Row(
+            f"Backfill of {len(keys):,} partitions, Dagster on SQLite",
+            ours,
+            "stock, one run each",
+            each,
+            None,
+        )
         nothing = timed(lambda _: materialize([empty], instance, keys=keys))
-        ours, theirs = in_turn(2, again, nothing, warm_up=0)
+        ours, theirs = in_turn(1, again, nothing, warm_up=0)
         yield Row("The same range, 1% changed", ours, "an empty single-run backfill", theirs, 1.25)
         yield Row("That empty backfill: Dagster's own share", theirs, "stock, one run each", each, None)

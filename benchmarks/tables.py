@@ -11,7 +11,8 @@ import polars as pl
 from benchmarks.measure import Bench, Row, Side, expect, in_turn, timed
 from kfm_dagster.engine import lifecycle
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.work import Definition, Produced, Work
+from kfm_dagster.engine.definition import Definition
+from kfm_dagster.engine.work import Produced, Work
 from kfm_dagster.model.records import Slot
 from kfm_dagster.store.local import sync
 

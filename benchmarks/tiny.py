@@ -3,7 +3,8 @@
 from benchmarks.measure import expect
 from kfm_dagster.engine import lifecycle
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.work import Definition, Produced, Work
+from kfm_dagster.engine.definition import Definition
+from kfm_dagster.engine.work import Produced, Work
 
 
 def work(number: int, dataset: str = "tiny") -> Work:

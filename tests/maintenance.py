@@ -9,9 +9,10 @@ import sqlalchemy as sa
 
 import kfm_dagster as kfm
 from kfm_dagster.engine.admin.decisions import Asked
+from kfm_dagster.engine.definition import Definition, Upstream
 from kfm_dagster.engine.lifecycle import run
 from kfm_dagster.engine.maintenance.verify import verify
-from kfm_dagster.engine.work import Definition, Produced, Upstream, Work
+from kfm_dagster.engine.work import Produced, Work
 from kfm_dagster.ledger import history, outbox, slots
 from kfm_dagster.ledger.database import open_database
 from kfm_dagster.model import failpoints

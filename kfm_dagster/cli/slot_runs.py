@@ -18,8 +18,9 @@ from kfm_dagster.engine import configs
 from kfm_dagster.engine.outcome import duplicate
 from kfm_dagster.engine.plan import Plan
 from kfm_dagster.engine.queries import versions
+from kfm_dagster.model.attempt import Attempt
 from kfm_dagster.model.commands import verbatim
-from kfm_dagster.model.records import Attempt, Outcome, Slot
+from kfm_dagster.model.records import Outcome, Slot
 from kfm_dagster.model.state import SlotState
 from kfm_dagster.plugin import tags
 from kfm_dagster.plugin.carrying import Given, with_carried

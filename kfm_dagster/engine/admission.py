@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from kfm_dagster.engine.budgets import binding_budget, is_low
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.work import Definition, Work
+from kfm_dagster.engine.definition import Definition
+from kfm_dagster.engine.work import Work
 from kfm_dagster.engine.writer import Writer
 from kfm_dagster.ledger import statistics
 from kfm_dagster.ledger.session import Session

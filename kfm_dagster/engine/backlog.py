@@ -7,8 +7,9 @@ from functools import partial
 
 from kfm_dagster.engine import lifecycle, previous
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.definition import Upstream
 from kfm_dagster.engine.inputs import as_input
-from kfm_dagster.engine.work import Result, Upstream, Work
+from kfm_dagster.engine.work import Result, Work
 from kfm_dagster.ledger import history, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.records import Input, Outcome, Slot

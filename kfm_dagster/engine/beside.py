@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.definition import Upstream
 from kfm_dagster.engine.inputs import as_input
 from kfm_dagster.engine.reads import head_name
-from kfm_dagster.engine.work import Upstream
 from kfm_dagster.ledger import history, slots
 from kfm_dagster.model.errors import NotPublished
 from kfm_dagster.model.gate import Candidate

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.deadlines import Planned, deadlines
-from kfm_dagster.engine.work import Definition
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.ledger import statistics
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import clock

@@ -7,8 +7,8 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.terms import Terms
-from kfm_dagster.engine.work import Definition
 from kfm_dagster.ledger import slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import failpoints

@@ -7,16 +7,17 @@ from typing import Any
 
 from kfm_dagster.engine.admission import frozen, refuse_purged, why_stopped
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.inputs import is_current
 from kfm_dagster.engine.terms import Terms
-from kfm_dagster.engine.work import Definition
 from kfm_dagster.ledger import attempts, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import clock, failpoints
+from kfm_dagster.model.attempt import Attempt
 from kfm_dagster.model.errors import InputsMoved
 from kfm_dagster.model.journal import Event, Run, Settled
 from kfm_dagster.model.labels import Protection, combined
-from kfm_dagster.model.records import Artifact, Attempt, Input, Operation, Outcome, Publication, Slot
+from kfm_dagster.model.records import Artifact, Input, Operation, Outcome, Publication, Slot
 from kfm_dagster.model.state import SlotState, withdraws_past
 
 

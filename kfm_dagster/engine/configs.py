@@ -6,8 +6,9 @@ from typing import Any
 
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.ledger import attempts, history
+from kfm_dagster.model.attempt import Attempt
 from kfm_dagster.model.errors import ArtifactDamaged
-from kfm_dagster.model.records import Attempt, Operation, Slot
+from kfm_dagster.model.records import Operation, Slot
 
 
 def keep(engine: Engine, config: Mapping[str, Any]) -> str | None:

@@ -8,7 +8,8 @@ from typing import Any
 from kfm_dagster.engine import errors
 from kfm_dagster.engine.admission import retry_policy
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.work import Definition, Result, Work
+from kfm_dagster.engine.definition import Definition
+from kfm_dagster.engine.work import Result, Work
 from kfm_dagster.engine.writer import Writer
 from kfm_dagster.ledger import attempts, history, slots
 from kfm_dagster.model import clock, failpoints

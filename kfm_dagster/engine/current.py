@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.outcome import duplicate
 from kfm_dagster.engine.plan import Plan
-from kfm_dagster.engine.work import Definition
 from kfm_dagster.ledger import attempts
 from kfm_dagster.model import clock
+from kfm_dagster.model.attempt import Attempt
 from kfm_dagster.model.labels import combined
 from kfm_dagster.model.names import counted
-from kfm_dagster.model.records import Attempt, Outcome, Slot
+from kfm_dagster.model.records import Outcome, Slot
 from kfm_dagster.telemetry import tracing
 
 

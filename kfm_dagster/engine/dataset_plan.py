@@ -11,6 +11,7 @@ from typing import Any
 from kfm_dagster.engine import copies, fetching
 from kfm_dagster.engine.admission import frozen, refuse_purged, why_stopped
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.expected_inputs import Dependencies, ExpectedInputs, Expecting
 from kfm_dagster.engine.inputs import inherited
 from kfm_dagster.engine.plan import Action, Block, Decider, Plan
@@ -18,7 +19,6 @@ from kfm_dagster.engine.reads import Reads, digest_of
 from kfm_dagster.engine.source_check import SourceCheck, SourceFile
 from kfm_dagster.engine.terms import Terms
 from kfm_dagster.engine.tighten import tightening
-from kfm_dagster.engine.work import Definition
 from kfm_dagster.ledger import attempts, history, slots
 from kfm_dagster.ledger.reader import Reader
 from kfm_dagster.ledger.session import Session

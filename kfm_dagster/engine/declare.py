@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from kfm_dagster.engine import places
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.spread import Spread, withdraw
 from kfm_dagster.engine.terms import Terms, area_key
 from kfm_dagster.engine.tighten import as_declared
-from kfm_dagster.engine.work import Definition
 from kfm_dagster.engine.writer import Writer
 from kfm_dagster.governance.rules import stricter_of
 from kfm_dagster.ledger import slots

@@ -4,7 +4,7 @@ import traceback
 from contextlib import suppress
 
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.work import Definition
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.model.labels import Protection
 from kfm_dagster.model.records import Slot
 from kfm_dagster.outbox.public import error_key

@@ -9,9 +9,9 @@ from typing import Any
 
 from kfm_dagster.engine.beside import CandidateAmongOthers, Others
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.inputs import Origin
 from kfm_dagster.engine.terms import Terms
-from kfm_dagster.engine.work import Definition
 from kfm_dagster.governance.flow import Ruling, approved, stored_grounds
 from kfm_dagster.model.commands import verbatim
 from kfm_dagster.model.errors import ArtifactDamaged, Outage, describe

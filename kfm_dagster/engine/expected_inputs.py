@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
+from kfm_dagster.engine.definition import Upstream
 from kfm_dagster.engine.inputs import read_inputs, why_waiting, with_effect
 from kfm_dagster.engine.plan import Block, Plan
-from kfm_dagster.engine.work import Upstream
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.labels import combined
 from kfm_dagster.model.records import Input, Slot

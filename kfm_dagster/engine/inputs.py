@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from kfm_dagster.engine.work import Definition, Upstream
+from kfm_dagster.engine.definition import Definition, Upstream
 from kfm_dagster.ledger import history, slots
 from kfm_dagster.ledger.reader import Reader
 from kfm_dagster.ledger.session import Session

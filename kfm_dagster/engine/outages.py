@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from kfm_dagster.engine.work import Result, Work
 from kfm_dagster.model import clock
+from kfm_dagster.model.attempt import Attempt
 from kfm_dagster.model.errors import Outage
-from kfm_dagster.model.records import Attempt, Outcome, Slot
+from kfm_dagster.model.records import Outcome, Slot
 
 
 def reason(slot: Slot, error: Outage) -> str:

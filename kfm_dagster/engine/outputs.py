@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from kfm_dagster.engine import previous
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.evaluate import Evaluation
 from kfm_dagster.engine.plan import Action, Block, Decider, Plan
 from kfm_dagster.engine.reads import SIBLING
 from kfm_dagster.engine.step import Later
-from kfm_dagster.engine.work import Definition, Work
+from kfm_dagster.engine.work import Work
 from kfm_dagster.engine.writer import Writer
 from kfm_dagster.model import keys
 from kfm_dagster.model.errors import InputsMoved

@@ -7,18 +7,19 @@ from functools import partial
 from typing import Any
 
 from kfm_dagster.engine import previous
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.evaluate import Evaluation, evaluate, explain
 from kfm_dagster.engine.inputs import Origin, inherited, origin_today, why_waiting
 from kfm_dagster.engine.reads import Reads, digest_of, unwatched, ways_to_settle
 from kfm_dagster.engine.search import Found, Search
 from kfm_dagster.engine.terms import Terms
-from kfm_dagster.engine.work import Definition
 from kfm_dagster.ledger.reader import Reader
 from kfm_dagster.model import keys
+from kfm_dagster.model.attempt import Attempt
 from kfm_dagster.model.changes import changes, sentence
 from kfm_dagster.model.labels import Protection, combined
 from kfm_dagster.model.reads import Kind, Read
-from kfm_dagster.model.records import Artifact, Attempt, Operation, Outcome, Recipe, Slot
+from kfm_dagster.model.records import Artifact, Operation, Outcome, Recipe, Slot
 from kfm_dagster.model.shared_lists import extended
 from kfm_dagster.model.state import SlotState
 

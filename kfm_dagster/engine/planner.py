@@ -12,10 +12,10 @@ from typing import Any, Protocol
 
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.dataset_plan import DatasetPlan
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.expected_inputs import Dependencies
 from kfm_dagster.engine.plan import Action, Plan
 from kfm_dagster.engine.source_check import SourceCheck, SourceFile, check_source
-from kfm_dagster.engine.work import Definition
 from kfm_dagster.ledger import slots
 from kfm_dagster.model.errors import NoSource, SourceError, describe
 from kfm_dagster.model.records import Artifact, Slot

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.definition import Upstream
 from kfm_dagster.engine.inputs import as_input
 from kfm_dagster.engine.reads import Reads
-from kfm_dagster.engine.work import Upstream
 from kfm_dagster.ledger.reader import Reader
 from kfm_dagster.model import keys
 from kfm_dagster.model.errors import ArtifactDamaged, Blocked

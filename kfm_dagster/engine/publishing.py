@@ -16,11 +16,12 @@ from kfm_dagster.engine.plan import Decider, Plan, why_revoked
 from kfm_dagster.engine.work import Result
 from kfm_dagster.engine.writer import Writer
 from kfm_dagster.model import failpoints
+from kfm_dagster.model.attempt import Attempt
 from kfm_dagster.model.errors import (
     ArtifactDamaged,
 )
 from kfm_dagster.model.journal import Decided, Waiting
-from kfm_dagster.model.records import Attempt, Operation, Outcome
+from kfm_dagster.model.records import Operation, Outcome
 from kfm_dagster.model.state import OUTPUTS
 from kfm_dagster.telemetry import tracing
 

@@ -9,9 +9,9 @@ from itertools import chain, groupby
 from typing import Any
 
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.definition import Definition, Upstream
 from kfm_dagster.engine.inputs import as_input
 from kfm_dagster.engine.step import Step
-from kfm_dagster.engine.work import Definition, Upstream
 from kfm_dagster.model import keys
 from kfm_dagster.model.changes import code_change, read_change
 from kfm_dagster.model.errors import KfmError, Outage, SourceError, UsageError, describe

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from kfm_dagster.engine.commit import Change, commit, decision
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.derivations import Derivations, Flows
-from kfm_dagster.engine.work import Definition
 from kfm_dagster.engine.writer import head_operation
 from kfm_dagster.governance.flow import reached
 from kfm_dagster.ledger import slots

@@ -7,7 +7,7 @@ from functools import cache, cached_property, reduce
 from typing import Any
 
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.work import Definition
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.gates.area import shape
 from kfm_dagster.governance.flow import Ruling, after_lift, rule
 from kfm_dagster.governance.rules import differences, stricter_of

@@ -8,9 +8,10 @@ from typing import Any
 
 from kfm_dagster.engine import previous
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.definition import Upstream
 from kfm_dagster.engine.inputs import as_input
 from kfm_dagster.engine.reads import Reads, head_name
-from kfm_dagster.engine.work import Produced, Upstream
+from kfm_dagster.engine.work import Produced
 from kfm_dagster.ledger import history, slots
 from kfm_dagster.model.errors import NotPublished, ReadsMoved, UsageError
 from kfm_dagster.model.labels import combined

@@ -11,19 +11,21 @@ from typing import Any, TypeVar
 
 from kfm_dagster.engine import errors, outages
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.evaluate import Evaluation
 from kfm_dagster.engine.plan import Action, Decider, Plan
 from kfm_dagster.engine.reads import Reads
 from kfm_dagster.engine.terms import Terms
-from kfm_dagster.engine.work import Definition, Result, Work
+from kfm_dagster.engine.work import Result, Work
 from kfm_dagster.ledger import attempts, history, slots
 from kfm_dagster.ledger.reader import Reader
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import clock, failpoints, keys
+from kfm_dagster.model.attempt import Attempt
 from kfm_dagster.model.errors import Blocked, Diverged, Frozen, NoResult, Outage, describe, is_quotable
 from kfm_dagster.model.journal import Event, Run, Settled
 from kfm_dagster.model.reads import Read
-from kfm_dagster.model.records import Attempt, Operation, Outcome, Slot
+from kfm_dagster.model.records import Operation, Outcome, Slot
 from kfm_dagster.model.retries import Retry
 from kfm_dagster.model.state import SlotState
 from kfm_dagster.telemetry import tracing

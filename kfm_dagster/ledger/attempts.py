@@ -8,7 +8,8 @@ import sqlalchemy as sa
 from kfm_dagster.ledger.schema import at_slot, attempts, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.ledger.slots import named
-from kfm_dagster.model.records import Attempt, Outcome, Slot
+from kfm_dagster.model.attempt import Attempt
+from kfm_dagster.model.records import Outcome, Slot
 from kfm_dagster.model.text import from_text, to_stored
 
 _ADD = attempts.insert().inline()

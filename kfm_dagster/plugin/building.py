@@ -8,8 +8,8 @@ from typing import Any
 
 import dagster as dg
 
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.replay import REPLAY
-from kfm_dagster.engine.work import Definition
 from kfm_dagster.gates.function import as_gate, named_apart
 from kfm_dagster.governance.policy import Governance
 from kfm_dagster.model.errors import UsageError

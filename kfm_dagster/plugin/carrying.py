@@ -10,11 +10,12 @@ from typing import Any
 import dagster as dg
 
 from kfm_dagster.engine import configs
+from kfm_dagster.engine.definition import CHECK_SPECS, TIME_WINDOWS
 from kfm_dagster.engine.queries import versions
-from kfm_dagster.engine.work import CHECK_SPECS, TIME_WINDOWS
+from kfm_dagster.model.attempt import Attempt
 from kfm_dagster.model.errors import ArtifactDamaged, UsageError
 from kfm_dagster.model.keys import config_digests
-from kfm_dagster.model.records import Attempt, Operation, Slot
+from kfm_dagster.model.records import Operation, Slot
 from kfm_dagster.plugin.declaration import declaration_of
 from kfm_dagster.plugin.project import Project
 from kfm_dagster.plugin.steps import config

@@ -7,7 +7,7 @@ from typing import Any
 import dagster as dg
 from pydantic_core import to_jsonable_python
 
-from kfm_dagster.engine.work import CHECK_SPECS, COLUMNS, OUTPUT, TIME_WINDOWS, Definition
+from kfm_dagster.engine.definition import CHECK_SPECS, COLUMNS, OUTPUT, TIME_WINDOWS, Definition
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.labels import Label, Protection, union
 from kfm_dagster.plugin.dimensions import source_for

@@ -8,7 +8,7 @@ from typing import Any, overload
 
 import dagster as dg
 
-from kfm_dagster.engine.work import DEFAULT_VERSION, Definition
+from kfm_dagster.engine.definition import DEFAULT_VERSION, Definition
 from kfm_dagster.governance.policy import Governance
 from kfm_dagster.model.gate import Gate
 from kfm_dagster.model.retries import Retry

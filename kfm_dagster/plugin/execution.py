@@ -12,10 +12,11 @@ import dagster as dg
 from kfm_dagster.engine import backlog, errors
 from kfm_dagster.engine.admin.approvals import check_head
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.definition import Definition, Probe, Resource
 from kfm_dagster.engine.evaluate import explain
 from kfm_dagster.engine.queries import versions
 from kfm_dagster.engine.step import Step
-from kfm_dagster.engine.work import Definition, Probe, Resource, Result, Work
+from kfm_dagster.engine.work import Result, Work
 from kfm_dagster.model.errors import NotPublished, UsageError
 from kfm_dagster.model.records import Slot
 from kfm_dagster.plugin import internals, tags

@@ -9,7 +9,7 @@ from typing import Any
 
 import dagster as dg
 
-from kfm_dagster.engine.work import Definition
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.keys import sha256
 from kfm_dagster.model.labels import Protection, combined

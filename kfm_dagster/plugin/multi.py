@@ -6,7 +6,7 @@ from typing import Any
 
 import dagster as dg
 
-from kfm_dagster.engine.work import DEFAULT_VERSION
+from kfm_dagster.engine.definition import DEFAULT_VERSION
 from kfm_dagster.governance.policy import Governance
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.retries import Retry

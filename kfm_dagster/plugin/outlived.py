@@ -4,7 +4,8 @@ import dagster as dg
 
 from kfm_dagster.engine.plan import Action, Plan
 from kfm_dagster.engine.queries import pages
-from kfm_dagster.model.records import Attempt, Publication, Slot
+from kfm_dagster.model.attempt import Attempt
+from kfm_dagster.model.records import Publication, Slot
 from kfm_dagster.plugin import internals
 from kfm_dagster.plugin.planning import quick_plans
 from kfm_dagster.plugin.project import Project

@@ -7,11 +7,11 @@ from typing import Any
 
 import dagster as dg
 
+from kfm_dagster.engine.definition import Definition, Upstream
 from kfm_dagster.engine.expected_inputs import Dependencies, Requirement
 from kfm_dagster.engine.plan import Plan
 from kfm_dagster.engine.planner import Planner, has_work
 from kfm_dagster.engine.queries import versions
-from kfm_dagster.engine.work import Definition, Upstream
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.records import Slot
 from kfm_dagster.plugin import internals

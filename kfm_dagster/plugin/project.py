@@ -12,7 +12,7 @@ import dagster as dg
 
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.declare import declare_project
-from kfm_dagster.engine.work import Definition
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.records import Slot
 from kfm_dagster.model.rules import Owner

@@ -10,7 +10,7 @@ from typing import Any
 import dagster as dg
 from pydantic_core import to_jsonable_python
 
-from kfm_dagster.engine.work import Resource
+from kfm_dagster.engine.definition import Resource
 from kfm_dagster.model.secrets import names_a_secret
 from kfm_dagster.plugin import internals
 from kfm_dagster.plugin.declaration import own_function

@@ -7,8 +7,8 @@ from typing import Any, get_type_hints
 
 import dagster as dg
 
+from kfm_dagster.engine.definition import Probe
 from kfm_dagster.engine.step import Step
-from kfm_dagster.engine.work import Probe
 from kfm_dagster.model.errors import UsageError
 
 _CONTEXT_NAMES = ("context", "_context", "context_", "_")

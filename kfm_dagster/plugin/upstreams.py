@@ -9,9 +9,9 @@ from math import inf
 import dagster as dg
 
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.definition import Upstream
 from kfm_dagster.engine.queries import versions
 from kfm_dagster.engine.queries.elsewhere import PassedOn, passed_on
-from kfm_dagster.engine.work import Upstream
 from kfm_dagster.model.labels import Protection, combined
 from kfm_dagster.model.records import Publication, Slot
 from kfm_dagster.plugin import event_log, windows

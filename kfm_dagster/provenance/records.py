@@ -7,8 +7,9 @@ from typing import Any
 from urllib.parse import quote
 
 from kfm_dagster.governance.rules import differences
+from kfm_dagster.model.attempt import Attempt
 from kfm_dagster.model.journal import Decided, Declared, Entry, Sealed, Settled
-from kfm_dagster.model.records import Artifact, Attempt, Outcome, Slot
+from kfm_dagster.model.records import Artifact, Outcome, Slot
 from kfm_dagster.model.rules import Rules
 from kfm_dagster.model.text import to_data
 from kfm_dagster.telemetry.energy import Factors

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from kfm_dagster.model.attempt import Attempt
 from kfm_dagster.model.errors import LockBusy, LockLost
-from kfm_dagster.model.records import Attempt, Outcome
+from kfm_dagster.model.records import Outcome
 from kfm_dagster.telemetry.budget import Standing
 
 # In milliseconds: OpenTelemetry's own, which end at 10 s, and then on to a day.

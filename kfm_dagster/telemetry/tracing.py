@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from kfm_dagster.model.attempt import Attempt
 from kfm_dagster.model.errors import describe
-from kfm_dagster.model.records import Attempt
 from kfm_dagster.telemetry.budget import Standing
 from kfm_dagster.telemetry.metrics import Metrics
 from kfm_dagster.telemetry.settings import SCOPE, SIGNALS, Signal, exporter_names, global_provider

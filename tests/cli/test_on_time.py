@@ -129,3 +129,16 @@ def test_what_never_ran_is_late_and_is_not_stopped_from_starting(days):
     assert run("slo --json")[0]["enforced_band"] == "green"
     days.build("2024-03-10", "fine", "data reader")
     assert days.end()[2] == []
+
+
+def test_a_failure_that_only_dagster_heard_of_misses_the_deadline(days, lab, monkeypatch):
+    lab.write("dagster/dagster.yaml", "telemetry: {enabled: false}")
+    monkeypatch.setenv("DAGSTER_HOME", str(lab.folder / "dagster"))
+    failing = '@dg.asset(io_manager_key="other")\ndef export():\n    raise ValueError'
+    days.define(partitions='dg.StaticPartitionsDefinition(["a"])', more=failing)
+    path = Path("definitions.py")
+    path.write_text(path.read_text().replace("io_manager})", 'io_manager, "other": dg.InMemoryIOManager()})'))
+    # Dagster's own clock dates the failure, so the deadline comes after that.
+    days.now = (datetime.now(UTC) + timedelta(days=1)).replace(hour=6, minute=10)
+    days.build("a", "fine", "", code=1)
+    assert days.end() == (1, 1, ["export"])

@@ -7,7 +7,8 @@ from datetime import UTC, datetime, timedelta
 import kfm_dagster as kfm
 from kfm_dagster.engine import budgets, lifecycle
 from kfm_dagster.engine.admin.decisions import Asked
-from kfm_dagster.engine.work import Definition, Produced, Work
+from kfm_dagster.engine.definition import Definition
+from kfm_dagster.engine.work import Produced, Work
 from kfm_dagster.model import clock
 from kfm_dagster.model.journal import Run
 from kfm_dagster.model.records import Verdict

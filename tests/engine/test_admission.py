@@ -11,8 +11,8 @@ import kfm_dagster as kfm
 from kfm_dagster.engine import admission, budgets
 from kfm_dagster.engine.admin import decisions
 from kfm_dagster.engine.admin.rollback import rollback
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.maintenance.verify import verify
-from kfm_dagster.engine.work import Definition
 from kfm_dagster.model.records import Slot
 from tests.engine.graphs import planned
 from tests.engine.pipelines import ASKED, Pipeline

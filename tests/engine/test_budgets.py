@@ -7,7 +7,8 @@ import pytest
 import kfm_dagster as kfm
 from kfm_dagster.engine.admin import decisions
 from kfm_dagster.ledger import attempts
-from kfm_dagster.model.records import Attempt, Outcome, Slot
+from kfm_dagster.model.attempt import Attempt
+from kfm_dagster.model.records import Outcome, Slot
 from kfm_dagster.telemetry.budget import Budget, Count
 from tests.engine.pipelines import ASKED, Pipeline
 

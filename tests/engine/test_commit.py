@@ -10,7 +10,8 @@ import sqlalchemy as sa
 
 import kfm_dagster as kfm
 from kfm_dagster.engine import lifecycle
-from kfm_dagster.engine.work import Definition, Produced, Work
+from kfm_dagster.engine.definition import Definition
+from kfm_dagster.engine.work import Produced, Work
 from kfm_dagster.ledger import slots
 from kfm_dagster.model.errors import LockBusy
 from kfm_dagster.model.records import Slot

@@ -6,7 +6,7 @@ import pytest
 import kfm_dagster as kfm
 from kfm_dagster.engine.admin import intake
 from kfm_dagster.engine.admin.decisions import Asked
-from kfm_dagster.engine.work import Definition
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.ledger import dead_letters, revisions
 from kfm_dagster.model.envelopes import parse_envelope
 from kfm_dagster.model.errors import Refused, UsageError

@@ -12,7 +12,8 @@ import kfm_dagster as kfm
 from kfm_dagster.engine import lifecycle
 from kfm_dagster.engine.admin import decisions
 from kfm_dagster.engine.admin.rollback import rollback
-from kfm_dagster.engine.work import Definition, Produced, Work
+from kfm_dagster.engine.definition import Definition
+from kfm_dagster.engine.work import Produced, Work
 from kfm_dagster.gates.function import as_gate
 from kfm_dagster.model.records import Slot
 from kfm_dagster.store.store import Store

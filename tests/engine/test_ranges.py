@@ -11,8 +11,9 @@ import sqlalchemy as sa
 from kfm_dagster.engine import ahead, core, lifecycle
 from kfm_dagster.engine.admin import decisions
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.definition import Definition, Upstream
 from kfm_dagster.engine.maintenance.verify import verify
-from kfm_dagster.engine.work import Definition, Produced, Upstream, Work
+from kfm_dagster.engine.work import Produced, Work
 from kfm_dagster.ledger import slots
 from kfm_dagster.model import failpoints
 from kfm_dagster.model.errors import UsageError

@@ -16,8 +16,9 @@ from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.maintenance.gc import collect
 from kfm_dagster.ledger import attempts, folding, slots, space, statistics
 from kfm_dagster.model import clock
+from kfm_dagster.model.attempt import Attempt
 from kfm_dagster.model.cadence import Cadence
-from kfm_dagster.model.records import Attempt, Outcome, Slot
+from kfm_dagster.model.records import Outcome, Slot
 from kfm_dagster.outbox import rotation
 from kfm_dagster.outbox.sinks.json_lines import append_lines
 

@@ -17,8 +17,9 @@ import sqlalchemy as sa
 
 from kfm_dagster.engine import lifecycle
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.maintenance.doctor.ledger import check_ledger
-from kfm_dagster.engine.work import Definition, Produced, Work
+from kfm_dagster.engine.work import Produced, Work
 from kfm_dagster.ledger import connection
 from kfm_dagster.ledger.database import Database, database_exists, open_database
 from kfm_dagster.model.errors import LedgerError, LedgerLost, LedgerUnreachable, LockBusy

@@ -11,7 +11,8 @@ from kfm_dagster.engine import lifecycle
 from kfm_dagster.engine.admin import rollback
 from kfm_dagster.engine.admin.decisions import Asked
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.work import Definition, Produced, Work
+from kfm_dagster.engine.definition import Definition
+from kfm_dagster.engine.work import Produced, Work
 from kfm_dagster.ledger import outbox
 from kfm_dagster.model.delivery import OutboxEntry
 from kfm_dagster.model.records import Slot

@@ -8,8 +8,9 @@ import pytest
 
 import kfm_dagster as kfm
 from kfm_dagster.engine import lifecycle
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.maintenance.verify import verify
-from kfm_dagster.engine.work import Definition, Produced, Work
+from kfm_dagster.engine.work import Produced, Work
 from kfm_dagster.model.errors import NotPublished, UsageError
 from tests.cli.shell import define, name, outcomes, run
 from tests.lab import Lab

@@ -13,9 +13,10 @@ from kfm_dagster.engine import lifecycle
 from kfm_dagster.engine.admin import approvals, decisions
 from kfm_dagster.engine.admin.rollback import rollback
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.definition import Definition, Probe
 from kfm_dagster.engine.maintenance.restore import restore
 from kfm_dagster.engine.maintenance.verify import verify
-from kfm_dagster.engine.work import Definition, Probe, Produced, Work
+from kfm_dagster.engine.work import Produced, Work
 from kfm_dagster.gates.function import as_gate
 from kfm_dagster.model import failpoints
 from kfm_dagster.model.errors import NotPublished, Refused

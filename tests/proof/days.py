@@ -4,7 +4,8 @@ import math
 from unittest import mock
 
 from kfm_dagster.engine import ahead, lifecycle
-from kfm_dagster.engine.work import Definition, Produced, Work
+from kfm_dagster.engine.definition import Definition
+from kfm_dagster.engine.work import Produced, Work
 from kfm_dagster.sources.source import Source
 from tests.proof.pipeline import content
 

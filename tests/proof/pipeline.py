@@ -18,9 +18,10 @@ import sqlalchemy as sa
 
 from kfm_dagster.engine import lifecycle
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.definition import Definition, Upstream
 from kfm_dagster.engine.maintenance.drain import drain
 from kfm_dagster.engine.maintenance.verify import verify
-from kfm_dagster.engine.work import Definition, Produced, Upstream, Work
+from kfm_dagster.engine.work import Produced, Work
 from kfm_dagster.governance.policy import Governance
 from kfm_dagster.ledger import history, slots
 from kfm_dagster.model import failpoints

@@ -21,11 +21,12 @@ from kfm_dagster.engine.admin.signing import Signing
 from kfm_dagster.engine.admin.takedown import Takedown
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.declare import declare_project
+from kfm_dagster.engine.definition import Definition, Upstream
 from kfm_dagster.engine.maintenance import gc
 from kfm_dagster.engine.maintenance.restore import restore
 from kfm_dagster.engine.maintenance.verify import verify
 from kfm_dagster.engine.queries import versions
-from kfm_dagster.engine.work import Definition, Produced, Upstream, Work
+from kfm_dagster.engine.work import Produced, Work
 from kfm_dagster.model.errors import Refused
 from kfm_dagster.model.records import Slot
 from tests.proof.chain_model import INSIDE, Chain, coarse_enough

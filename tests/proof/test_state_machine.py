@@ -17,13 +17,14 @@ from kfm_dagster.engine.admin import approvals, decisions
 from kfm_dagster.engine.admin.rollback import rollback
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.deadlines import Planned
+from kfm_dagster.engine.definition import Definition, Upstream
 from kfm_dagster.engine.maintenance import gc
 from kfm_dagster.engine.maintenance.restore import restore
 from kfm_dagster.engine.maintenance.verify import verify
 from kfm_dagster.engine.planner import Planner
 from kfm_dagster.engine.queries import attention, health
 from kfm_dagster.engine.queries.conditions import findings
-from kfm_dagster.engine.work import Definition, Produced, Upstream, Work
+from kfm_dagster.engine.work import Produced, Work
 from kfm_dagster.gates.function import as_gate
 from kfm_dagster.model.records import Slot
 from tests.engine.graphs import Graph

@@ -12,9 +12,10 @@ import pytest
 import kfm_dagster as kfm
 from kfm_dagster.engine import lifecycle
 from kfm_dagster.engine.admin.takedown import Takedown
+from kfm_dagster.engine.definition import Definition, Upstream
 from kfm_dagster.engine.maintenance.drain import drain
 from kfm_dagster.engine.maintenance.verify import verify
-from kfm_dagster.engine.work import Definition, Produced, Upstream, Work
+from kfm_dagster.engine.work import Produced, Work
 from kfm_dagster.gates.function import as_gate
 from kfm_dagster.model.records import Slot
 from tests.cli.shell import outcomes, run

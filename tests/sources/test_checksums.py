@@ -8,7 +8,7 @@ from blake3 import blake3
 
 import kfm_dagster as kfm
 from kfm_dagster.engine.admin import intake
-from kfm_dagster.engine.work import Definition
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.model.envelopes import parse_envelope
 from kfm_dagster.model.errors import SourceError
 from kfm_dagster.model.keys import of_envelope

@@ -15,7 +15,7 @@ import pytest
 
 import kfm_dagster as kfm
 from kfm_dagster.engine.admin import intake
-from kfm_dagster.engine.work import Definition
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.ledger import dead_letters
 from kfm_dagster.model import clock
 from kfm_dagster.model.envelopes import parse_envelope

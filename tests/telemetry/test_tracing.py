@@ -11,7 +11,8 @@ import pytest
 import kfm_dagster as kfm
 from kfm_dagster.engine.admin import decisions
 from kfm_dagster.model import clock
-from kfm_dagster.model.records import Attempt, Outcome, Slot
+from kfm_dagster.model.attempt import Attempt
+from kfm_dagster.model.records import Outcome, Slot
 from kfm_dagster.telemetry import tracing
 from tests.engine.pipelines import ASKED, Pipeline
 from tests.lab import write_definitions

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from kfm_dagster.engine.admin.decisions import Asked
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.evaluate import evaluate, explain
 from kfm_dagster.engine.execute import Computed
 from kfm_dagster.engine.inputs import Origin
@@ -13,7 +14,6 @@ from kfm_dagster.engine.plan import Action, Block, Decider, Plan, why_revoked
 from kfm_dagster.engine.publishing import Passed, publish
 from kfm_dagster.engine.reads import Reads
 from kfm_dagster.engine.search import Search
-from kfm_dagster.engine.work import Definition
 from kfm_dagster.engine.writer import Writer, open_writer
 from kfm_dagster.ledger import journal
 from kfm_dagster.model import keys

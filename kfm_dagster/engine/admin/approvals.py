@@ -7,6 +7,7 @@ from kfm_dagster.engine.admin.decisions import Asked
 from kfm_dagster.engine.admin.signing import Request, Signing, gather
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.declare import adopt, declare
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.evaluate import Evaluation, evaluate
 from kfm_dagster.engine.execute import Computed
 from kfm_dagster.engine.inputs import Origin, origin_today
@@ -16,7 +17,6 @@ from kfm_dagster.engine.publishing import Passed, publish, refuse
 from kfm_dagster.engine.spread import Reached, Spread, withdraw
 from kfm_dagster.engine.terms import Terms
 from kfm_dagster.engine.tighten import audit
-from kfm_dagster.engine.work import Definition
 from kfm_dagster.engine.writer import Writer, head_operation, open_writer
 from kfm_dagster.ledger import history, revisions, slots
 from kfm_dagster.ledger.reader import Reader

@@ -6,8 +6,8 @@ from typing import Literal
 
 from kfm_dagster.engine.admin.decisions import Asked
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.spread import Reached, Spread
-from kfm_dagster.engine.work import Definition
 from kfm_dagster.ledger import dead_letters, revisions, slots
 from kfm_dagster.ledger.revisions import OnRecord
 from kfm_dagster.ledger.session import Session

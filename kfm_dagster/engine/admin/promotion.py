@@ -7,10 +7,10 @@ from typing import Literal
 from kfm_dagster.engine.admin.approvals import check_head
 from kfm_dagster.engine.admission import spent_budget, why_frozen
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.evaluate import explain
 from kfm_dagster.engine.maintenance.verify import verify
 from kfm_dagster.engine.plan import Action, Plan
-from kfm_dagster.engine.work import Definition
 from kfm_dagster.ledger import slots
 from kfm_dagster.model.errors import KfmError
 from kfm_dagster.model.journal import Run

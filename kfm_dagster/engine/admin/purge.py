@@ -8,10 +8,10 @@ from kfm_dagster.engine.admin.decisions import Asked
 from kfm_dagster.engine.admin.erasure import Bytes, Erasure, Holdings, checksums_in, merged
 from kfm_dagster.engine.commit import Change, commit, decision
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.derivations import Derivations
 from kfm_dagster.engine.maintenance.faults.artifacts import erase_purged
 from kfm_dagster.engine.maintenance.gc import erase_outputs
-from kfm_dagster.engine.work import Definition
 from kfm_dagster.ledger import maintenance, outbox, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import failpoints

@@ -9,10 +9,10 @@ from kfm_dagster.engine.admin.decisions import Asked
 from kfm_dagster.engine.admin.rollback_plan import Move, Plan
 from kfm_dagster.engine.commit import Change, commit, decision
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.evaluate import evaluate
 from kfm_dagster.engine.inputs import origin_today
 from kfm_dagster.engine.terms import Terms
-from kfm_dagster.engine.work import Definition
 from kfm_dagster.ledger import history, slots
 from kfm_dagster.ledger.reader import Reader
 from kfm_dagster.ledger.session import Session

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
+from kfm_dagster.engine.definition import Upstream
 from kfm_dagster.engine.inputs import read_inputs
 from kfm_dagster.engine.previous import is_used_by
 from kfm_dagster.engine.reads import SIBLING
-from kfm_dagster.engine.work import Upstream
 from kfm_dagster.ledger import history, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import clock

@@ -10,11 +10,11 @@ from kfm_dagster.engine.admin.decisions import Asked
 from kfm_dagster.engine.admin.erasure import Bytes, Holdings, checksums_in, merged
 from kfm_dagster.engine.admin.signing import Request, Signing, gather
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.derivations import Derivations
 from kfm_dagster.engine.maintenance.gc import erase_leftovers, erase_outputs
 from kfm_dagster.engine.spread import Reached, Spread, withdraw
 from kfm_dagster.engine.terms import Terms
-from kfm_dagster.engine.work import Definition
 from kfm_dagster.ledger import slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import failpoints

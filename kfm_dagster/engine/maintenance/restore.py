@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from kfm_dagster.engine import claims, pairing
 from kfm_dagster.engine.commit import commit
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.maintenance.faults import REBUILD, REPAIR
 from kfm_dagster.engine.maintenance.faults.artifacts import erase_purged
 from kfm_dagster.engine.maintenance.faults.ledger import readings
@@ -17,7 +18,6 @@ from kfm_dagster.engine.maintenance.wal import Wal
 from kfm_dagster.engine.spread import relabel
 from kfm_dagster.engine.terms import Terms
 from kfm_dagster.engine.tighten import tightening
-from kfm_dagster.engine.work import Definition
 from kfm_dagster.ledger import journal, maintenance, pair, revisions, slots
 from kfm_dagster.ledger.database import open_database, safe_url
 from kfm_dagster.ledger.session import Session

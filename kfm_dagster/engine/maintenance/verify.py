@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from kfm_dagster.engine import places
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.maintenance.faults import Fault
 from kfm_dagster.engine.maintenance.faults.artifacts import Artifacts, erase_purged
 from kfm_dagster.engine.maintenance.faults.ledger import readings
@@ -14,7 +15,6 @@ from kfm_dagster.engine.maintenance.faults.protection import Signatures, exposed
 from kfm_dagster.engine.maintenance.faults.public import Copies
 from kfm_dagster.engine.maintenance.resend import show_heads_again
 from kfm_dagster.engine.maintenance.wal import Wal
-from kfm_dagster.engine.work import Definition
 from kfm_dagster.ledger import pair, slots
 from kfm_dagster.model.errors import Behind, StoreBehind
 from kfm_dagster.model.journal import CONTROLS

@@ -11,10 +11,11 @@ from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.plan import Action, Block, Plan
 from kfm_dagster.ledger import attempts, journal, slots
 from kfm_dagster.ledger.session import Session
+from kfm_dagster.model.attempt import Attempt
 from kfm_dagster.model.commands import verbatim
 from kfm_dagster.model.errors import LockBusy
 from kfm_dagster.model.journal import Began, Settled
-from kfm_dagster.model.records import Attempt, Outcome, Slot
+from kfm_dagster.model.records import Outcome, Slot
 
 
 class Condition(StrEnum):

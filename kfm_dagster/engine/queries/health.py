@@ -12,8 +12,8 @@ from kfm_dagster.engine.admission import override_of, spent_budget
 from kfm_dagster.engine.budgets import measure, objectives_of, window_of
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.deadlines import Planned
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.plan import Action, Plan
-from kfm_dagster.engine.work import Definition
 from kfm_dagster.ledger import journal, outbox, slots, statistics
 from kfm_dagster.model.journal import Decided
 from kfm_dagster.model.keys import source_content

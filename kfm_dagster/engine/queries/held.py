@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kfm_dagster.engine import errors
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.work import Definition
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.ledger import history, slots
 from kfm_dagster.model.commands import verbatim
 from kfm_dagster.model.errors import describe

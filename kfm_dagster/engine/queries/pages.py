@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.ledger import attempts, history, outbox, verdicts
+from kfm_dagster.model.attempt import Attempt
 from kfm_dagster.model.errors import Outage
-from kfm_dagster.model.records import Attempt, Check, Operation, Publication, Slot
+from kfm_dagster.model.records import Check, Operation, Publication, Slot
 from kfm_dagster.outbox.public import public_key
 from kfm_dagster.outbox.receivers import PUBLIC_COPIES
 

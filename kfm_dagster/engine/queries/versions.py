@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.definition import Upstream
 from kfm_dagster.engine.inputs import as_input, read_inputs
-from kfm_dagster.engine.work import Upstream
 from kfm_dagster.ledger import attempts, history, journal, slots
 from kfm_dagster.ledger.session import Session
+from kfm_dagster.model.attempt import Attempt
 from kfm_dagster.model.commands import verbatim
 from kfm_dagster.model.labels import Label
-from kfm_dagster.model.records import Attempt, Input, Operation, Outcome, Publication, Slot
+from kfm_dagster.model.records import Input, Operation, Outcome, Publication, Slot
 from kfm_dagster.model.state import SlotState
 
 

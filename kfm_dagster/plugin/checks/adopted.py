@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import dagster as dg
 
-from kfm_dagster.engine.work import Definition
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.plugin import internals
 from kfm_dagster.plugin.checks.gate import CheckGate
 from kfm_dagster.plugin.checks.given import checks_among

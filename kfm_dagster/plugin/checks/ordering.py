@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterator, Sequence
 
 import dagster as dg
 
-from kfm_dagster.engine.work import Definition, Result
+from kfm_dagster.engine.definition import Definition
+from kfm_dagster.engine.work import Result
 from kfm_dagster.model.records import Outcome
 from kfm_dagster.model.state import OUTPUTS
 from kfm_dagster.plugin import internals

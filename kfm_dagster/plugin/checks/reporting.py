@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import dagster as dg
 
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.queries.pages import Judged
-from kfm_dagster.engine.work import Definition, Result
+from kfm_dagster.engine.work import Result
 from kfm_dagster.plugin.checks.adopted import check_gates
 from kfm_dagster.plugin.steps import checks
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from pydantic import TypeAdapter, ValidationError
 
 from kfm_dagster.model import clock
-from kfm_dagster.model.records import Attempt, Slot
+from kfm_dagster.model.attempt import Attempt
+from kfm_dagster.model.records import Slot
 
 FIRST_WAIT, LONGEST_WAIT = 30, 3600
 

@@ -9,9 +9,10 @@ from typing import Any
 import dagster as dg
 
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.queries.pages import Judged
 from kfm_dagster.engine.replay import REPLAY
-from kfm_dagster.engine.work import Definition, Result
+from kfm_dagster.engine.work import Result
 from kfm_dagster.model.errors import NoResult, Outage
 from kfm_dagster.model.records import Check, Outcome, Slot
 from kfm_dagster.plugin import bulk_events, internals

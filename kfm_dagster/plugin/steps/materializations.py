@@ -8,7 +8,8 @@ import dagster as dg
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.queries import pages, versions
 from kfm_dagster.engine.work import Result
-from kfm_dagster.model.records import Attempt, Outcome, Publication, Slot
+from kfm_dagster.model.attempt import Attempt
+from kfm_dagster.model.records import Outcome, Publication, Slot
 from kfm_dagster.plugin import event_log
 from kfm_dagster.plugin.graph import Graph
 from kfm_dagster.plugin.steps import metadata

@@ -9,8 +9,9 @@ import dagster as dg
 
 from kfm_dagster.engine import lifecycle
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.definition import Definition, Upstream
 from kfm_dagster.engine.queries import versions
-from kfm_dagster.engine.work import Definition, Produced, Upstream, Work
+from kfm_dagster.engine.work import Produced, Work
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.records import Input, Outcome, Slot
 from kfm_dagster.plugin import internals, tags

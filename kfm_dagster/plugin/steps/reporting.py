@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import dagster as dg
 
 from kfm_dagster.engine import errors
-from kfm_dagster.engine.work import Definition, Result
+from kfm_dagster.engine.definition import Definition
+from kfm_dagster.engine.work import Result
 from kfm_dagster.model.errors import KfmError, Outage, TransientError, is_quotable
 from kfm_dagster.model.records import Outcome, Slot
 from kfm_dagster.plugin.hints import with_jobs

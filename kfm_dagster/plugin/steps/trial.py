@@ -12,8 +12,9 @@ from typing import Any
 import dagster as dg
 
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.step import Step
-from kfm_dagster.engine.work import Definition, Produced, Result, Work
+from kfm_dagster.engine.work import Produced, Result, Work
 from kfm_dagster.model.records import Input, Slot
 from kfm_dagster.plugin import internals
 from kfm_dagster.plugin.io_manager import IdempotentIOManager

@@ -7,10 +7,10 @@ from functools import cache
 from kfm_dagster.engine.admin.signing import lacking, signers
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.declare import dropped, spread_of
+from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.maintenance.faults import REBUILD, Fault
 from kfm_dagster.engine.maintenance.faults.ledger import Reading
 from kfm_dagster.engine.terms import Terms
-from kfm_dagster.engine.work import Definition
 from kfm_dagster.ledger import journal, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.journal import Decided, Declared, declarations
