@@ -46,12 +46,10 @@ def run(engine: Engine, works: Sequence[Work], known_partitions: Collection[str]
         turn = [_with_upstreams(each, partial(upstreams, each)) for each in works]
         for result in lifecycle.run(engine, turn, known_partitions):
             slot, outcome = result.attempt.slot, result.attempt.outcome
-            if slot not in ended or outcome is not Outcome.DUPLICATE or not ended[slot].attempt.outcome.ok:
+            if slot not in ended or outcome is not Outcome.DUPLICATE:
                 ended[slot] = result
-        if not any(ended[each].attempt.outcome.ok for each in behind):
+        if not behind or not all(each.attempt.outcome.ok for each in ended.values()):
             return list(ended.values())
-        for slot in (each for each in behind if not ended[each].attempt.outcome.ok):
-            given[slot].pop()
 
 
 def _with_upstreams(work: Work, upstreams: partial[Sequence[Upstream]]) -> Work:
