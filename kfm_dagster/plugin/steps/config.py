@@ -27,7 +27,8 @@ _SHORTEST_SECRET = 8
 def resolved(values: Any, config: object) -> Mapping[str, Any]:
     """`values` is Dagster's view, which lacks what default factories made. `config` is the body's object."""
     values = values if isinstance(values, Mapping) else {} if values is None else {"": values}
-    _refuse_deep(values, "The config")
+    for name, value in values.items():
+        _refuse_deep({name: value}, f"config.{name}".rstrip("."))
     return {**(config.model_dump() if isinstance(config, dg.Config) else {}), **values}
 
 
