@@ -8,7 +8,7 @@ from datetime import timedelta
 from functools import cache, partial
 from typing import Any
 
-from kfm_dagster.engine import copies, fetching
+from kfm_dagster.engine import copies, fetching, previous, unseen
 from kfm_dagster.engine.admission import frozen, refuse_purged, why_stopped
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.definition import Definition
@@ -57,7 +57,7 @@ class DatasetPlan:
         self._engine, self._definition, self._dependencies = engine, definition, dependencies
         self._source, self._stored = source, stored
         self._config, self._by_config = config, dict[str, tuple[Mapping[str, str], Reads]]()
-        self._keep_config = keep_config
+        self._keep_config, self._session = keep_config, session
         # Of the slots that have been planned: their order, the stale ones, and the first that each waits for.
         self._order, self._stale, self._behind = dict[Slot, int](), set[Slot](), dict[Slot, Slot]()
         wanted = [Slot(definition.dataset, each) for each in dependencies]
@@ -79,7 +79,8 @@ class DatasetPlan:
     def plan(self, slot: Slot, expected: Mapping[Slot, Plan]) -> Plan:
         """`expected` are the plans of slots that are taken to be run before this one."""
         inputs = self._expecting.inputs(self._dependencies[slot.partition], expected)
-        plan = self._given_earlier(self._given_fetch(self._plan(slot, inputs)), inputs.own, expected)
+        plan = self._given_fetch(self._given_backlog(self._plan(slot, inputs)))
+        plan = self._given_earlier(plan, inputs.own, expected)
         if not copies.is_behind(self._engine, self._definition, plan.state):
             return plan
         settled = plan.action in (Action.CURRENT, Action.ABSENT) or plan.blocked_by is Block.ROLLBACK
@@ -90,6 +91,20 @@ class DatasetPlan:
             reasons=(reason, *(() if plan.action is Action.CURRENT else plan.reasons)),
             due=True,
             copies=True,
+        )
+
+    def _given_backlog(self, plan: Plan) -> Plan:
+        """An incremental body is given each version of its inputs, so the latest do not tell all."""
+        if plan.blocked_by or self._definition.fetch or not (plan.head and previous.is_used_by(plan.head)):
+            return plan
+        outputs = [Slot(each.dataset, plan.slot.partition) for each in self._definition.find_outputs()]
+        upstreams = self._dependencies[plan.slot.partition].upstreams
+        if (reason := unseen.named(unseen.at_next(self._session, outputs or [plan.slot], upstreams))) is None:
+            return plan
+        reasons = (*(plan.reasons if plan.runs_body else ()), reason)
+        due = plan.due or not plan.runs_body
+        return self._given_controls(
+            replace(plan, action=Action.RUN, reasons=reasons, due=due, operation=None, evaluation=None)
         )
 
     def _given_fetch(self, plan: Plan) -> Plan:

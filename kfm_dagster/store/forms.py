@@ -56,12 +56,16 @@ def _as(form: str, table: Any) -> Any:
 
     from kfm_dagster.store.codecs import polars_frame
 
+    frame = polars_frame.from_table(table)
     ordered = (each.name for each in table.schema if pa.types.is_dictionary(each.type) and each.type.ordered)
-    levels = {name: table[name].combine_chunks().dictionary.to_pylist() for name in ordered}
+    levels = {
+        name: table[name].combine_chunks().dictionary.to_pylist()
+        for name in ordered
+        if not isinstance(frame.schema[name], pl.Enum)
+    }
     enums = {
         name: pl.Enum(each) for name, each in levels.items() if all(isinstance(one, str) for one in each)
     }
-    frame = polars_frame.from_table(table)
     return (
         frame.with_columns(pl.col(name).cast(pl.String).cast(kind) for name, kind in enums.items())
         if enums

@@ -334,3 +334,49 @@ def test_a_batch_that_the_api_retracts_is_dropped(lab):
     rows.pop()
     lab.run(adding([]))
     assert (lab.io.load("log"), lab.state("log").waiting) == ([1], None)
+
+
+def test_a_backlog_keeps_its_good_versions_through_a_rollback_and_gc(lab):
+    define(CHAIN)
+    deliver(lab, "a")
+    deliver(lab, "bcx", "batch tidy")
+    run("rollback batch --reason bad --downstream")
+    deliver(lab, "de", "batch tidy")
+    run("gc --keep-versions 1 --older-than 0 --yes")
+    run("materialize")
+    assert lab.io.load("log") == list("ABCDE")
+
+
+def test_a_backlog_that_ends_where_it_began_is_planned_and_leaves_out_what_was_rejected(lab):
+    define(CHAIN)
+    deliver(lab, "a")
+    deliver(lab, "bx", "batch tidy")
+    define(CHAIN.replace("@kfm.asset\ndef tidy", '@kfm.asset(gates=[lambda text: text != "X"])\ndef tidy'))
+    run("materialize tidy", code=1)
+    deliver(lab, "a", "batch tidy")
+    assert "version 2 of tidy" in " ".join(run("plan log --json")["slots"][0]["reasons"])
+    run("materialize")
+    run("plan --check")
+    assert lab.io.load("log") == list("ABA")
+
+
+def test_a_rollback_of_one_input_loses_no_batch_of_another(lab):
+    define("""
+    ref = kfm.asset(name="ref", volatile=False)(lambda: Path("ref.txt").read_text())
+    batch = kfm.asset(name="batch", volatile=False)(lambda: Path("batch.txt").read_text())
+
+    @kfm.multi_asset(outs={"alerts": dg.AssetOut(is_required=False), "log": dg.AssetOut()})
+    def merged(step: kfm.Step, batch, ref):
+        yield dg.Output({**(step.previous["log"] if step.previous else {}), batch: ref}, "log")
+        if batch in "ad":
+            yield dg.Output(batch, "alerts")
+    """)
+    lab.write("ref.txt", "good")
+    deliver(lab, "ab")
+    lab.write("ref.txt", "bad")
+    deliver(lab, "bcd")
+    run("rollback ref --reason bad --downstream")
+    assert lab.io.load("log") == dict.fromkeys("ab", "good")
+    deliver(lab, "efg", "batch")
+    run("materialize")
+    assert lab.io.load("log") == dict.fromkeys("abcdefg", "good")

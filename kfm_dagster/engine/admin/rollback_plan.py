@@ -145,7 +145,21 @@ def with_downstream(session: Session, plan: Plan) -> Plan:
                 bad.add((slot, effects[slot]))
                 continue
             move = replace(_downstream_move(session, slot, bad, moves), behind=plan.first)
-            for each in _with_outputs(session, move).values():
+            together = _with_outputs(session, move)
+            # An optional output's last good version may be far older than its body's.
+            rivals = (
+                _downstream_move(session, each, bad, moves)
+                for each in together
+                if each != slot and each in waiting
+            )
+            other_sets = (
+                each.target
+                for each in rivals
+                if _outputs(session, each.target) != _outputs(session, move.target)
+            )
+            if any(_made_at(session, each) > _made_at(session, move.target) for each in other_sets):
+                continue
+            for each in together.values():
                 if moves.get(each.slot) != each and each.slot not in plan.moves:
                     moves.pop(each.slot, None)
                     moves[each.slot] = each
@@ -214,6 +228,11 @@ def _differ(session: Session, one: Publication, other: Publication | None) -> bo
         return now is not None or was is not None
     made = {_outputs(session, each) for each in (one, other)}
     return len(made) > 1 and all(made)
+
+
+def _made_at(session: Session, version: Publication | None) -> float:
+    operation = history.operation(session, version.key) if version else None
+    return operation.at.timestamp() if operation else 0.0
 
 
 def _outputs(session: Session, version: Publication | None) -> tuple[tuple[str, str], ...]:

@@ -1,18 +1,19 @@
 """Which stored bytes must stay. It can be asked again cheaply, about only what has changed."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from itertools import pairwise
 
 from kfm_dagster.engine import op_outputs
 from kfm_dagster.engine.admin import rollback_plan
+from kfm_dagster.engine.previous import is_used_by
 from kfm_dagster.ledger import journal, maintenance, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.errors import NotPublished, Refused
 from kfm_dagster.model.journal import Settled
-from kfm_dagster.model.records import Artifact, Operation, Outcome, Publication, Recipe, Revision, Slot
+from kfm_dagster.model.records import Artifact, Input, Operation, Outcome, Publication, Recipe, Revision, Slot
 from kfm_dagster.model.snapshots import snapshots
 from kfm_dagster.model.state import SlotState
 from kfm_dagster.model.text import from_text
@@ -33,6 +34,9 @@ class Retained:
         # What the ledger knows, needed or not: versions with their snapshots, and rejected results.
         self.versions: dict[str, set[Slot]] = defaultdict(set)
         self.rejected: set[str] = set()
+        # Each slot's versions, and what the head of each incremental one has had of its inputs.
+        self._published: dict[Slot, list[Publication]] = {}
+        self._had: dict[Slot, Sequence[Input]] = {}
 
     def update(self, expired_outputs: Collection[str] = ()) -> None:
         """Add what has come to be needed. Nothing is taken off, so a stale answer only keeps more."""
@@ -40,6 +44,9 @@ class Retained:
             if slot.dataset and self._tips.get(slot) != position:
                 self._tips[slot] = position
                 self._add_slot(slot)
+        for read in (each for inputs in self._had.values() for each in inputs if each.argument):
+            unseen = self._published.get(read.slot, [])[read.sequence :]
+            self.needed.update(each.artifact.checksum for each in unseen if each.artifact)
         # Any revision on record is chosen once the greater ones are withdrawn.
         for text in set(maintenance.revisions_in_force(self._session)) - self._revisions:
             self._revisions.add(text)
@@ -74,6 +81,10 @@ class Retained:
         kept = operations if self._keep is None else self._kept(slot, publications, self._keep)
         for key in {*kept, state.running.key if state.running else None} & operations.keys():
             self.needed.update(_made_from(operations[key]))
+        if self._keep is not None:
+            self._published[slot] = publications
+            if state.head and is_used_by(head := operations[state.head.key]):
+                self._had[slot] = head.recipe.inputs
         if state.running:
             self.needed.update(_read_by(state.running.recipe))
         if state.waiting and state.waiting.outcome is Outcome.HELD:
