@@ -1,3 +1,4 @@
+import gc
 import os
 import uuid
 from contextlib import nullcontext
@@ -113,6 +114,26 @@ def text_as_in_pandas_3():
 
     with pd.option_context("future.infer_string", True) if pd.__version__.startswith("2.") else nullcontext():
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_instances():
+    """A temporary Dagster instance reads all its migrations to note a version that nothing ever asks for."""
+    with pytest.MonkeyPatch.context() as patch:
+        for storage in ("event_log", "runs"):
+            patch.setattr(f"dagster._core.storage.{storage}.in_memory.stamp_alembic_rev", lambda *_: None)
+        yield
+
+
+def pytest_collection_modifyitems(items):
+    """The browser's tests come first, so that one worker has them all and none is left for the end."""
+    items.sort(key=lambda each: each.path.name != "test_ui.py")
+
+
+def pytest_collection_finish():
+    # The collector need not walk all the imported libraries again and again.
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 20)
 
 
 def pytest_addoption(parser):

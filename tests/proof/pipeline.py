@@ -33,7 +33,19 @@ from kfm_dagster.store.aws import default_client
 # Children come from a clean server process, since a SQLite connection must not cross a fork.
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(
-    [__name__, "alembic.command", "psycopg2", "sqlalchemy.dialects.postgresql", "boto3"]
+    [
+        __name__,
+        "alembic.command",
+        "psycopg2",
+        "sqlalchemy.dialects.postgresql",
+        "boto3",
+        "pytest",
+        "tests.cli.shell",
+        "tests.lab",
+        "kfm_dagster.cli.runs",
+        "kfm_dagster.plugin.decorator",
+        "pandas",
+    ]
 )
 
 
