@@ -30,8 +30,10 @@ def is_behind(engine: Engine, definition: Definition, state: SlotState) -> bool:
     """An invalidation asks for the copy too, since the target may have lost it."""
     if definition.copy_to is None or state.latest is None or state.latest.rejected:
         return False
-    if state.copy_is_behind(definition.copy_to) or (copied := state.copied) is None:
-        return state.copy_is_behind(definition.copy_to)
+    if state.copy_is_behind(definition.copy_to):
+        return True
+    if (copied := state.copied) is None:
+        return False
     moved = definition.target is not None and copied.target != _target(engine, definition, create=False)
     return state.head is not None and (moved or copied.invalidations != state.invalidations)
 

@@ -1,8 +1,9 @@
 """The versions of its inputs that an incremental body has yet to be given."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from datetime import datetime
+from functools import cache, partial
 
 from kfm_dagster.engine import previous
 from kfm_dagster.engine.definition import Upstream
@@ -31,10 +32,11 @@ def at_next(session: Session, outputs: Collection[Slot], upstreams: Sequence[Ups
         if each.argument in arguments and each.in_ledger and each.slot.dataset != slot.dataset
     ]
     latest, found = history.latest(session, (each.slot for each in asked)), {}
+    since = cache(partial(_turned_down, session, slot))
     for each in asked:
         had = seen.get((each.argument, each.slot)) or Input(argument=each.argument, slot=each.slot)
         if each.slot in latest and latest[each.slot].sequence > had.sequence + 1:
-            found[each] = _after(session, had, _turned_down(session, slot))
+            found[each] = _after(session, had, since())
     return [replace(each, read=found[each]) if found.get(each) else each for each in upstreams]
 
 
@@ -83,7 +85,7 @@ def _after(session: Session, had: Input, since: datetime | None) -> Input | None
     return previous.marked(state, as_input(Upstream(argument=had.argument, slot=had.slot), first))
 
 
-def _standing(versions: Sequence[Publication]) -> Iterator[Publication]:
+def _standing(versions: Sequence[Publication]) -> list[Publication]:
     """Without those that a rollback has passed over."""
     kept: list[Publication] = []
     for each in versions:
@@ -92,4 +94,4 @@ def _standing(versions: Sequence[Publication]) -> Iterator[Publication]:
             kept = kept[: same[-1] + 1] if same else [*kept, each]
         elif each.artifact:
             kept.append(each)
-    yield from kept
+    return kept
