@@ -1,18 +1,17 @@
-"""An incremental body is given each version of its inputs in turn, however many came since it last ran."""
+"""An incremental body is given each version of its inputs and source in turn, however many have come."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 
-from kfm_dagster.engine import lifecycle, unseen
+from kfm_dagster.engine import lifecycle, unseen, unseen_revisions
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.definition import Upstream
 from kfm_dagster.engine.work import Result, Work
-from kfm_dagster.model.records import Outcome, Slot
+from kfm_dagster.model.records import Outcome, Revision, Slot
 
 
 def run(engine: Engine, works: Sequence[Work], known_partitions: Collection[str] = ()) -> list[Result]:
-    """`lifecycle.run`, again and again while a slot has been given an input that is not the latest."""
+    """`lifecycle.run`, again and again while a slot has been given something that is not the latest."""
     first = works[0]
     if (
         first.replay
@@ -21,43 +20,70 @@ def run(engine: Engine, works: Sequence[Work], known_partitions: Collection[str]
         or not first.definition.reaches[0].mentions & {"previous", "load"}
     ):
         return lifecycle.run(engine, works, known_partitions)
-    given: dict[Slot, list[Sequence[Upstream]]] = {each.slot: [] for each in works}
-    behind: set[Slot] = set()
-
-    def upstreams(work: Work) -> Sequence[Upstream]:
-        latest = work.upstreams()
-        found = _next(engine, work, latest)
-        # A version that moved no head, as one whose result was rolled back, is not given a second time.
-        if list(found) == list(latest) or found in given[work.slot][:-1]:
-            return latest
-        behind.add(work.slot)
-        work.warn(f"{work.slot}: {unseen.named(found)}")
-        given[work.slot][-1] = found
-        return found
-
+    turns = [_Turn(engine, each) for each in works]
     ended: dict[Slot, Result] = {}
     while True:
-        behind.clear()
-        for each in given.values():
-            each.append(())
-        turn = [_with_upstreams(each, partial(upstreams, each)) for each in works]
-        for result in lifecycle.run(engine, turn, known_partitions):
+        for result in lifecycle.run(engine, [each.as_work() for each in turns], known_partitions):
             slot, outcome = result.attempt.slot, result.attempt.outcome
             if slot not in ended or outcome is not Outcome.DUPLICATE:
                 ended[slot] = result
+        behind = any(each.inputs or each.revision for each in turns)
         if not behind or not all(each.attempt.outcome.ok for each in ended.values()):
             return list(ended.values())
+        turns = [each.following() for each in turns]
 
 
-def _with_upstreams(work: Work, upstreams: partial[Sequence[Upstream]]) -> Work:
-    return replace(
-        work, upstreams=upstreams, others=[replace(each, upstreams=upstreams) for each in work.others]
-    )
+@dataclass
+class _Turn:
+    """One run of a slot. It is asked under the slot's lock, and notes what it gave that is not the latest.
 
+    What an earlier turn gave is not given again, even if it moved no head, as when it was rolled back.
+    """
 
-def _next(engine: Engine, work: Work, upstreams: Sequence[Upstream]) -> Sequence[Upstream]:
-    """It is asked under the slots' locks."""
-    if not any(each.argument and each.in_ledger for each in upstreams):
-        return upstreams
-    with engine.session() as session:
-        return unseen.at_next(session, [each.slot for each in work.outputs], upstreams)
+    engine: Engine
+    work: Work
+    earlier_inputs: list[Sequence[Upstream]] = field(default_factory=list)
+    earlier_revisions: Sequence[Revision] = ()
+    inputs: Sequence[Upstream] = ()
+    revision: Revision | None = None
+
+    def as_work(self) -> Work:
+        first, *others = (
+            replace(each, upstreams=self._upstreams, in_turn=self._source)
+            for each in (self.work, *self.work.others)
+        )
+        return replace(first, others=others)
+
+    def following(self) -> "_Turn":
+        revisions = [self.revision] if self.revision else self.earlier_revisions
+        return _Turn(self.engine, self.work, [*self.earlier_inputs, self.inputs], revisions)
+
+    def _upstreams(self) -> Sequence[Upstream]:
+        latest = self.work.upstreams()
+        if not any(each.argument and each.in_ledger for each in latest):
+            return latest
+        with self.engine.session() as session:
+            found = unseen.at_next(session, [each.slot for each in self.work.outputs], latest)
+        if list(found) == list(latest) or found in self.earlier_inputs:
+            return latest
+        self.work.warn(f"{self.work.slot}: {unseen.named(found)}")
+        self.inputs = found
+        return found
+
+    def _source(self, latest: Revision) -> Revision:
+        definition = self.work.definition
+        if not latest.revision or definition.source is None:
+            return latest
+        with self.engine.session() as session:
+            found = unseen_revisions.at_next(
+                session,
+                [each.slot for each in self.work.outputs],
+                self.engine.anchored(definition.source),
+                latest,
+                given=self.earlier_revisions,
+                from_first="previous" in definition.reaches[0].mentions,
+            )
+        if found != latest:
+            self.work.warn(f"{latest.slot}: {unseen_revisions.named(found, latest)}")
+            self.revision = found
+        return found

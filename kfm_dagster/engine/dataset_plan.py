@@ -8,7 +8,7 @@ from datetime import timedelta
 from functools import cache, partial
 from typing import Any
 
-from kfm_dagster.engine import copies, fetching, previous, unseen
+from kfm_dagster.engine import copies, fetching, previous, unseen, unseen_revisions
 from kfm_dagster.engine.admission import frozen, refuse_purged, why_stopped
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.definition import Definition
@@ -99,13 +99,21 @@ class DatasetPlan:
             return plan
         outputs = [Slot(each.dataset, plan.slot.partition) for each in self._definition.find_outputs()]
         upstreams = self._dependencies[plan.slot.partition].upstreams
-        if (reason := unseen.named(unseen.at_next(self._session, outputs or [plan.slot], upstreams))) is None:
+        reason = unseen.named(unseen.at_next(self._session, outputs or [plan.slot], upstreams))
+        if (reason := reason or self._unseen_revision(plan, outputs or [plan.slot])) is None:
             return plan
         reasons = (*(plan.reasons if plan.runs_body else ()), reason)
         due = plan.due or not plan.runs_body
         return self._given_controls(
             replace(plan, action=Action.RUN, reasons=reasons, due=due, operation=None, evaluation=None)
         )
+
+    def _unseen_revision(self, plan: Plan, outputs: Sequence[Slot]) -> str | None:
+        source, latest = self._definition.source, plan.recipe and plan.recipe.source
+        if not (source and latest and latest.revision and plan.runs_body):
+            return None
+        found = unseen_revisions.at_next(self._session, outputs, self._engine.anchored(source), latest)
+        return None if found == latest else unseen_revisions.named(found, latest)
 
     def _given_fetch(self, plan: Plan) -> Plan:
         if not self._definition.fetch or plan.action is Action.ABSENT:

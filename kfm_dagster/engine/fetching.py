@@ -5,12 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kfm_dagster.engine import outputs
-from kfm_dagster.engine.admission import refuse_purged
+from kfm_dagster.engine import outputs, snapshots
 from kfm_dagster.engine.step import Step
 from kfm_dagster.engine.work import Work
 from kfm_dagster.engine.writer import Writer
-from kfm_dagster.ledger import history, revisions, slots
+from kfm_dagster.ledger import history, slots
 from kfm_dagster.model import failpoints, keys
 from kfm_dagster.model.errors import NoResult, SourceError
 from kfm_dagster.model.names import path_segment
@@ -50,12 +49,7 @@ class Fetching:
             return made.recipe.source if made else None
         slot = writer.slot
         read = Revision(slot=slot, uri=f"fetch://{path_segment(slot.dataset)}", snapshot=staged.artifact)
-        # On record before it is stored, so that neither a purge nor gc can miss it.
-        with writer.transaction():
-            refuse_purged(slot, slots.controls(writer.session), staged.artifact.checksum)
-            revisions.remember(writer.session, read)
-        writer.retrying(policy, lambda: writer.engine.store.keep(staged))
-        failpoints.reached("snapshot_stored")
+        snapshots.keep(writer, policy, read, staged)
         return read
 
     def _call(self) -> object:

@@ -27,6 +27,7 @@ from kfm_dagster.sources.order import natural
 from kfm_dagster.sources.quiet import Patience
 from kfm_dagster.sources.remote import through_fsspec
 from kfm_dagster.sources.source import Source
+from kfm_dagster.store.staged import Staged
 
 
 def by_slot(found: Iterable[Revision]) -> dict[Slot, list[Revision]]:
@@ -147,14 +148,19 @@ def _snapshot_file(
         artifact = staged.artifact if staged else chosen.snapshot
         read = replace(chosen, stamp=stamp, snapshot=artifact, validator=validator)
         if artifact and read != chosen:
-            # On record before it is stored, so that neither a purge nor gc can miss it.
-            with writer.transaction():
-                refuse_purged(writer.slot, slots.controls(writer.session), artifact.checksum)
-                revisions.remember(writer.session, read)
-            if staged:
-                writer.retrying(policy, lambda: store.keep(staged))
-                failpoints.reached("snapshot_stored")
+            keep(writer, policy, read, staged)
     return read, None
+
+
+def keep(writer: Writer, policy: Retry, read: Revision, staged: Staged | None) -> None:
+    """Put a snapshot on record and then in the store, so that neither a purge nor gc can miss it."""
+    assert read.snapshot
+    with writer.transaction():
+        refuse_purged(writer.slot, slots.controls(writer.session), read.snapshot.checksum)
+        revisions.remember(writer.session, read)
+    if staged:
+        writer.retrying(policy, lambda: writer.engine.store.keep(staged))
+        failpoints.reached("snapshot_stored")
 
 
 def list_source(

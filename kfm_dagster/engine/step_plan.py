@@ -57,9 +57,10 @@ def plan_step(
     source = warning = None
     if definition.source:
         kind = writer.engine.anchored(definition.source)
-        source = snapshots.choose(kind, work.slot, revisions.of_slot(session, work.slot), listed)
-        if source.care_label:
-            state = tighten(writer, state, inherited(inputs), source.care_label)
+        latest = snapshots.choose(kind, work.slot, revisions.of_slot(session, work.slot), listed)
+        source = work.in_turn(latest)
+        for label in filter(None, dict.fromkeys([latest.care_label, source.care_label])):
+            state = tighten(writer, state, inherited(inputs), label)
         protection = combined([definition.protection, inherited(inputs), Protection(source.care_label)])
         source, warning = snapshots.snapshot(
             writer, retry_policy(writer, work, protection), kind, source, listed

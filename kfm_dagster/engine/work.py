@@ -13,6 +13,7 @@ from kfm_dagster.model.records import (
     Input,
     Operation,
     Publication,
+    Revision,
     Slot,
     Verdict,
 )
@@ -71,6 +72,8 @@ class Work:
     copy: Callable[[Any], None] | None = None
     # Why a stale earlier partition of its own stands in its way, if one does.
     stale: Callable[[], str | None] = lambda: None
+    # Given the source's latest revision, the one to read. An incremental body may be due an earlier one.
+    in_turn: Callable[[Revision], Revision] = lambda latest: latest
     # The same body's other outputs.
     others: Sequence["Work"] = ()
 

@@ -40,6 +40,7 @@ try:
     from dagster._core.instance.config import dagster_instance_config as instance_settings
     from dagster._core.instance.ref import InstanceRef
     from dagster._core.instance.types import CachingDynamicPartitionsLoader
+    from dagster._core.storage.db_io_manager import DbIOManager
     from dagster._core.storage.event_log.base import EventLogStorage
     from dagster._core.storage.partition_status_cache import AssetPartitionStatus
 except ImportError as error:
@@ -54,6 +55,7 @@ _MEMBERS: dict[Any, str] = {
     AssetGraph: "assets_def_for_key from_assets has get toposorted_asset_keys",
     AssetNode: "check_keys io_manager_key is_executable is_materializable to_asset_spec",
     AssetLayer: "executable_asset_keys get_assets_def_for_node",
+    DbIOManager: "_get_table_slice",
     DecoratedOpFunction: "decorated_fn",
     PlanData: "dagster_run",
     StepExecutionContext: (
@@ -81,6 +83,7 @@ _MEMBERS: dict[Any, str] = {
 }
 # These are set on instances, so only the code that reads them can show that they are there.
 _FIELDS: list[tuple[Any, str]] = [
+    (DbIOManager.load_input, "_db_client"),
     (dg.OutputContext.has_asset_key, "_asset_key"),
     (StepExecutionContext.plan_data, "_plan_data"),
     (StepExecutionContext.get_asset_metadata, "_metadata_accumulator"),
@@ -368,3 +371,12 @@ def location_of(context: dg.SensorEvaluationContext) -> str | None:
     """The name of the sensor's code location. A context that a test has built has none."""
     origin = context.code_location_origin
     return origin.location_name if origin else None
+
+
+def kept_in_duckdb(manager: object, output: dg.OutputContext) -> Any:
+    """What one of dagster-duckdb's IO managers holds for an output, in pandas. None for any other manager."""
+    if not isinstance(manager, DbIOManager) or type(manager._db_client).__name__ != "DuckDbClient":
+        return None
+    rows = manager._get_table_slice(output, output)
+    with manager._db_client.connect(output, rows) as connection:
+        return connection.sql(manager._db_client.get_select_statement(rows)).df()

@@ -10,6 +10,7 @@ from dagster_duckdb_polars import DuckDBPolarsIOManager
 
 import kfm_dagster as kfm
 from kfm_dagster.model import failpoints
+from kfm_dagster.store.casts import changed_columns
 from tests.cli.shell import FOOTER, HEADER, name, outcomes, run
 
 PROJECT = """
@@ -192,3 +193,44 @@ def test_an_input_gets_only_the_columns_that_it_asks_for(lab, kind):
     for chosen in (["secret", "a b"], ["a b"]):
         lab.run(table, kfm.asset(ins={"table": dg.AssetIn(metadata={"columns": chosen})})(names))
         assert lab.io.load("names") == chosen
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+def test_values_that_the_warehouse_casts_fail_the_copy_and_hold_its_readers_back(lab, library):
+    manager = f'"duckdb": DuckDB{library.title()}IOManager(database="w.duckdb")'
+    project = PROJECT.format(library=library, title=library.title())
+    lab.write("definitions.py", HEADER + project + FOOTER.replace('"other": other', manager))
+    lab.write("in/a.csv", "place,n\na,1\n")
+    lab.write("in/b.csv", "place,n\nb,2.0\n")
+    run("materialize")
+    lab.write("in/b.csv", "place,n\nb,2.4\n")
+    assert "other values in n" in " ".join(run("materialize", code=1).split())
+    assert planned()["counts[b]"] == ("check", None)
+
+    with duckdb.connect("w.duckdb") as connection:
+        connection.sql("drop table public.counts")
+        connection.sql("create table public.counts (place text, n double)")
+    run("materialize counts --force")
+    assert rows() == [("a", 1), ("b", 2.4)]
+
+
+@pytest.mark.parametrize(
+    ("columns", "given", "changed"),
+    [
+        ("n double, t text", {"n": [1, None], "t": [7, 8]}, []),
+        (
+            "N int, t timestamptz",
+            {"n": [2.0], "t": [pd.Timestamp("2024-01-01 10:00:00.123456789-06:00")]},
+            [],
+        ),
+        ("c text, l int[]", {"c": pd.Categorical(["b", "a"]), "l": [[1], [2, 3]]}, []),
+        ("zip int, day date", {"zip": ["06701"], "day": [pd.Timestamp("2024-01-01 10:00")]}, ["zip", "day"]),
+        ("lat double, lon double", {"lon": [-98.0], "lat": [38.0]}, ["lon", "lat"]),
+        ("mm double", {"inches": [1.0]}, ["inches"]),
+    ],
+)
+def test_only_a_cast_that_changes_a_value_counts(columns, given, changed):
+    with duckdb.connect() as connection:
+        connection.register("given", table := pd.DataFrame(given))
+        connection.sql(f"create table kept ({columns}); insert into kept select * from given")
+        assert changed_columns(table, connection.sql("from kept").df()) == changed

@@ -380,3 +380,53 @@ def test_a_rollback_of_one_input_loses_no_batch_of_another(lab):
     deliver(lab, "efg", "batch")
     run("materialize")
     assert lab.io.load("log") == dict.fromkeys("abcdefg", "good")
+
+
+REVISED = """
+@kfm.asset(
+    source={"batch": kfm.Source("in/batch_{revision}.txt"), "unit": kfm.Source("in/unit_{revision}.txt")},
+    gates=[lambda log: not any("bad" in each for each in log)],
+)
+def log(step: kfm.Step):
+    return [*(step.previous or []), step.sources["batch"].read_text() + step.sources["unit"].read_text()]
+
+@kfm.asset(source=kfm.Source("in/batch_{revision}.txt"))
+def latest(step: kfm.Step):
+    return step.source.read_text()
+"""
+
+
+def test_each_revision_of_a_source_is_merged_however_many_came_between_runs(lab):
+    def deliver(**batches):
+        for revision, text in batches.items():
+            lab.write(f"in/batch_{revision}.txt", text)
+
+    define(REVISED)
+    lab.write("in/unit_v5.txt", "!")
+    deliver(v1="a", v2="b")
+    run("materialize")
+    deliver(v9="c", v10="d", v11="e")
+    run("materialize")
+    assert lab.io.load("log") == ["a!", "b!", "c!", "d!", "e!"]
+    assert lab.state("latest").head.sequence == 2
+    assert set(outcomes("materialize").values()) == {"duplicate"}
+
+    # What was rolled back or rejected has had its turn.
+    run("rollback log --to 3 --reason wrong")
+    deliver(v12="f", v13="bad", v14="g", v15="h")
+    run("materialize log", code=1)
+    run("materialize log")
+    assert lab.io.load("log") == ["a!", "b!", "c!", "f!", "g!", "h!"]
+    assert outcomes("replay log") == {"log": "replayed"}
+
+
+def test_a_revision_that_cannot_be_merged_stops_the_later_ones_until_it_is_withdrawn(lab):
+    define(APPENDS.format(batch="int(step.source.read_text())").replace("batch.txt", "in/{revision}.txt"))
+    for revision, text in enumerate(["1", "two", "3"]):
+        lab.write(f"in/{revision}.txt", text)
+    run("materialize", code=1)
+    assert lab.io.load("log") == [1]
+    [warned] = set(re.findall(r"revision 1 .* (events withdraw \S+)", json.dumps(run("plan log --json"))))
+    run(f"{warned} --reason unreadable")
+    run("materialize")
+    assert lab.io.load("log") == [1, 3]

@@ -1,6 +1,7 @@
 """The recipes of docs/automation.md, under one real daemon."""
 
 import re
+import time
 
 import dagster as dg
 
@@ -78,12 +79,18 @@ def test_each_recipe_starts_its_asset_when_the_manual_says_and_the_sensor_leaves
                 instance.schedule_storage.get_auto_materialize_asset_evaluations(dg.AssetKey("lowest"), 100)
             )
 
+        def ticks(sensor):
+            [state] = [each for each in instance.all_instigator_state() if each.instigator_name == sensor]
+            return instance.get_ticks(state.instigator_origin_id, state.selector_id, limit=3)
+
         def last_failure():
-            [state] = [
-                each for each in instance.all_instigator_state() if each.instigator_name == "kfm_sources"
-            ]
-            ticks = instance.get_ticks(state.instigator_origin_id, state.selector_id, limit=3)
-            return next((str(each.error) for each in ticks if each.error), "")
+            return next((str(each.error) for each in ticks("kfm_sources") if each.error), "")
+
+        def settle(count):
+            """`eager()` forgets a change that comes before it has seen the end of its own last run."""
+            wait_for(lambda: sum(each.is_success for each in runs("lowest")) == count, "eager()", 400)
+            ended = time.time()
+            wait_for(lambda: any(each.timestamp > ended for each in ticks("conditions")[1:]), "a tick", 400)
 
         # A condition counts only what happens after its first evaluation.
         wait_for(evaluations, "the conditions' first evaluation", 400)
@@ -100,8 +107,9 @@ def test_each_recipe_starts_its_asset_when_the_manual_says_and_the_sensor_leaves
             if state.instigator_name in ("nightly", "mornings"):
                 instance.stop_schedule(state.instigator_origin_id, state.selector_id, None)
 
+        settle(1)
         deliver(2, "1.0 3.0")
-        wait_for(lambda: len(runs("lowest")) == 2, "eager() after the same bytes", 400)
+        settle(2)
         assert len(runs("highest")) == 1
 
         deliver(3, "2 10")
