@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from kfm_dagster.ledger import journal, maintenance
 from kfm_dagster.ledger.session import Session
+from kfm_dagster.model.journal import Settled, Staged
 from kfm_dagster.model.labels import Protection, combined
 from kfm_dagster.model.records import Operation, Publication, Slot
 
@@ -17,12 +18,28 @@ _SOUGHT_APART = 4
 
 @dataclass(slots=True)
 class Past:
-    """All that a slot has made. `operations` include those that were held or rejected, the latest last."""
+    """All that a slot has made. `operations` include those that were held or rejected, the latest last.
+
+    `results` include the staged ones too.
+    """
 
     publications: list[Publication] = field(default_factory=list)
     operations: dict[str | None, Operation] = field(default_factory=dict)
     results: list[Operation] = field(default_factory=list)
     runs: set[str] = field(default_factory=set)
+
+    def add(self, event: Settled | Staged) -> Operation | None:
+        """Gives the event's result, if it has one."""
+        if isinstance(event, Staged):
+            self.results.append(event.operation)
+            return event.operation
+        self.publications += [event.publication] if event.publication else []
+        self.runs |= {event.run.id} if event.run.id else set()
+        if operation := event.waiting.operation if event.waiting else event.operation:
+            self.results.append(operation)
+            if event.operation or operation.key not in self.operations:
+                self.operations[operation.key] = operation
+        return operation
 
 
 class Derivations:
@@ -42,14 +59,8 @@ class Derivations:
     def expect(self, wanted: Iterable[Slot]) -> None:
         """Read the pasts of these slots together."""
         new = {slot: Past() for slot in wanted if slot not in self._pasts}
-        for slot, event in journal.endings_of(self._session, new):
-            past = new[slot]
-            past.publications += [event.publication] if event.publication else []
-            past.runs |= {event.run.id} if event.run.id else set()
-            if operation := event.waiting.operation if event.waiting else event.operation:
-                past.results.append(operation)
-                if event.operation or operation.key not in past.operations:
-                    past.operations[operation.key] = operation
+        for slot, event in journal.results_of(self._session, new):
+            if operation := new[slot].add(event):
                 for read in operation.recipe.all_inputs:
                     for each in (read.slot, *read.behind):
                         self._readers[each].add(slot)

@@ -27,6 +27,11 @@ def outcome_of(plan: Plan, computed: Computed, *, relabelled: bool) -> tuple[Out
         return Outcome.PUBLISHED, sentence(f"{cause}, so its work was done again")
     if operation.artifact.same_content(plan.state.artifact):
         return Outcome.UNCHANGED, sentence(f"{cause}, but the result is the same as the published version")
+    if plan.operation and operation.branch:
+        cause = ", and ".join(plan.changes) or ("it was asked for again" if head else "it had no version")
+        return Outcome.REUSED, sentence(
+            f"{cause}, so the result that the branch {operation.branch} computed is published"
+        )
     if plan.operation and not (waiting and plan.operation is waiting.operation):
         return Outcome.REUSED, sentence(
             f"{cause}, back to an earlier state, whose stored result is published again"

@@ -194,7 +194,7 @@ class Planner:
 
 def _orphans(states: Mapping[Slot, SlotState]) -> Iterator[Plan]:
     for slot, state in states.items():
-        if state.position:
+        if state.position and not state.only_staged:
             copies = (
                 "It is still public." if state.head and state.exposes(state.head) else "It is not public."
             )

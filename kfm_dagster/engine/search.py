@@ -89,3 +89,12 @@ class Search:
             yield from [last] if last and keys.recipe_key_of(last) == key else []
         if earlier and self.state.position:
             yield from self.reader.results_of(recipe.slot, key)
+            yield from self._staged(recipe, key)
+
+    def _staged(self, recipe: Recipe, key: str) -> Iterator[Operation]:
+        """A staged result becomes an operation on today's source and inputs, with their labels."""
+        offers = [each for each in self.state.offers if each.recipe_key == key]
+        for offered in self.reader.offered(recipe.slot, offers):
+            then = offered.recipe
+            now = replace(recipe, reads=then.reads, loaded=self.reads.loaded(then.loaded), result=then.result)
+            yield self.reader.operation(offered.key) or replace(offered, recipe=now)

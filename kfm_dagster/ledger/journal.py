@@ -12,7 +12,7 @@ from kfm_dagster.ledger.slots import named, rows_of
 from kfm_dagster.model import input_lists
 from kfm_dagster.model.delivery import Delivery
 from kfm_dagster.model.errors import LedgerError
-from kfm_dagster.model.journal import Decided, Entry, Received, Sealed, Settled
+from kfm_dagster.model.journal import Decided, Entry, Received, Sealed, Settled, Staged
 from kfm_dagster.model.records import Operation, Slot
 from kfm_dagster.model.state import SlotState
 from kfm_dagster.model.text import to_stored
@@ -27,7 +27,9 @@ _ADD_OPERATION = sa.text(
 _CHECKSUM = sa.select(operations.c.checksum).where(operations.c.key == sa.bindparam("key"))
 _ADD_PUBLICATION = publications.insert()
 _ADD_DELIVERIES = outbox.insert().inline()
-_ENDINGS = sa.select(journal.c.record).where(journal.c.kind == "settled").order_by(*journal.primary_key)
+# The entries that can hold a result.
+WITH_RESULTS = sa.or_(journal.c.kind == "settled", journal.c.kind == "staged")
+_RESULTS = sa.select(journal.c.record).where(WITH_RESULTS).order_by(*journal.primary_key)
 _SET_STATE = slots.update().where(at_slot(slots))
 
 
@@ -126,13 +128,13 @@ def endings(session: Session, slot: Slot) -> Iterator[tuple[datetime, Settled]]:
             yield each.entry.at, each.entry.event
 
 
-def endings_of(session: Session, wanted: Collection[Slot]) -> Iterator[tuple[Slot, Settled]]:
-    """Each slot's in order, with a few queries for every few hundred slots."""
+def results_of(session: Session, wanted: Collection[Slot]) -> Iterator[tuple[Slot, Settled | Staged]]:
+    """Each slot's endings and staged results in order, with a few queries for every few hundred slots."""
     ordered = sorted(wanted)
     for start in range(0, len(ordered), _PAGE):
-        texts = [text for _, text in rows_of(session, _ENDINGS, journal, ordered[start : start + _PAGE])]
+        texts = [text for _, text in rows_of(session, _RESULTS, journal, ordered[start : start + _PAGE])]
         for entry in stored.read_all(session, Entry, texts):
-            if isinstance(entry.event, Settled):
+            if isinstance(entry.event, Settled | Staged):
                 yield entry.slot, entry.event
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from kfm_dagster.ledger import stored
+from kfm_dagster.ledger.journal import WITH_RESULTS
 from kfm_dagster.ledger.schema import at_slot, journal, operations, outbox, publications, revisions, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.ledger.slots import named
@@ -137,9 +138,8 @@ def reading(session: Session, named: Slot, *, whole_dataset: bool) -> set[Slot]:
     whole = Slot(named.dataset)
     texts = [to_stored(whole)[:-1]] if whole_dataset else [to_text(named), to_text(whole), to_stored(whole)]
     found = sa.or_(*(journal.c.record.contains(each, autoescape=True) for each in texts))
-    settled = journal.c.kind == "settled"
-    query = sa.select(journal.c.dataset, journal.c.partition).where(settled, found)
-    return {Slot(*row) for row in session.execute(query.distinct())} | _listing(session, texts, settled)
+    query = sa.select(journal.c.dataset, journal.c.partition).where(WITH_RESULTS, found)
+    return {Slot(*row) for row in session.execute(query.distinct())} | _listing(session, texts, WITH_RESULTS)
 
 
 def _listing(session: Session, texts: Sequence[str], *among: sa.ColumnElement[bool]) -> set[Slot]:

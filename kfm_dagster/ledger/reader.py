@@ -11,13 +11,14 @@ from kfm_dagster.ledger import history, stored
 from kfm_dagster.ledger.schema import at_slot, journal, operations, publications, revisions
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.ledger.slots import named, rows_of, states, states_of
-from kfm_dagster.model.journal import Began, Entry, Settled
+from kfm_dagster.model.journal import Began, Entry, Settled, Staged
 from kfm_dagster.model.records import Operation, Publication, Revision, Slot
-from kfm_dagster.model.state import SlotState, result_of
+from kfm_dagster.model.state import Offer, SlotState, result_of
 from kfm_dagster.model.text import from_text
 
 _KEYS = sa.select(operations.c.key)
 _RECORDS = {table: sa.select(table.c.record) for table in (journal, operations, publications, revisions)}
+_STAGED = _RECORDS[journal].where(journal.c.kind == "staged")
 _LATEST = (
     sa.select(publications.c.key, publications.c.sequence)
     .where(at_slot(publications))
@@ -39,6 +40,7 @@ class Reader:
     def __init__(self, session: Session, wanted: Collection[Slot]) -> None:
         self._session, self._wanted, self._one = session, wanted, len(wanted) == 1
         self._tables: dict[sa.Table, dict[Slot, list[str]]] = {}
+        self._staged: dict[Slot, list[str]] | None = None
 
     def operation(self, key: str | None) -> Operation | None:
         if self._one:
@@ -60,6 +62,19 @@ class Reader:
             found = [text for text in self._texts(operations, slot) if recipe_key in text]
         parsed = (stored.read(self._session, Operation, text) for text in dict.fromkeys(found))
         yield from (each for each in parsed if recipe_key in (each.key, each.recipe_key))
+
+    def offered(self, slot: Slot, offers: Collection[Offer]) -> list[Operation]:
+        """The staged results as their branches recorded them, the latest first."""
+        if not offers:
+            return []
+        if self._one or self._staged is None:
+            self._staged = defaultdict(list)
+            for each, text in rows_of(self._session, _STAGED, journal, self._wanted):
+                self._staged[each].append(text)
+        texts = [text for text in self._staged[slot] if any(each.key in text for each in offers)]
+        events = {each.position: each.event for each in stored.read_all(self._session, Entry, texts)}
+        found = (events.get(each.position) for each in sorted(offers, key=lambda each: -each.position))
+        return [each.operation for each in found if isinstance(each, Staged)]
 
     def last_result(self, slot: Slot) -> str:
         """What `SlotState.ran` would say, for a journal in format 1."""

@@ -18,6 +18,7 @@ from kfm_dagster.model.text import from_text
 _MOST_NAMED = 500
 
 _STATES = sa.select(slots.c.record)
+_TRIED = ~slots.c.record.contains('"only_staged":true')
 _STATE = _STATES.where(at_slot(slots))
 _OWN = sa.select(slots.c.fence, slots.c.record).where(at_slot(slots)).with_for_update()
 # Both databases spell this alike. It makes the row if need be, and on Postgres locks it.
@@ -62,9 +63,10 @@ def state(session: Session, slot: Slot) -> SlotState:
     return _parsed(session.value(_STATE, named(slot)) or "{}")
 
 
-def states(session: Session, dataset: str | None = None) -> dict[Slot, SlotState]:
-    """Every slot that has been tried, of one dataset or of all, in order."""
+def states(session: Session, dataset: str | None = None, *, staged: bool = False) -> dict[Slot, SlotState]:
+    """Every slot that has been tried, of one dataset or of all, in order. With `staged`, those too."""
     chosen = slots.c.dataset != CONTROLS.dataset if dataset is None else slots.c.dataset == dataset
+    chosen = chosen if staged else sa.and_(chosen, _TRIED)
     rows = session.execute(sa.select(slots.c.dataset, slots.c.partition, slots.c.record).where(chosen))
     return {
         Slot(name, partition): from_text(SlotState, text)
@@ -73,7 +75,7 @@ def states(session: Session, dataset: str | None = None) -> dict[Slot, SlotState
 
 
 def datasets(session: Session) -> list[str]:
-    query = sa.select(slots.c.dataset).distinct().where(slots.c.dataset != CONTROLS.dataset)
+    query = sa.select(slots.c.dataset).distinct().where(slots.c.dataset != CONTROLS.dataset, _TRIED)
     return sorted(session.execute(query).scalars())
 
 

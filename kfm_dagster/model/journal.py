@@ -219,7 +219,21 @@ class Copied:
     ended: bool = False
 
 
-Event = Began | Settled | Decided | Received | Declared | Protected | Copied
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Staged:
+    """A result that a branch computed. Its key stays free until a run finds it and makes it its own.
+
+    One that is not `offered` only shows what the others were built from, so that an erasure reaches those.
+    """
+
+    kind: Literal["staged"] = "staged"
+    who: str
+    reason: str
+    operation: Operation
+    offered: bool = True
+
+
+Event = Began | Settled | Decided | Received | Declared | Protected | Copied | Staged
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -317,6 +317,8 @@ class Operation:
     repeatable: bool | None = None
     # Where one body made several outputs: each one's dataset and checksum.
     outputs: tuple[tuple[str, str], ...] = ()
+    # The branch on which its body ran, if it was staged from one.
+    branch: str | None = None
 
     @property
     def identity(self) -> str:

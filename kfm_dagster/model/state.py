@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from datetime import datetime
 
 from kfm_dagster.model.journal import (
     Began,
@@ -10,8 +11,10 @@ from kfm_dagster.model.journal import (
     Decision,
     Declared,
     Protected,
+    Received,
     Sealed,
     Settled,
+    Staged,
     Waiting,
 )
 from kfm_dagster.model.labels import Protection, combined
@@ -20,6 +23,8 @@ from kfm_dagster.model.rules import Mark
 
 # A retry of a forced run is recognised among this many of the slot's latest forced runs.
 _FORCES_REMEMBERED = 32
+# A step looks among this many of the slot's latest staged results.
+_OFFERS_REMEMBERED = 16
 _LIFTS = {
     "unfreeze": "freeze",
     "unpurge": "purge",
@@ -32,6 +37,17 @@ _LIFTS = {
 APPROVAL = "approval"
 # And of the one that makes an output wait, because another from the same body was held or rejected.
 OUTPUTS = "other_outputs"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Offer:
+    """A staged result that no run has published. The journal has it at `position`."""
+
+    key: str
+    recipe_key: str
+    checksum: str
+    position: int
+    at: datetime
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -70,6 +86,10 @@ class SlotState:
     retired: bool = False
     # Only in a dataset's `declarations` slot.
     declared: Declared | None = None
+    # Oldest first.
+    offers: tuple[Offer, ...] = ()
+    # It is known only because a result was staged for it, so it does not count as tried.
+    only_staged: bool = False
 
     @property
     def head(self) -> Publication | None:
@@ -133,7 +153,12 @@ class SlotState:
     def after(self, sealed: Sealed) -> "SlotState":
         entry = sealed.entry
         state = replace(self, position=entry.position, hash=sealed.hash, pipeline=entry.pipeline)
+        if self.only_staged and isinstance(entry.event, Began | Settled | Received):
+            state = replace(state, only_staged=False)
         match entry.event:
+            case Staged():
+                state = replace(state, only_staged=self.only_staged or not self.position)
+                return _staged(state, entry.event, entry.at)
             case Began(effect=bool(effect)):
                 return replace(state, running=entry.event, ran="", unfinished=effect)
             case Began():
@@ -168,6 +193,21 @@ def result_of(ending: Settled) -> str:
     return ending.key or "" if ending.outcome.ok or ending.waiting else ""
 
 
+def _staged(state: SlotState, event: Staged, at: datetime) -> SlotState:
+    if not event.offered:
+        return state
+    made = event.operation
+    offer = Offer(
+        key=made.key,
+        recipe_key=made.recipe_key,
+        checksum=made.artifact.checksum,
+        position=state.position,
+        at=at,
+    )
+    others = (each for each in state.offers if each.key != made.key)
+    return replace(state, offers=(*others, offer)[-_OFFERS_REMEMBERED:])
+
+
 def _settled(state: SlotState, event: Settled) -> SlotState:
     if state.running and state.running.attempt == event.attempt:
         if state.running.effect is not None:
@@ -178,6 +218,7 @@ def _settled(state: SlotState, event: Settled) -> SlotState:
         state = replace(
             state,
             latest=new,
+            offers=tuple(each for each in state.offers if each.key != new.key),
             unfinished=state.unfinished and new.key != state.ran,
             withdrawn_through=new.sequence - 1
             if withdraws_past(state.latest, new)
@@ -211,7 +252,7 @@ def _decided(state: SlotState, event: Decided) -> SlotState:
             return replace(state, ran="", unfinished=True)
         case "invalidate":
             forced = (*state.forced, event.subject)[-_FORCES_REMEMBERED:] if event.subject else state.forced
-            return replace(state, invalidations=state.invalidations + 1, forced=forced)
+            return replace(state, invalidations=state.invalidations + 1, forced=forced, offers=())
         case "rollback":
             gone = (event.subject,) if event.subject else ()
             return replace(

@@ -30,6 +30,7 @@ class Node:
     idempotency_key: str | None = None
     code_version: str | None = None
     timestamp: datetime | None = None
+    branch: str | None = None
     tools: Mapping[str, str] = field(default_factory=dict)
     inputs: tuple[str, ...] = ()
 
@@ -44,6 +45,7 @@ class Node:
             {"source": "source file", "external": self.version and "outside the ledger"}.get(self.kind),
             self.care_label,
             self.sovereign and "sovereign",
+            self.branch and f"computed on the branch {self.branch}",
         ]
         return ", ".join(part for part in parts if part)
 

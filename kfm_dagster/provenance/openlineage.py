@@ -76,6 +76,8 @@ def _end(entry: Entry, event: Settled, recipe: Recipe | None, head: Operation | 
     end, ok = _start(entry, event, recipe, namespace), event.outcome.ok
     facets = end["run"]["facets"]
     facets["kfm_run"] |= {"outcome": event.outcome.value, "reason": event.reason}
+    if head and head.branch:
+        facets["kfm_run"] |= {"branch": head.branch}
     if not ok:
         facets |= _facets(errorMessage={"message": event.reason, "programmingLanguage": "python"})
     output = _output(entry.slot, event, head, namespace)

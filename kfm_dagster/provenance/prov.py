@@ -58,6 +58,7 @@ def _add_activity(graph: Graph, node: Node, activity: URIRef) -> None:
         activity,
         (KFM.key, node.idempotency_key),
         (KFM.codeVersion, node.code_version),
+        (KFM.branch, node.branch),
         (KFM.sovereign, node.sovereign),
         (PROV.endedAtTime, node.timestamp),
     )

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from kfm_dagster.governance.rules import differences
 from kfm_dagster.model.attempt import Attempt
-from kfm_dagster.model.journal import Decided, Declared, Entry, Sealed, Settled
+from kfm_dagster.model.journal import Decided, Declared, Entry, Sealed, Settled, Staged
 from kfm_dagster.model.records import Artifact, Outcome, Slot
 from kfm_dagster.model.rules import Rules
 from kfm_dagster.model.text import to_data
@@ -132,7 +132,7 @@ def audit_records(journal: Iterable[Sealed], dataset: str | None = None) -> list
 
 def _audit_record(sealed: Sealed) -> Record | None:
     entry, event = sealed.entry, sealed.entry.event
-    slot, rules = entry.slot if entry.slot.dataset else Slot(entry.slot.partition), dict[str, Any]()
+    slot, more = entry.slot if entry.slot.dataset else Slot(entry.slot.partition), dict[str, Any]()
     dataset: str | None = slot.dataset
     match event:
         # A purge is listed from each slot that had the bytes, rather than once more from the controls.
@@ -147,7 +147,17 @@ def _audit_record(sealed: Sealed) -> Record | None:
         case Declared(before=Rules() as before):
             action, who, subject, label, until = "rules", event.run.actor, None, event.rules.label, None
             reason = f"It changed {' and '.join(differences(before, event.rules))}."
-            rules = {"before": to_data(before), "after": to_data(event.rules)}
+            more = {"before": to_data(before), "after": to_data(event.rules)}
+        case Staged(offered=True, operation=made):
+            action, who, reason, subject, label, until = (
+                "stage",
+                event.who,
+                event.reason,
+                made.branch,
+                None,
+                None,
+            )
+            more = {"idempotency_key": made.key, "artifact_checksum": made.artifact.checksum}
         case Settled() if event.relabelled or event.outcome in _REFUSALS:
             result = event.waiting.operation if event.waiting else event.operation
             action = _REFUSALS.get(event.outcome, "relabelled")
@@ -171,5 +181,5 @@ def _audit_record(sealed: Sealed) -> Record | None:
         "until": until.isoformat() if until else None,
         "timestamp": entry.at.isoformat(),
         "governance_ref": governance_ref(dataset),
-        **rules,
+        **more,
     }

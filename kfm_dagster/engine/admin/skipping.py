@@ -8,7 +8,7 @@ from kfm_dagster.ledger import journal, outbox, slots
 from kfm_dagster.ledger.outbox import Row
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.errors import Refused
-from kfm_dagster.model.journal import Began, Event, Received, Settled
+from kfm_dagster.model.journal import Began, Event, Received, Settled, Staged
 from kfm_dagster.model.records import Outcome, Slot
 from kfm_dagster.outbox.dispatcher import delivery_locks
 from kfm_dagster.outbox.sender import IN_THE_STORE
@@ -71,7 +71,7 @@ def _may_remove_copies(engine: Engine, session: Session, row: Row) -> bool:
 def _takes_back(event: Event) -> bool:
     """True unless the event is of a kind that is known only to add."""
     match event:
-        case Began() | Received():
+        case Began() | Received() | Staged():
             return False
         case Settled(publication=None):
             return event.withdraws

@@ -203,7 +203,7 @@ class Takedown:
         return next(filter(None, same), None) or uuid.uuid4().hex[:12]
 
     def _slots(self, session: Session) -> list[Slot]:
-        known = [slot for name in self._names(session) for slot in slots.states(session, name)]
+        known = [slot for name in self._names(session) for slot in slots.states(session, name, staged=True)]
         if self.target.partition not in ("", *(each.partition for each in known)):
             raise NotPublished(
                 f"{self.target} has never run, so nothing was done. Check the partition's name."

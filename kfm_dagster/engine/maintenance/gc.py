@@ -24,7 +24,7 @@ from kfm_dagster.outbox.public import allowed, copies_locked
 from kfm_dagster.store.blobs import Blob
 from kfm_dagster.store.store import Store
 
-Kind = Literal["temporary", "op output", "orphan", "rejected", "version", "purged", "public copy"]
+Kind = Literal["temporary", "op output", "orphan", "rejected", "staged", "version", "purged", "public copy"]
 
 # Commits wait while a batch is erased.
 _BATCH = 100
@@ -176,7 +176,9 @@ def _kind(needs: Retained, checksum: str) -> Kind | None:
         return "purged"
     if checksum in needs.needed:
         return None
-    return "version" if checksum in needs.versions else "rejected" if checksum in needs.rejected else "orphan"
+    if checksum in needs.versions:
+        return "version"
+    return "rejected" if checksum in needs.rejected else "staged" if checksum in needs.staged else "orphan"
 
 
 def _erase(session: Session, store: Store, needs: Retained, unneeded: list[Garbage]) -> Iterator[Garbage]:

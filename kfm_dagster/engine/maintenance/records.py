@@ -29,7 +29,7 @@ _REASONS = {
     "WAL": "kfm restore rebuilds a lost ledger from it.",
     "key records": "Other tools look keys up in them.",
     "versions": "They are published versions and their sources. --keep-versions removes older ones.",
-    "other artifacts": "They are young, held for approval, or in use by a run or a source's revision.",
+    "other artifacts": "They are young, staged, held for approval, or in use by a run or a revision.",
     "JSON Lines": "Their readers may not have read them yet. Delete the .gz files when they have.",
 }
 

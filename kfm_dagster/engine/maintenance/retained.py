@@ -12,7 +12,7 @@ from kfm_dagster.engine.previous import is_used_by
 from kfm_dagster.ledger import journal, maintenance, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.errors import NotPublished, Refused
-from kfm_dagster.model.journal import Settled
+from kfm_dagster.model.journal import Settled, Staged
 from kfm_dagster.model.records import Artifact, Input, Operation, Outcome, Publication, Recipe, Revision, Slot
 from kfm_dagster.model.snapshots import snapshots
 from kfm_dagster.model.state import SlotState
@@ -31,9 +31,10 @@ class Retained:
         self._outputs: set[Blob] = set()
         self.needed: set[str] = set()
         self.purged: set[str | None] = set()
-        # What the ledger knows, needed or not: versions with their snapshots, and rejected results.
+        # What the ledger knows, needed or not: versions with their snapshots, rejected and staged results.
         self.versions: dict[str, set[Slot]] = defaultdict(set)
         self.rejected: set[str] = set()
+        self.staged: set[str] = set()
         # Each slot's versions, and what the head of each incremental one has had of its inputs.
         self._published: dict[Slot, list[Publication]] = {}
         self._had: dict[Slot, Sequence[Input]] = {}
@@ -66,6 +67,10 @@ class Retained:
         operations: dict[str | None, Operation] = {}
         for sealed in journal.entries(self._session, slot):
             state, event = state.after(sealed), sealed.entry.event
+            if isinstance(event, Staged) and event.offered:
+                self.staged.add(event.operation.artifact.checksum)
+                if sealed.entry.at >= self._since:
+                    self.needed.add(event.operation.artifact.checksum)
             if isinstance(event, Settled):
                 if event.operation:
                     operations.setdefault(event.operation.key, event.operation)

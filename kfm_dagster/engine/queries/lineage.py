@@ -53,6 +53,7 @@ def _trace(session: Session, heads: Sequence[Publication]) -> Derivation:
             node,
             code_version=recipe.code_version,
             timestamp=operation.at,
+            branch=operation.branch,
             tools=operation.tools,
             inputs=tuple(dict.fromkeys([*(file.id for file in files), *map(_id, recipe.all_inputs)])),
         )
