@@ -10,10 +10,10 @@ from kfm_dagster.cli.output import print_json, say
 from kfm_dagster.cli.runs import read_run_config
 from kfm_dagster.cli.slot_runs import Launcher
 from kfm_dagster.cli.workspace import Workspace
+from kfm_dagster.engine.admin.accepting import Acceptance
 from kfm_dagster.model.names import counted
 from kfm_dagster.model.records import Outcome, Slot
 from kfm_dagster.plugin import tags
-from kfm_dagster.plugin.acceptance import Acceptance
 
 
 @click.command("accept")
@@ -46,12 +46,11 @@ def accept_command(
     launcher = Launcher(workspace, {tags.REPLAY: "true"}, read_run_config(config))
 
     def replay(slot: Slot) -> str | None:
-        endings = launcher.launch(workspace.project.keys[slot.dataset], [slot.partition])
+        endings = launcher.launch(workspace.dagster.project.keys[slot.dataset], [slot.partition])
         return next((each.reason for each in endings if each.outcome != Outcome.REPLAYED), None)
 
     done = Acceptance(
-        project=workspace.project,
-        instance=workspace.instance,
+        orchestrator=workspace.orchestrator,
         run_config=launcher.run_config,
         asked=workspace.asked(reason),
         verify=verify,

@@ -15,8 +15,6 @@ from kfm_dagster.model.errors import Refused, UsageError
 from kfm_dagster.model.journal import Waiting
 from kfm_dagster.model.records import Outcome, Slot
 from kfm_dagster.model.state import SlotState
-from kfm_dagster.plugin.jobs.call import with_outputs
-from kfm_dagster.plugin.sensing.unreported import report_heads
 
 
 def _slot_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -60,7 +58,7 @@ def approve_command(
         targets = _chosen(workspace, dataset, partitions, partition_range, every, lambda _: True)
         definition = workspace.project.declared_or_bare(workspace.dataset(dataset))
         revoked = approvals.revoke(engine, definition, targets, workspace.asked(options.required(reason)))
-        report_heads(workspace.project, workspace.instance, revoked)
+        workspace.report(revoked)
         said = "\n".join(f"Revoked the approvals of {each}. Its next run holds it again." for each in revoked)
         return print_json({"revoked": revoked}) if as_json else say(said)
     decision = None if request else workspace.asked(options.required(reason))
@@ -77,7 +75,7 @@ def approve_command(
     shown = {slot: each.operation.artifact.checksum for slot, each in held.items()}
     results = approvals.approve_each(engine, definition, shown, decision, given)
     done = [each for each in results if not isinstance(each, Refused)]
-    report_heads(workspace.project, workspace.instance, with_outputs(workspace.project, held))
+    workspace.report(held)
     if not as_json:
         for each in done:
             say(_in_words(each))
@@ -123,7 +121,7 @@ def reject_command(
         done.append({"slot": slot, "checksum": checksum})
         if not as_json:
             say(f"Rejected {checksum} for {slot}. The same bytes will not be held again.")
-    report_heads(workspace.project, workspace.instance, with_outputs(workspace.project, held))
+    workspace.report(held)
     if as_json:
         print_json(done if every or partition_range or len(partitions) > 1 else done[0])
 

@@ -33,7 +33,7 @@ _MOST_IN_A_RUN = 100
 class Backfill:
     def __init__(self, launcher: Launcher) -> None:
         self.launcher, self._workspace = launcher, launcher.workspace
-        self._project, self._instance = self._workspace.project, self._workspace.instance
+        self._project, self._instance = self._workspace.dagster.project, self._workspace.instance
         self._graph = ProjectGraph(self._project, self._instance, launcher.run_config)
         self._endings: dict[Slot, Ending] = {}
 

@@ -9,7 +9,6 @@ from kfm_dagster.engine.admin import decisions
 from kfm_dagster.engine.admin.rollback import rollback
 from kfm_dagster.engine.queries.runs import run_named
 from kfm_dagster.model.errors import NotPublished, UsageError
-from kfm_dagster.plugin.sensing.unreported import report_heads
 
 
 @click.command("invalidate")
@@ -67,7 +66,7 @@ def rollback_command(
         raise UsageError("--partition needs a dataset.")
     asked = workspace.asked(reason)
     if run_id and dataset is None:
-        run_id = run_named(workspace.engine, run_id, workspace.instance.get_run_ids())
+        run_id = run_named(workspace.engine, run_id, workspace.orchestrator.run_ids())
     done = rollback(
         workspace.engine,
         workspace.project.declared_or_bare,
@@ -80,7 +79,7 @@ def rollback_command(
         beyond=workspace.project.beyond,
     )
     if not dry_run:
-        report_heads(workspace.project, workspace.instance, [each.slot for each in done.moved])
+        workspace.report([each.slot for each in done.moved])
     if as_json:
         print_json(done)
     else:

@@ -14,7 +14,6 @@ from kfm_dagster.engine.admin.takedown import Takedown, TakenDown
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.records import Slot
 from kfm_dagster.plugin.jobs.erasure import BEYOND_US, erasures, purged_except
-from kfm_dagster.plugin.sensing.unreported import report_heads
 
 
 @click.command("takedown")
@@ -69,9 +68,7 @@ def takedown_command(
         click.confirm("Erase these? It cannot be undone." if erase else "Take them down?", abort=True)
     done = takedown.plan() if dry_run else takedown.carry_out(decision)
     if not dry_run:
-        report_heads(
-            project, workspace.instance, [each for each in done.reached if each.dataset in project.keys]
-        )
+        workspace.report([each for each in done.reached if each.dataset in project.keys])
     return _tell(done, as_json)
 
 
@@ -138,7 +135,7 @@ def purge_command(
     done = purge.purge(engine, slot, checksums, definitions, decision, reach)
     touched = {each.dataset for one in done.erasures for each in one.holders}
     elsewhere, folders = project.stored_elsewhere(touched), checkout.holding(engine, touched)
-    report_heads(project, workspace.instance, {each for one in done.erasures for each in one.holders})
+    workspace.report({each for one in done.erasures for each in one.holders})
     if as_json:
         return print_json(
             {"purged": done.erasures, "kept": done.kept, "out_of_reach": [*elsewhere, *folders]}

@@ -9,11 +9,11 @@ from kfm_dagster.cli import options
 from kfm_dagster.cli.output import print_json, print_table, say
 from kfm_dagster.cli.workspace import Workspace
 from kfm_dagster.engine.admin import intake
+from kfm_dagster.engine.admin.reception import Reception
 from kfm_dagster.engine.queries import records
 from kfm_dagster.model.envelopes import MAX_FILE_BYTES, read_envelopes
 from kfm_dagster.model.errors import BadEnvelope
 from kfm_dagster.model.urls import redacted
-from kfm_dagster.plugin.sensing.reception import Reception
 
 _COLUMNS = ("id", "dataset_id", "partition", "version", "status", "duplicates", "event_id", "source_uri")
 
@@ -33,7 +33,7 @@ def submit(workspace: Workspace, file: BinaryIO, as_json: bool) -> None:
     FILE is one JSON object, an array or JSON Lines. Give - for standard input.
     """
     envelopes = read_envelopes(file.read(MAX_FILE_BYTES + 1))
-    reception, admitted = Reception(workspace.project, workspace.instance), []
+    reception, admitted = Reception(workspace.orchestrator), []
     for position, envelope in enumerate(envelopes, 1):
         try:
             admitted.append(reception.admit(envelope))

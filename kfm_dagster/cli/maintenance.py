@@ -1,11 +1,9 @@
 """`kfm verify`, `restore` and `gc`."""
 
-import os
 from dataclasses import asdict
 from datetime import timedelta
 
 import click
-import dagster as dg
 
 from kfm_dagster.cli import options
 from kfm_dagster.cli.output import print_json, print_table, say
@@ -14,8 +12,6 @@ from kfm_dagster.engine.maintenance.gc import Collected, collect
 from kfm_dagster.engine.maintenance.restore import adopt_new_store, restore
 from kfm_dagster.engine.maintenance.verify import repair
 from kfm_dagster.model.names import counted
-
-_UNFINISHED = ("QUEUED", "NOT_STARTED", "STARTING", "STARTED", "CANCELING")
 
 
 @click.command("verify")
@@ -110,16 +106,11 @@ def gc_command(
     """List, and with --yes remove, what nothing needs."""
     if yes:
         workspace.engine.require_ledger()
-    unfinished = dg.RunsFilter(statuses=[dg.DagsterRunStatus(each) for each in _UNFINISHED])
-    runs = workspace.instance.get_runs(unfinished) if os.environ.get("DAGSTER_HOME") else []
     found = collect(
         workspace.engine,
         older_than=timedelta(days=older_than),
         keep_versions=keep_versions,
-        # A re-execution loads what its earlier runs put out.
-        active_runs={
-            each for run in runs for each in (run.run_id, run.parent_run_id, run.root_run_id) if each
-        },
+        active_runs=workspace.orchestrator.active_runs(),
         remove=yes,
     )
     size = sum(each.size for each in found.garbage)

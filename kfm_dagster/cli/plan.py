@@ -10,7 +10,6 @@ from kfm_dagster.cli.output import print_json, print_table, say
 from kfm_dagster.cli.runs import read_run_config
 from kfm_dagster.cli.workspace import Workspace
 from kfm_dagster.engine.queries import plans
-from kfm_dagster.plugin.planning import plan_project
 
 
 @click.command("plan")
@@ -32,11 +31,9 @@ def plan_command(
 
     It runs no body and no gate, and changes nothing.
     """
-    project, run_config = workspace.project, read_run_config(config)
+    run_config = read_run_config(config)
     with collector.seldom():
-        found = plan_project(
-            project, workspace.instance, datasets, partition=partition, run_config=run_config
-        )
+        found = workspace.plan(datasets, partition=partition, run_config=run_config)
     if as_json:
         print_json({"slots": [plans.PlannedSlot.of(each) for each in found]})
     else:

@@ -13,7 +13,6 @@ from kfm_dagster.engine.queries.attention import named_late
 from kfm_dagster.model.commands import verbatim
 from kfm_dagster.model.names import listed
 from kfm_dagster.model.records import Slot
-from kfm_dagster.plugin.planning import quick_plans
 from kfm_dagster.telemetry import tracing
 from kfm_dagster.telemetry.budget import Standing, budget_left, percent
 
@@ -66,7 +65,7 @@ def slo_command(workspace: Workspace, as_json: bool) -> None:
 
 def _unresolved(survey: Survey, pipeline: health.Pipeline) -> list[Slot]:
     """The pipeline's slots that need a person."""
-    own = survey.datasets_of(pipeline.name)
+    own = survey.workspace.project.members(pipeline.name)
     return [slot for slot, each in survey.findings.items() if each.command and slot.dataset in own]
 
 
@@ -116,7 +115,7 @@ def gate_command(workspace: Workspace, dataset: str | None, require_telemetry: b
     # A policy under a misspelt name would enforce nothing.
     pipelines(workspace)
     only = None if dataset is None else project.dataset(dataset)
-    planned = quick_plans(project, workspace.instance, [only] if only else project.keys)
+    planned = workspace.quick_plans([only] if only else project.keys)
     found = causes(
         project.engine, [(project.definition(name), plans) for name, plans in planned.items()], only
     )

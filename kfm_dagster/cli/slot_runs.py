@@ -96,13 +96,13 @@ class Launcher:
     ) -> list[Ending]:
         """`partitions` are consecutive. `carried` is config beside the command's own."""
         self.interrupts.check()
-        graph = self.workspace.project.graph
+        graph = self.workspace.dagster.project.graph
         if carried:
             run_config = with_carried(self.run_config, graph.assets(key).node_def.name, carried)
             return replace(self, run_config=run_config).launch(key, partitions)
         wanted = [
             Slot(graph.dataset(each), name)
-            for each in self.workspace.project.graph.inseparable(key)
+            for each in self.workspace.dagster.project.graph.inseparable(key)
             for name in partitions
         ]
         given = self.run_config.get("ops", {}).get(graph.assets(key).node_def.name)
@@ -123,7 +123,7 @@ class Launcher:
     def _execute(self, key: dg.AssetKey, partitions: Sequence[str], op: Any) -> dg.ExecuteInProcessResult:
         job = self.workspace.definitions.resolve_implicit_global_asset_job_def()
         quiet = {"console": {"config": {"log_level": "INFO" if self.verbose else "CRITICAL"}}}
-        graph, given = self.workspace.project.graph, self.run_config.get("ops", {})
+        graph, given = self.workspace.dagster.project.graph, self.run_config.get("ops", {})
         checks = {
             check.definition.node_def.name for each in graph.inseparable(key) for check in graph.checks(each)
         }
@@ -184,7 +184,7 @@ class Launcher:
         return endings
 
     def _unrecorded(self, result: dg.ExecuteInProcessResult, slot: Slot) -> Ending:
-        graph = self.workspace.project.graph
+        graph = self.workspace.dagster.project.graph
         events = result.get_asset_materialization_events()
         if slot.dataset in {graph.dataset(each.materialization.asset_key) for each in events}:
             return replace(failed(slot, "Dagster ran it.", MATERIALIZED), ok=True, body_ran=True)

@@ -11,8 +11,6 @@ from kfm_dagster.engine.queries.conditions import Condition, FailedRun, Finding,
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.names import counted, listed
 from kfm_dagster.model.records import Slot
-from kfm_dagster.plugin.failed_runs import failed_runs
-from kfm_dagster.plugin.planning import quick_plans
 from kfm_dagster.telemetry.budget import Band
 from kfm_dagster.telemetry.objectives import by_pipeline
 
@@ -37,7 +35,7 @@ class Survey:
 
     @cached_property
     def planned(self) -> Mapping[str, list[Plan]]:
-        return quick_plans(self.workspace.project, self.workspace.instance, [self.only] if self.only else ())
+        return self.workspace.quick_plans([self.only] if self.only else ())
 
     @cached_property
     def plans(self) -> list[Plan]:
@@ -45,18 +43,7 @@ class Survey:
 
     @cached_property
     def _failed(self) -> Mapping[Slot, FailedRun]:
-        project, instance = self.workspace.project, self.workspace.instance
-        keys = [
-            key for key in project.graph.materializable() if self.only in (None, project.graph.dataset(key))
-        ]
-        return {} if instance.is_ephemeral else failed_runs(project.graph, instance, keys)
-
-    def datasets_of(self, pipeline: str) -> set[str]:
-        """Also those on other IO managers."""
-        graph = self.workspace.project.graph
-        return {
-            graph.dataset(each) for each in graph.materializable() if graph.spec(each).group_name == pipeline
-        }
+        return self.workspace.orchestrator.failed_runs(self.only)
 
     @cached_property
     def findings(self) -> Mapping[Slot, Finding]:
@@ -79,7 +66,7 @@ class Survey:
         }
         found = []
         for name in sorted(members):
-            own = self.datasets_of(name)
+            own = project.members(name)
             seen = replace(planned, failed={slot: at for slot, at in failed.items() if slot.dataset in own})
             found.append(health.pipeline(project.engine, members[name], seen))
         return found
@@ -117,6 +104,4 @@ class Survey:
     @cached_property
     def unseen(self) -> list[str]:
         """The assets whose failures only Dagster's instance has, if there is none to ask."""
-        graph = self.workspace.project.graph
-        plain = (graph.dataset(key) for key in graph.materializable() if not graph.is_decorated(key))
-        return [each for each in plain if self.only in (None, each) and self.workspace.instance.is_ephemeral]
+        return list(self.workspace.orchestrator.unseen(self.only))

@@ -18,7 +18,6 @@ from kfm_dagster.engine.queries.versions import LastEvent, last_event
 from kfm_dagster.model.commands import verbatim
 from kfm_dagster.model.journal import CONTROLS
 from kfm_dagster.model.records import Outcome, Slot
-from kfm_dagster.plugin.planning import quick_plans
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +54,7 @@ def why_command(workspace: Workspace, dataset: str, partition: str | None, as_js
     """
     name = workspace.dataset(dataset)
     only = None if partition is None else workspace.slot(name, partition)
-    plans = quick_plans(workspace.project, workspace.instance, [name])[name]
+    plans = workspace.quick_plans([name])[name]
     shown = [each for each in plans if (each.slot == only if only else each.state.position or each.last)]
     found = [_why(workspace.engine, each) for each in shown or ([] if only else plans[:1])]
     if as_json:

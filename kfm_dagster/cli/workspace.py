@@ -4,29 +4,34 @@ import getpass
 import os
 import sys
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import click
 import dagster as dg
 
 from kfm_dagster.cli import collector
+from kfm_dagster.cli.output import printable
+from kfm_dagster.engine import project_plans
 from kfm_dagster.engine.admin.decisions import Asked
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.plan import Plan
+from kfm_dagster.engine.project import BaseProject, Orchestrator
 from kfm_dagster.engine.queries import versions
 from kfm_dagster.model.errors import KfmError, UsageError
 from kfm_dagster.model.records import Slot
 from kfm_dagster.plugin import bulk_events
 from kfm_dagster.plugin.graph import Graph
 from kfm_dagster.plugin.io_manager import IdempotentIOManager, engine_of
+from kfm_dagster.plugin.location import Location
 from kfm_dagster.plugin.project import Project
 from kfm_dagster.plugin.temporary_instance import TemporaryInstance
-from kfm_dagster.sources.order import natural
 
 
 @dataclass
@@ -52,7 +57,20 @@ class Workspace:
         return chosen
 
     @cached_property
-    def project(self) -> Project:
+    def project(self) -> BaseProject:
+        return self._assets
+
+    @cached_property
+    def orchestrator(self) -> Orchestrator:
+        return self.dagster
+
+    @cached_property
+    def dagster(self) -> Location:
+        """For the commands that launch Dagster's runs."""
+        return Location(self._assets, self.instance)
+
+    @cached_property
+    def _assets(self) -> Project:
         resources = self.definitions.resources or {}
         ours = {key: each for key, each in resources.items() if isinstance(each, IdempotentIOManager)}
         key = "io_manager" if "io_manager" in ours or len(ours) != 1 else next(iter(ours))
@@ -93,11 +111,25 @@ class Workspace:
             raise
 
     def partitions(self, name: str) -> Sequence[str]:
-        """In order. A temporary instance knows no dynamic partition, so the ledger's count too."""
-        defined = self.project.partitions(name, self.instance)
-        if not (self.project.is_dynamic(name) and self.instance.is_ephemeral):
-            return defined
-        return sorted((each.partition for each in versions.states(self.engine, name)), key=natural)
+        return self.orchestrator.partitions(name)
+
+    def plan(
+        self,
+        datasets: Collection[str] = (),
+        *,
+        partition: str | None = None,
+        run_config: Mapping[str, Any] | None = None,
+    ) -> list[Plan]:
+        graph = self.orchestrator.graph
+        return project_plans.full(self.project, lambda it: graph(it, run_config or {}), datasets, partition)
+
+    def quick_plans(self, datasets: Collection[str] = ()) -> dict[str, list[Plan]]:
+        return project_plans.quick(self.project, self.orchestrator.graph(self.engine, {}), datasets)
+
+    def report(self, slots: Collection[Slot]) -> None:
+        """Call it after any decision that may have moved these heads."""
+        if left := self.orchestrator.report(slots):
+            self.context.call_on_close(partial(click.echo, printable(left), err=True))
 
     def slots(self, name: str, partition: str | None) -> list[Slot]:
         """The slot that was named, or with no partition, all of the dataset's that the ledger knows."""
@@ -108,13 +140,12 @@ class Workspace:
     def slot(self, name: str, partition: str | None) -> Slot:
         """Exactly one slot. A partitioned dataset needs its partition named."""
         slot = Slot(self.dataset(name), partition or "")
-        key = self.project.keys.get(slot.dataset)
-        if key is None or versions.state(self.engine, slot).position:
+        if slot.dataset not in self.project.keys or versions.state(self.engine, slot).position:
             return slot
-        if self.project.graph.spec(key).partitions_def is None:
+        if not self.project.is_partitioned(slot.dataset):
             if partition:
                 raise UsageError(f"{slot.dataset} has no partitions. Leave out --partition.")
-        elif slot.partition not in (known := self.project.partitions(slot.dataset, self.instance)):
+        elif slot.partition not in (known := self.partitions(slot.dataset)):
             problem = f"has no partition {partition!r}" if partition else "is partitioned"
             example = f", such as {known[-1]}" if known else ""
             raise UsageError(f"{slot.dataset} {problem}. Name one with --partition{example}.")

@@ -7,10 +7,10 @@ from typing import Any
 
 import dagster as dg
 
+from kfm_dagster.engine import project_plans
 from kfm_dagster.engine.definition import Definition, Upstream
 from kfm_dagster.engine.expected_inputs import Dependencies, Requirement
 from kfm_dagster.engine.plan import Plan
-from kfm_dagster.engine.planner import Planner, has_work
 from kfm_dagster.engine.queries import versions
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.records import Slot
@@ -161,40 +161,15 @@ def plan_project(
     partition: str | None = None,
     run_config: Mapping[str, Any] | None = None,
 ) -> list[Plan]:
-    """Plan these datasets or all, as `materialize` would. Nothing is written, not even a new ledger."""
-    with project.engine.without_new_ledger() as engine:
-        graph = ProjectGraph(replace(project, engine=engine), instance, run_config)
-        # A run of one partition of a running total builds none of the earlier ones.
-        chains = {
-            name for name, key in project.keys.items() if partition is not None and project.is_chain(key)
-        }
-        planner = Planner(
-            engine=engine,
-            graph=graph,
-            expects=lambda plan: (
-                has_work(plan) and (plan.slot.dataset not in chains or plan.slot.partition == partition)
-            ),
-        )
-        orphans = planner.orphans(project.keys, datasets)
-        wanted = [each if each in orphans else project.dataset(each) for each in datasets] or [
-            *project.keys,
-            *orphans,
-        ]
-        planned = planner.plan_all(list(graph.keys), wanted) | {
-            name: each for name, each in orphans.items() if name in wanted
-        }
-    plans = [plan for each in planned.values() for plan in each]
-    if partition is not None and not any(partition and each.slot.partition == partition for each in plans):
-        raise UsageError(f"No dataset{' of those' if datasets else ''} has the partition {partition!r}.")
-    return [each for each in plans if partition is None or each.slot.partition in ("", partition)]
+    return project_plans.full(
+        project,
+        lambda engine: ProjectGraph(replace(project, engine=engine), instance, run_config),
+        datasets,
+        partition,
+    )
 
 
 def quick_plans(
     project: Project, instance: dg.DagsterInstance, datasets: Collection[str] = ()
 ) -> dict[str, list[Plan]]:
-    """A quick plan of these datasets or of all, for views. It sees what the sensor would see."""
-    graph = ProjectGraph(project, instance)
-    planner = Planner(engine=project.engine, graph=graph, quick=True, expects=lambda plan: plan.due)
-    planned = planner.plan_all(list(project.keys), datasets or project.keys)
-    planned |= planner.orphans(project.keys, datasets)
-    return {name: each for name, each in planned.items() if name in datasets or not datasets}
+    return project_plans.quick(project, ProjectGraph(project, instance), datasets)

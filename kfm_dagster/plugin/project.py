@@ -1,19 +1,15 @@
 """A code location's datasets, for those who work on them outside a step: commands, sensors and jobs."""
 
-import difflib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import dagster as dg
 
-from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.declare import declare_project
 from kfm_dagster.engine.definition import Definition
-from kfm_dagster.model.errors import UsageError
+from kfm_dagster.engine.project import BaseProject
 from kfm_dagster.model.records import Slot
 from kfm_dagster.model.rules import Owner
 from kfm_dagster.plugin.declaration import declaration_of
@@ -21,13 +17,9 @@ from kfm_dagster.plugin.graph import Graph
 from kfm_dagster.plugin.internals import Partitions, partitions_of
 from kfm_dagster.sources.order import natural
 
-if TYPE_CHECKING:
-    from kfm_dagster.engine.maintenance.faults import Fault
-
 
 @dataclass(frozen=True)
-class Project:
-    engine: Engine
+class Project(BaseProject):
     graph: Graph
     io_manager_key: str
 
@@ -41,49 +33,24 @@ class Project:
                 found[self.graph.dataset(key)] = key
         return found
 
-    def dataset(self, name: str) -> str:
-        """The dataset that a user means by its id or its asset key."""
-        names = {key.to_user_string(): dataset for dataset, key in self.keys.items()} | {
-            each: each for each in self.keys
-        }
-        if name not in names:
-            close = difflib.get_close_matches(name, names) or list(self.keys)[:10]
-            raise UsageError(f"There is no dataset {name!r}. There is: {', '.join(close) or 'none at all'}.")
-        return names[name]
+    def names(self) -> dict[str, str]:
+        return {key.to_user_string(): dataset for dataset, key in self.keys.items()} | super().names()
 
     def definition(self, dataset: str) -> Definition:
         return self.graph.definition(self.keys[self.dataset(dataset)])
 
-    def declared_or_bare(self, dataset: str) -> Definition:
-        """A dataset that has left the definitions has no gate, and is not public."""
-        return self.definition(dataset) if dataset in self.keys else Definition(dataset=dataset)
-
-    def definitions(self) -> dict[str, Definition]:
-        return {name: self.definition(name) for name in self.keys}
-
     def owner(self, location: str | None = None) -> Owner:
         return self.engine.owner(self.io_manager_key, location)
 
-    def apply(self, location: str | None = None) -> list[Slot]:
-        """Bring all that is public in line with the definitions. Gives the slots that this changed."""
-        return declare_project(self.engine, list(self.definitions().values()), self.owner(location))
+    def members(self, pipeline: str) -> set[str]:
+        """Also those on other IO managers."""
+        graph = self.graph
+        return {
+            graph.dataset(key) for key in graph.materializable() if graph.spec(key).group_name == pipeline
+        }
 
-    def apply_to(self, datasets: Collection[str]) -> list[Slot]:
-        """The same for some datasets, and those that they are built from."""
-        named = {*datasets, *self.ancestors(datasets)}
-        definitions = [self.definition(each) for each in self.keys if each in named]
-        return declare_project(self.engine, definitions, self.owner(), whole=False) if named else []
-
-    def ancestors(self, datasets: Collection[str]) -> set[str]:
-        """The governed datasets that these are built from."""
-        return {each.dataset for name in datasets for each in self.definition(name).find_ancestors()}
-
-    def verify(self, dataset: str | None, *, deep: bool) -> list["Fault"]:
-        from kfm_dagster.engine.maintenance.verify import verify
-
-        definitions = list(self.definitions().values())
-        owner = self.owner() if self.keys else None
-        return verify(self.engine, dataset=dataset, deep=deep, definitions=definitions, owner=owner)
+    def chains(self) -> Collection[str]:
+        return {name for name, key in self.keys.items() if self.is_chain(key)}
 
     def beyond(self, datasets: Collection[str]) -> list[str]:
         """The assets on other IO managers that read these datasets, and all that is built from those."""
@@ -94,10 +61,6 @@ class Project:
             if parents & found.keys() or (key not in ours and parents & named):
                 found[key] = self.graph.dataset(key)
         return list(found.values())
-
-    def stored_elsewhere(self, datasets: Collection[str]) -> list[str]:
-        """The assets on other IO managers that are built from these datasets."""
-        return [each for each in self.beyond(datasets) if each not in self.keys]
 
     def op_name(self, dataset: str) -> str:
         return self.graph.assets(self.keys[dataset]).node_def.name
@@ -134,6 +97,12 @@ class Project:
         # Dagster caches these by the time, which stands still for a whole tick while we add keys.
         with partitions_of(store):
             return [str(each) for each in partitions.get_partition_keys(datetime.now(UTC))]
+
+    def is_partitioned(self, dataset: str) -> bool:
+        return bool(self._dimensions(dataset))
+
+    def can_add(self, slot: Slot) -> bool:
+        return bool(self.dynamic_keys(slot.dataset, [slot.partition]))
 
     def is_dynamic(self, dataset: str) -> bool:
         """Whether its partitions, or one of their dimensions, can be added to."""

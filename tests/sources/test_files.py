@@ -11,14 +11,15 @@ from blake3 import blake3
 import kfm_dagster as kfm
 from kfm_dagster.engine import folders
 from kfm_dagster.engine.admin import intake
+from kfm_dagster.engine.admin.reception import Reception
 from kfm_dagster.ledger import journal
 from kfm_dagster.model.envelopes import parse_envelope
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.records import Slot
 from kfm_dagster.plugin.graph import Graph
+from kfm_dagster.plugin.location import Location
 from kfm_dagster.plugin.planning import plan_project
 from kfm_dagster.plugin.project import Project
-from kfm_dagster.plugin.sensing.reception import Reception
 from kfm_dagster.provenance import openlineage
 from kfm_dagster.sources import files
 from kfm_dagster.sources.files import Files
@@ -310,7 +311,7 @@ def test_an_envelope_in_a_mapping_gives_its_label_even_late(lab):
     envelope = {"dataset_id": "raw", "version": "v1", "source_uri": "in/a"}
 
     def submit(**more):
-        admitted = Reception(project(lab, raw), lab.instance).admit(parse_envelope(envelope | more))
+        admitted = Reception(Location(project(lab, raw), lab.instance)).admit(parse_envelope(envelope | more))
         intake.submit(lab.engine, [admitted])
 
     submit()
@@ -358,7 +359,7 @@ def test_a_file_adds_the_value_of_a_dynamic_dimension(lab):
 def test_a_notification_reaches_each_glob_that_it_fits(lab, s3, bucket):
     source = {"flow": kfm.Files(f"s3://{bucket}/{{partition:%Y-%m}}/*.csv")}
     raw = reader(source, partitions_def=DAYS)
-    reception = Reception(project(lab, raw), lab.instance)
+    reception = Reception(Location(project(lab, raw), lab.instance))
     s3.put_object(Bucket=bucket, Key="2024-01/a.csv", Body=b"1")
     seen = reception.revisions(f"s3://{bucket}/2024-01/a.csv")
     assert [each.slot for each in seen] == [Slot("raw", "2024-01-30"), Slot("raw", "2024-01-31")]

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Sequence
 
 from kfm_dagster.engine.admin import intake
+from kfm_dagster.engine.admin.reception import Reception
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.model.errors import BadEnvelope
 from kfm_dagster.model.records import Revision
 from kfm_dagster.model.text import to_text
 from kfm_dagster.outbox.sinks.secret import Secret, reveal
-from kfm_dagster.plugin.sensing.reception import Reception
 from kfm_dagster.sources.notifications import ObjectCreated, parse_message
 from kfm_dagster.store.aws import default_client, region_of
 

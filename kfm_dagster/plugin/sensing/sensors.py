@@ -7,6 +7,7 @@ from typing import Any
 
 import dagster as dg
 
+from kfm_dagster.engine.admin.reception import Reception
 from kfm_dagster.engine.maintenance.drain import drain
 from kfm_dagster.engine.queries import health
 from kfm_dagster.model.errors import UsageError
@@ -15,11 +16,11 @@ from kfm_dagster.plugin.declaration import declaration_of
 from kfm_dagster.plugin.graph import Graph
 from kfm_dagster.plugin.hints import with_jobs
 from kfm_dagster.plugin.io_manager import engine_in
+from kfm_dagster.plugin.location import Location
 from kfm_dagster.plugin.project import Project
 from kfm_dagster.plugin.sensing import unreported
 from kfm_dagster.plugin.sensing.backoff import Backoff
 from kfm_dagster.plugin.sensing.queue import consume
-from kfm_dagster.plugin.sensing.reception import Reception
 from kfm_dagster.plugin.sensing.telling import TickFailed
 from kfm_dagster.plugin.sensing.watching import Tick
 
@@ -133,7 +134,7 @@ class _Watched:
     def read_queue(self, context: dg.SensorEvaluationContext) -> dg.SkipReason:
         """Puts a queue's envelopes and S3 notifications on record."""
         project = self._project(context)
-        reception = Reception(project, context.instance)
+        reception = Reception(Location(project, context.instance))
         counts = consume(project.engine, reception, self.queue_url, TICK_SECONDS)
         if counts["set aside"]:
             context.log.warning(

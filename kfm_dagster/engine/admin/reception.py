@@ -2,24 +2,23 @@
 
 from functools import cache
 
-import dagster as dg
-
 from kfm_dagster.engine.admin import intake
+from kfm_dagster.engine.project import Orchestrator
 from kfm_dagster.model.errors import BadEnvelope
-from kfm_dagster.model.records import Envelope, Revision
-from kfm_dagster.plugin.project import Project
+from kfm_dagster.model.records import Envelope, Revision, Slot
 from kfm_dagster.sources.named import event_source, notified, patterns
 
 
 class Reception:
     """Make one for each command or tick, since it remembers the partitions."""
 
-    def __init__(self, project: Project, instance: dg.DagsterInstance) -> None:
+    def __init__(self, orchestrator: Orchestrator) -> None:
+        project = orchestrator.project
         self._definitions = {dataset: project.definition(dataset) for dataset in project.keys}
         self._project = project
         # None where new keys may come.
         self._partitions = cache(
-            lambda dataset: None if project.is_dynamic(dataset) else {*project.partitions(dataset, instance)}
+            lambda dataset: None if project.is_dynamic(dataset) else {*orchestrator.partitions(dataset)}
         )
 
     def admit(self, envelope: Envelope) -> intake.Admitted:
@@ -53,4 +52,4 @@ class Reception:
 
     def _has(self, dataset: str, partition: str) -> bool:
         known = self._partitions(dataset)
-        return bool(self._project.dynamic_keys(dataset, [partition])) if known is None else partition in known
+        return self._project.can_add(Slot(dataset, partition)) if known is None else partition in known
