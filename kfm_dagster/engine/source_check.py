@@ -80,10 +80,12 @@ def check_source(
     others: Collection[str],
     discover: bool,
     quick: bool,
+    names_only: bool,
 ) -> SourceCheck:
     """With `discover`, keys beyond `partitions` count too. A `quick` check downloads nothing from the web.
 
-    `others` are all the dataset's partitions, which a file's name may belong to.
+    `others` are all the dataset's partitions, which a file's name may belong to. With `names_only`, files
+    are listed, but none is opened or asked about, and nothing is left to remember.
     """
     sources = parts_of(engine.anchored(declared))
     try:
@@ -96,11 +98,15 @@ def check_source(
             on_record[each.revision.slot].append(each)
     known |= {slot.partition for slot in on_record if discover and slot.partition}
     deadline = time.monotonic() + QUICK_SECONDS if quick else math.inf
-    checks = {name: _PartCheck(engine, each, deadline) for name, each in sources.items()}
+    checks = {
+        name: _PartCheck(engine, each, None if names_only else deadline) for name, each in sources.items()
+    }
     files = {}
     for slot in (Slot(dataset, each) for each in random.sample(sorted(known), len(known))):
         found = {name: each.check(slot, on_record[slot], listed[name][slot]) for name, each in checks.items()}
         files[slot.partition] = _joined(found)
+    if names_only:
+        return SourceCheck(files)
     new = [
         each
         for name, kind in sources.items()
@@ -152,9 +158,9 @@ def _joined(found: Mapping[str, SourceFile]) -> SourceFile:
 
 
 class _PartCheck:
-    """Checks one source for slot after slot."""
+    """Checks one source for slot after slot. Without a `deadline`, it only chooses each one's file."""
 
-    def __init__(self, engine: Engine, source: Part, deadline: float) -> None:
+    def __init__(self, engine: Engine, source: Part, deadline: float | None) -> None:
         self._engine, self._source, self._deadline = engine, source, deadline
         self._answers: dict[object, SourceFile] = {}
         self.restamped: list[Revision] = []
@@ -169,6 +175,8 @@ class _PartCheck:
                 chosen = snapshots.choose_file(source, slot, on_record, listed)
                 ready = snapshots.for_reading(self._engine, source, None)
                 look = partial(_check, self._engine, ready, chosen, listed)
+            if self._deadline is None:
+                return SourceFile(chosen)
             # A file that all partitions read is asked about once.
             shared = isinstance(source, Located) and source.is_shared
             question = (

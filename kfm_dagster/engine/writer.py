@@ -55,6 +55,8 @@ class Writer:
     replay: bool = False
     default_config: bool = False
     fence: int | None = None
+    # How many outputs' attempts share the CPU time of one body.
+    sharing: int = 1
     id: str = field(default_factory=lambda: str(uuid.uuid4()))
     # What the body read, if it gave no result.
     read: list[Read] = field(default_factory=list)
@@ -108,7 +110,7 @@ class Writer:
         return Decider(self.terms, reader, reads, engine.store.intact)
 
     def retrying(self, policy: Retry, function: Callable[[], T]) -> T:
-        return policy.call(function, self._retried.append)
+        return tracing.retrying(policy, function, self._retried)
 
     @contextmanager
     def transaction(self) -> Iterator[SlotState]:
@@ -171,7 +173,7 @@ class Writer:
             retries=len(self._retried),
             rows=served.profile.rows if served and served.profile else None,
             seconds=self.seconds,
-            cpu_seconds=time.process_time() - self._started[1],
+            cpu_seconds=(time.process_time() - self._started[1]) / self.sharing,
             saved_seconds=served.seconds if served and not plan.runs_body else 0.0,
         )
 

@@ -20,6 +20,10 @@ class FairCare:
         return digest(asdict(self))
 
     def check(self, candidate: Candidate) -> Verdict:
+        return self.verdict()
+
+    def verdict(self) -> Verdict:
+        """It needs no data, so a step asks for it before it reads any."""
         about = self.about
         needs = {
             "an identifier (dataset_id)": _given(self.dataset),

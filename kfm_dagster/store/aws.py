@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from kfm_dagster.model.errors import StoreOutage, TransientError, raise_alone
 from kfm_dagster.model.retries import Retry, aws_code, http_status, machine_fault, unreachable
+from kfm_dagster.telemetry import tracing
 
 T = TypeVar("T")
 
@@ -48,7 +49,7 @@ def repeated(request: Callable[[], T]) -> T:
         # After a conflict, a write in parts must start again from its first part.
         return False if aws_code(error) == CONFLICT or time.monotonic() > deadline else None
 
-    return replace(REQUESTS, classify=classify).call(request)
+    return tracing.retrying(replace(REQUESTS, classify=classify), request)
 
 
 def ask(call: Callable[..., Any], **arguments: Any) -> Any:

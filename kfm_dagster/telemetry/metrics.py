@@ -6,12 +6,16 @@ from kfm_dagster.model.attempt import Attempt
 from kfm_dagster.model.errors import LockBusy, LockLost
 from kfm_dagster.model.records import Outcome
 from kfm_dagster.telemetry.budget import Standing
+from kfm_dagster.telemetry.energy import Factors
+from kfm_dagster.telemetry.rewrites import KINDS, Rewrite
 
 # In milliseconds: OpenTelemetry's own, which end at 10 s, and then on to a day.
 _BUCKETS = (
     *(0, 5, 10, 25, 50, 75, 100, 250, 500, 750, 1000, 2500, 5000, 7500, 10_000, 20_000, 30_000),
     *(60_000 * minutes for minutes in (1, 2, 5, 10, 20, 30, 60, 120, 240, 480, 1440)),
 )
+# By the last word of an instrument's name.
+_UNITS = {"ms": "ms", "wh": "W.h", "g": "g"}
 
 
 class Metrics:
@@ -39,8 +43,19 @@ class Metrics:
         }
         for name, count in counts.items():
             self._instrument("counter", name).add(round(count), labels)
+        for kind in KINDS:
+            self.rewrite(Rewrite(kind, attempt.slot.dataset), 0)
         latency = self._instrument("histogram", "kfm.latency_ms")
         latency.record(attempt.seconds * 1000, labels | {"outcome": outcome.value})
+
+    def energy(self, attempt: Attempt, factors: Factors) -> None:
+        labels = {"pipeline": attempt.pipeline, "dataset": attempt.slot.dataset}
+        self._instrument("counter", "kfm.energy_wh").add(factors.energy_wh(attempt.cpu_seconds), labels)
+        self._instrument("counter", "kfm.co2_g").add(factors.co2_g(attempt.cpu_seconds), labels)
+
+    def rewrite(self, rewrite: Rewrite, count: int) -> None:
+        labels = {"dataset": rewrite.dataset, "kind": rewrite.kind}
+        self._instrument("counter", "kfm.lineage_rewrites").add(count, labels)
 
     def lock_wait(self, seconds: float) -> None:
         self._instrument("histogram", "kfm.lock.wait_ms").record(seconds * 1000)
@@ -65,5 +80,5 @@ class Metrics:
         if name not in self._made:
             create = getattr(self._meter, f"create_{kind}")
             advice = {"explicit_bucket_boundaries_advisory": _BUCKETS} if kind == "histogram" else {}
-            self._made[name] = create(name, unit="ms" if name.endswith("_ms") else "", **advice)
+            self._made[name] = create(name, unit=_UNITS.get(name.rpartition("_")[2], ""), **advice)
         return self._made[name]

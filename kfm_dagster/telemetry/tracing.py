@@ -5,17 +5,23 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 from kfm_dagster.model.attempt import Attempt
-from kfm_dagster.model.errors import describe
+from kfm_dagster.model.errors import UsageError, describe
+from kfm_dagster.model.retries import Retry
 from kfm_dagster.telemetry.budget import Standing
+from kfm_dagster.telemetry.energy import Factors
 from kfm_dagster.telemetry.metrics import Metrics
+from kfm_dagster.telemetry.rewrites import Rewrite
 from kfm_dagster.telemetry.settings import SCOPE, SIGNALS, Signal, exporter_names, global_provider
+
+T = TypeVar("T")
 
 # How many seconds a step waits for the collector.
 _PATIENCE = 1.5
@@ -36,7 +42,7 @@ _unflushed: set[_Channel] = set()
 
 
 @contextmanager
-def span(name: str, **attributes: str) -> Iterator[None]:
+def span(name: str, **attributes: str | int) -> Iterator[None]:
     started = time.perf_counter()
     try:
         if tracer := _writer("traces"):
@@ -56,6 +62,22 @@ def span(name: str, **attributes: str) -> Iterator[None]:
             metrics.lock_wait(time.perf_counter() - started)
 
 
+def retrying(policy: Retry, function: Callable[[], T], failures: list[BaseException] | None = None) -> T:
+    """`policy.call`, with a span for each try after the first. Their causes are added to `failures`."""
+    causes = [] if failures is None else failures
+    tries = 0
+
+    def once() -> T:
+        nonlocal tries
+        tries += 1
+        if tries == 1:
+            return function()
+        with span("kfm.retry", try_number=tries, cause=type(causes[-1]).__name__):
+            return function()
+
+    return policy.call(once, causes.append)
+
+
 def report(attempt: Attempt, error: BaseException | None = None) -> None:
     """Called inside the attempt's span, once it has ended."""
     facts = _ours(
@@ -73,11 +95,26 @@ def report(attempt: Attempt, error: BaseException | None = None) -> None:
     if _writer("traces"):
         from opentelemetry.trace import get_current_span
 
-        get_current_span().set_attributes(facts)
+        current = get_current_span()
+        # The outputs of one body share a span, which is sovereign if any of them is.
+        flagged = (getattr(current, "attributes", None) or {}).get("kfm.sovereignty")
+        current.set_attributes({**facts, "kfm.sovereignty": bool(flagged or attempt.protection.sovereignty)})
         if not attempt.outcome.ok:
-            _mark_failed(get_current_span(), type(error).__name__ if error else attempt.outcome.value)
+            _mark_failed(current, type(error).__name__ if error else attempt.outcome.value)
     if metrics := _writer("metrics"):
         metrics.attempt(attempt, error)
+        try:
+            metrics.energy(attempt, Factors.from_environment())
+        except UsageError as wrong:
+            _log.warning("Energy and CO2 are not exported: %s", wrong)
+
+
+def report_rewrites(rewrites: Sequence[Rewrite]) -> None:
+    """Called once they are committed and their copies are down. Decisions have no step that would flush."""
+    if rewrites and (metrics := _writer("metrics")):
+        for each, count in Counter(rewrites).items():
+            metrics.rewrite(each, count)
+        flush()
 
 
 def wants_metrics() -> bool:
@@ -130,7 +167,7 @@ def _has_flushed(channel: _Channel, deadline: float) -> bool:
     return not channel.flushing.is_alive()
 
 
-def _ours(attributes: dict[str, Any]) -> dict[str, str]:
+def _ours(attributes: dict[str, Any]) -> dict[str, Any]:
     return {f"kfm.{name}": value for name, value in attributes.items() if value}
 
 

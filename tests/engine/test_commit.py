@@ -123,13 +123,16 @@ def test_a_holder_whose_connection_is_cut_cannot_overwrite_its_successor(tmp_pat
     assert (result.attempt.outcome, lab.io.load("d")) == ("duplicate", "new")
 
 
+SOVEREIGN = kfm.Governance(care_label="sensitive", license="MIT", steward="Office", sovereignty="A nation")
+
+
 @pytest.mark.parametrize(
     ("first", "second", "excluded"),
     [
         ({"partition": "a"}, {"partition": "a"}, True),
         ({"partition": "a"}, {"partition": "b"}, False),
         ({"locks": ["db"]}, {"dataset": "other", "locks": ["db"]}, True),
-        ({"partition": "a", "governance": kfm.Governance(sovereignty="A nation")}, {"partition": "b"}, True),
+        ({"partition": "a", "governance": SOVEREIGN, "description": "Sites."}, {"partition": "b"}, True),
     ],
 )
 def test_which_steps_exclude_each_other(tmp_path, ledger_url, first, second, excluded):

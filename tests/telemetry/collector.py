@@ -9,7 +9,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 
 def labels(thing):
-    return {each.key: each.value.string_value for each in thing.attributes}
+    return {each.key: getattr(each.value, each.value.WhichOneof("value")) for each in thing.attributes}
 
 
 class Collector(ThreadingHTTPServer):

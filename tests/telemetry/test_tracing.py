@@ -19,7 +19,7 @@ from tests.lab import write_definitions
 from tests.servers import wait_for
 from tests.telemetry.collector import collecting, labels
 
-STAGES = {"operation", "lock", "resolve", "body", "encode", "gate", "store", "commit"}
+STAGES = {"operation", "lock", "resolve", "body", "encode", "gate", "store", "commit", "retry"}
 ONE_SLOT = """
     from pathlib import Path
     from kfm_dagster.engine import core
@@ -107,7 +107,7 @@ def test_a_multiprocess_run_sends_its_spans_and_every_metric(tmp_path, collector
     assert {name: collector.total(f"kfm.{name}") for name in expected} == expected
     assert collector.total("kfm.slo.ratio", objective="success") == 1 + 0.5
     used = {name for _, _, has in collector.points for name, _ in has}
-    assert used == {"pipeline", "dataset", "outcome", "objective"}
+    assert used == {"pipeline", "dataset", "outcome", "objective", "kind"}
 
 
 def test_each_counter_counts_over_many_steps_of_one_process(lab, monkeypatch, collector):

@@ -31,14 +31,14 @@ def result_of(judged: Sequence[Judged], io_manager_key: str) -> dg.AssetCheckRes
     worst = min(judged, key=lambda each: (each.check.verdict.passed, each.check.verdict.action == "warn"))
     check, verdict = worst.check, worst.check.verdict
     description = f"{worst.slot}: {verdict.message or 'passed'}"
-    if check.checksum != worst.head:
+    if check.checksum and check.checksum != worst.head:
         description += " (This is about a candidate that was not published.)"
     if check.fails("hold") and check.checksum != worst.head:
         description += f" To publish it: {worst.slot.command('approve')} --reason REASON."
         description = with_jobs(description, io_manager_key=io_manager_key, held={worst.slot: check.checksum})
     failed = sum(not each.check.verdict.passed for each in judged)
     shown = {
-        CHECKSUM: check.checksum,
+        CHECKSUM: check.checksum or None,
         _PARTITION: worst.slot.partition or None,
         "kfm/failed_rows": verdict.failed_rows,
         "kfm/gate_error": check.error or None,
