@@ -80,7 +80,7 @@ def check_source(
     others: Collection[str],
     discover: bool,
     quick: bool,
-    names_only: bool,
+    names_only: bool = False,
 ) -> SourceCheck:
     """With `discover`, keys beyond `partitions` count too. A `quick` check downloads nothing from the web.
 
