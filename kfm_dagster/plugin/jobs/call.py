@@ -45,16 +45,6 @@ def signing(signatures: Sequence[str]) -> Signing:
     return Signing(signatures={str(at): f"{each.strip()}\n" for at, each in enumerate(signatures)})
 
 
-def with_outputs(project: Project, slots: Collection[Slot]) -> set[Slot]:
-    """The slots, and those that their bodies make with them."""
-    declared = {each.dataset for each in slots} & project.keys.keys()
-    made = {name: project.definition(name).find_outputs() for name in declared}
-    return {
-        *slots,
-        *(Slot(it.dataset, each.partition) for each in slots for it in made.get(each.dataset, ())),
-    }
-
-
 @dataclass(frozen=True)
 class Call:
     """`earlier` is what launches of the same form have decided, oldest first."""
@@ -142,7 +132,7 @@ class Call:
 
     def report(self, slots: Collection[Slot]) -> None:
         """Show the slots' heads on their assets' pages."""
-        report_heads(self.project, self.context.instance, with_outputs(self.project, slots))
+        report_heads(self.project, self.context.instance, self.project.with_outputs(slots))
 
     def launch(self, action: str, form: hints.Form) -> str:
         return hints.launch(action, form, self.project.io_manager_key)

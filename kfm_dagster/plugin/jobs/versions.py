@@ -9,14 +9,16 @@ from pydantic import Field
 
 from kfm_dagster.engine.admin import decisions, intake, repeats
 from kfm_dagster.engine.admin import rollback as rollbacks
+from kfm_dagster.engine.admin.accepting import Acceptance
 from kfm_dagster.engine.queries import runs, versions
 from kfm_dagster.model.errors import NotPublished, Refused, UsageError
 from kfm_dagster.model.journal import Began
 from kfm_dagster.model.names import counted
 from kfm_dagster.model.records import Outcome, Slot
 from kfm_dagster.model.urls import redacted
-from kfm_dagster.plugin import acceptance, tags
+from kfm_dagster.plugin import tags
 from kfm_dagster.plugin.jobs.call import Call, Decision, blank
+from kfm_dagster.plugin.location import Location
 from kfm_dagster.plugin.steps import config
 
 
@@ -99,9 +101,8 @@ def accept(call: Call, form: _Accept) -> None:
     """Record that today's code gives the published versions, so that a refactoring costs no backfill."""
     if form.verify < 0:
         raise UsageError("`verify` must be 0 or more.")
-    done = acceptance.Acceptance(
-        project=call.project,
-        instance=call.context.instance,
+    done = Acceptance(
+        orchestrator=Location(call.project, call.context.instance),
         run_config=form.run_config,
         asked=call.asked(form),
         verify=form.verify,
