@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Protocol
 
+from kfm_dagster.engine import care
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.dataset_plan import DatasetPlan
 from kfm_dagster.engine.definition import Definition
@@ -173,7 +174,8 @@ class Planner:
     def _source_check(
         self, dataset: str, partitions: Sequence[str] | None
     ) -> Callable[[], SourceCheck] | None:
-        if (source := self.graph.definition(dataset).source) is None:
+        definition = self.graph.definition(dataset)
+        if (source := definition.source) is None:
             return None
         defined, discover = (
             self.graph.partitions(dataset),
@@ -189,6 +191,7 @@ class Planner:
             others=defined,
             discover=discover,
             quick=self.quick,
+            names_only=care.fault_of(definition) is not None,
         )
 
 
