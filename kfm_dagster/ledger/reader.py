@@ -19,6 +19,11 @@ from kfm_dagster.model.text import from_text
 _KEYS = sa.select(operations.c.key)
 _RECORDS = {table: sa.select(table.c.record) for table in (journal, operations, publications, revisions)}
 _STAGED = _RECORDS[journal].where(journal.c.kind == "staged")
+_MENTIONING = (
+    _RECORDS[journal]
+    .where(at_slot(journal), journal.c.kind == "settled", journal.c.record.like(sa.bindparam("mark")))
+    .order_by(journal.c.position.desc())
+)
 _LATEST = (
     sa.select(publications.c.key, publications.c.sequence)
     .where(at_slot(publications))
@@ -62,6 +67,16 @@ class Reader:
             found = [text for text in self._texts(operations, slot) if recipe_key in text]
         parsed = (stored.read(self._session, Operation, text) for text in dict.fromkeys(found))
         yield from (each for each in parsed if recipe_key in (each.key, each.recipe_key))
+
+    def unpublished_results_of(self, slot: Slot, recipe_key: str) -> Iterator[Operation]:
+        """Those that `results_of` passes over for one slot, since they never were its head."""
+        rows = (
+            self._session.rows(_MENTIONING, {**named(slot), "mark": f"%{recipe_key}%"}) if self._one else []
+        )
+        for event in (stored.read(self._session, Entry, text).event for (text,) in rows):
+            made = event.operation if isinstance(event, Settled) and not event.publication else None
+            if made and recipe_key in (made.key, made.recipe_key):
+                yield self.operation(made.key) or made
 
     def offered(self, slot: Slot, offers: Collection[Offer]) -> list[Operation]:
         """The staged results as their branches recorded them, the latest first."""

@@ -33,7 +33,7 @@ def table_diff(old: Any, new: Any, key: list[str]) -> TableDiff:
     import numpy as np
     import pandas as pd
 
-    before, after = _frame(old), _frame(new)
+    before, after = plain_frame(old), plain_frame(new)
     shape = _shape(before, after)
     if not key:
         return shape
@@ -41,7 +41,7 @@ def table_diff(old: Any, new: Any, key: list[str]) -> TableDiff:
         [_key_column(frame, name, which) for name in key]
         for which, frame in (("old", before), ("new", after))
     ]
-    old_ids, new_ids = map(pd.Index, _row_codes([_codes(*pair) for pair in zip(*keys, strict=True)]))
+    old_ids, new_ids = map(pd.Index, row_codes([cell_codes(*pair) for pair in zip(*keys, strict=True)]))
     for which, ids in (("old", old_ids), ("new", new_ids)):
         if repeats := int(ids.duplicated().sum()):
             raise UsageError(
@@ -52,7 +52,7 @@ def table_diff(old: Any, new: Any, key: list[str]) -> TableDiff:
     kept = np.flatnonzero(matches >= 0)
     changed, counts = np.zeros(len(kept), bool), []
     for name in before.columns.intersection(after.columns, sort=False):
-        was, now = _codes(before[name], after[name])
+        was, now = cell_codes(before[name], after[name])
         if (differs := was[matches[kept]] != now[kept]).any():
             changed |= differs
             counts.append((name, int(differs.sum())))
@@ -66,7 +66,7 @@ def table_diff(old: Any, new: Any, key: list[str]) -> TableDiff:
 
 
 def table_differences(old: Any, new: Any) -> Iterator[str]:
-    before, after = _frame(old), _frame(new)
+    before, after = plain_frame(old), plain_frame(new)
     shape = _shape(before, after)
     if shape.columns_added:
         yield f"Columns added: {_names(shape.columns_added)}."
@@ -80,10 +80,10 @@ def table_differences(old: Any, new: Any) -> Iterator[str]:
     if len(before) != len(after):
         yield f"The number of rows changed from {len(before):,} to {len(after):,}."
         return
-    codes = {name: _codes(before[name], after[name]) for name in shared}
+    codes = {name: cell_codes(before[name], after[name]) for name in shared}
     counts = {name: count for name, (was, now) in codes.items() if (count := int((was != now).sum()))}
     if counts:
-        was, now = _row_codes(list(codes.values()))
+        was, now = row_codes(list(codes.values()))
         if sorted(was.tolist()) == sorted(now.tolist()):
             yield "The rows are the same, in another order."
             return
@@ -93,7 +93,7 @@ def table_differences(old: Any, new: Any) -> Iterator[str]:
         yield "The index differs."
 
 
-def _frame(table: Any) -> Any:
+def plain_frame(table: Any) -> Any:
     """With a distinct text name for each column, and with whole numbers kept exact beside their gaps."""
     import pandas as pd
 
@@ -134,7 +134,7 @@ def _keys(columns: list[Any], rows: Any) -> tuple[tuple[Any, ...], ...]:
     return tuple(zip(*(column.iloc[rows].tolist() for column in columns), strict=True))
 
 
-def _codes(old: Any, new: Any) -> tuple[Any, Any]:
+def cell_codes(old: Any, new: Any) -> tuple[Any, Any]:
     import pandas as pd
 
     pair = [old, new] if old.dtype == new.dtype else [old.astype(object), new.astype(object)]
@@ -154,7 +154,7 @@ def _text(cell: Any) -> str:
         return repr(cell)
 
 
-def _row_codes(columns: list[tuple[Any, Any]]) -> tuple[Any, Any]:
+def row_codes(columns: list[tuple[Any, Any]]) -> tuple[Any, Any]:
     import numpy as np
     import pandas as pd
 
