@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from kfm_dagster.model.commands import as_called
+from kfm_dagster.model.commands import WORD, as_called
 from kfm_dagster.model.records import Slot
 
 Form = Mapping[str, object]
@@ -14,9 +14,7 @@ Form = Mapping[str, object]
 UNSIGNED: Form = {"who": "", "reason": ""}
 
 _MOST = 5
-# One word as shlex.quote writes it. Unquoted, it ends in punctuation only if an option follows.
-_WORD = r"""((?:'[^']*'|"'")+|[\w@%+=:,./-]+(?= --)|[\w@%+=:,./-]*[\w@%+=/-])"""
-_ARGUMENT, _VALUE = re.compile(f" (?!--){_WORD}"), re.compile(f" {_WORD}")
+_ARGUMENT, _VALUE = re.compile(f" (?!--)({WORD})"), re.compile(f" ({WORD})")
 _OPTION = re.compile(" --([a-z-]+)")
 
 
