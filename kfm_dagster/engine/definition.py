@@ -14,7 +14,7 @@ from kfm_dagster.governance.verifier import areas_digest
 from kfm_dagster.model.cadence import Cadence
 from kfm_dagster.model.errors import KfmError
 from kfm_dagster.model.gate import Gate
-from kfm_dagster.model.keys import config_digests
+from kfm_dagster.model.keys import config_digests, sha256
 from kfm_dagster.model.labels import Protection
 from kfm_dagster.model.records import (
     About,
@@ -82,6 +82,8 @@ class Definition:
     unwrap: Unwrap = lambda _: None
     find_resources: Callable[[], Mapping[str, Resource]] = dict
     takes_resource: bool = False
+    # Gives a setting that the orchestrator keeps, such as "variable limit". Only a step can ask.
+    look_up: Callable[[str], object] | None = None
     # What `depends_on` lists.
     paths: Sequence[str] = ()
     probes: Mapping[str, Probe] = field(default_factory=dict)
@@ -313,6 +315,12 @@ class Upstream:
     read: Input | None = None
     required: bool = False
     copied_to: str | None = None
+
+
+def made_from(dataset: str, source: AnySource | None, inputs: Sequence[str]) -> str:
+    """`inputs` are the same digests of its inputs. With no source and no inputs, it has only its name."""
+    parts = [*([source.describe()] if source else []), *sorted(inputs)]
+    return sha256("\n".join(parts or [dataset]))
 
 
 def _has_unversioned(upstreams: Sequence[Upstream]) -> bool:

@@ -63,7 +63,12 @@ class Reads:
     def surroundings(self) -> Surroundings:
         definition = self.definition
         found = self.engine.surroundings(definition.reaches, definition.ignore_reads, writes=self.writes)
-        return replace(found, tags=self.tags, head=lambda name: self._head(Slot(*json.loads(name))))
+        return replace(
+            found,
+            tags=self.tags,
+            look_up=definition.look_up,
+            head=lambda name: self._head(Slot(*json.loads(name))),
+        )
 
     def _head(self, slot: Slot) -> str:
         found = self.latest([slot]).get(slot)
@@ -101,7 +106,7 @@ class Reads:
         """`recipe` is today's. Nothing but a probe reaches outside this machine."""
         if (reads := operation.recipe.reads) is None:
             return Comparison(unrecorded=True)
-        passed_over = {Kind.LIBRARY, Kind.SECRET} if self.is_effect(operation) else set()
+        passed_over = {Kind.LIBRARY, Kind.SECRET, Kind.SECRET_SETTING} if self.is_effect(operation) else set()
         counted = [each for each in reads if each.kind not in passed_over]
         changed = [*self._declared_changes(counted, recipe, passed_over), *self.moved(counted, recipe)]
         unstable = [now for _, now in changed if now.kind is Kind.GLOBAL]

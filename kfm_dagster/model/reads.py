@@ -21,6 +21,8 @@ class Kind(StrEnum):
     HEAD = "head"
     IMPORTED = "imported"
     CODEC = "codec"
+    SETTING = "setting"
+    SECRET_SETTING = "secret setting"
     # These follow from the declaration.
     CODE = "code"
     OBJECT = "object"
@@ -49,7 +51,8 @@ class Kind(StrEnum):
 Place = tuple[Kind, str]
 
 OF_PATHS = {Kind.FILE, Kind.FILES, Kind.FOLDER, Kind.MODIFIED, Kind.LINK, Kind.WRITTEN}
-FOUND = {*OF_PATHS, Kind.ENV, Kind.SECRET, Kind.TAG, Kind.HEAD, Kind.IMPORTED, Kind.CODEC}
+OF_SETTINGS = {Kind.SETTING, Kind.SECRET_SETTING}
+FOUND = {*OF_PATHS, *OF_SETTINGS, Kind.ENV, Kind.SECRET, Kind.TAG, Kind.HEAD, Kind.IMPORTED, Kind.CODEC}
 OF_CODE = {Kind.CODE, Kind.OBJECT, Kind.GLOBAL, Kind.IMPORTED}
 UNWATCHED = {Kind.DATABASE, Kind.NETWORK, Kind.SUBPROCESS, Kind.CLOCK, Kind.REWRITTEN, Kind.OPAQUE}
 
@@ -67,6 +70,8 @@ _WORDS = {
     Kind.WRITTEN: "the file {}, which the body writes,",
     Kind.ENV: "the environment variable {}",
     Kind.SECRET: "the environment variable {}",
+    Kind.SETTING: "the {}",
+    Kind.SECRET_SETTING: "the {}",
     Kind.TAG: "the run tag {}",
     Kind.HEAD: "the version of {} that the body loads",
     Kind.IMPORTED: "the code of {}",
@@ -117,6 +122,8 @@ def is_ignored(place: Place, patterns: Iterable[str]) -> bool:
     spellings = [f"{Kind.ENV if kind is Kind.SECRET else kind}:{name}"]
     if kind in OF_PATHS or kind in (Kind.DATABASE, Kind.REWRITTEN):
         spellings += [name, f"{name}/"]
+    if kind in OF_SETTINGS:
+        spellings.append(name.replace(" ", ":", 1))
     if kind in OF_CODE:
         spellings.append("code")
     return any(each == pattern or fnmatchcase(each, pattern) for pattern in patterns for each in spellings)

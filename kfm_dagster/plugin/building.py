@@ -1,37 +1,26 @@
 """What `@kfm.asset` and `@kfm.multi_asset` share: checking our arguments, and making the step of a body."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from os import PathLike
 from typing import Any
 
 import dagster as dg
 
 from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.replay import REPLAY
-from kfm_dagster.gates.function import as_gate, named_apart
-from kfm_dagster.governance.policy import Governance
 from kfm_dagster.model.errors import UsageError
-from kfm_dagster.model.gate import Gate
-from kfm_dagster.model.keys import event_key
-from kfm_dagster.model.retries import Retry
 from kfm_dagster.model.state import APPROVAL, OUTPUTS
 from kfm_dagster.plugin import declaration as marks
 from kfm_dagster.plugin import direct
-from kfm_dagster.plugin.checks.given import checks_among, is_check
+from kfm_dagster.plugin.checks.given import checks_among
 from kfm_dagster.plugin.dimensions import check_patterns
 from kfm_dagster.plugin.execution import execute
 from kfm_dagster.plugin.internals import OutputManagerRequirement
-from kfm_dagster.plugin.signature import Signature, dependencies, probe_of
+from kfm_dagster.plugin.signature import Signature
 from kfm_dagster.plugin.steps.loading import lazy_input
-from kfm_dagster.sources import named
-from kfm_dagster.sources.fetch import Fetch
 from kfm_dagster.versioning import code_version, home_of
 from kfm_dagster.versioning.reads import syntax
-
-Gates = Sequence[Gate | Callable[[Any], Any]]
-DependsOn = Sequence[str | PathLike[str] | Callable[..., Any]]
 
 
 class Asset(dg.AssetsDefinition):
@@ -56,71 +45,6 @@ class Asset(dg.AssetsDefinition):
     def of(cls, built: dg.AssetsDefinition) -> "Asset":
         with warnings.catch_warnings(action="ignore", category=dg.BetaWarning):
             return cls(**built.get_attributes_dict())
-
-
-def of_body(
-    *,
-    source: Any,
-    depends_on: DependsOn,
-    ignore_reads: Sequence[str],
-    ignore_fields: Sequence[str],
-    locks: Sequence[str],
-    retry: Retry | None,
-    **rest: Any,
-) -> Definition:
-    """The arguments that hold for all of a body's outputs."""
-    _expect("retry", retry, Retry)
-    _expect_lists(depends_on=depends_on, ignore_reads=ignore_reads, ignore_fields=ignore_fields)
-    paths, probes = dependencies(depends_on)
-    return Definition(
-        dataset="",
-        source=None if isinstance(source, Fetch) else named.declared(source),
-        fetch=probe_of(source.function) if isinstance(source, Fetch) else None,
-        paths=paths,
-        probes=probes,
-        ignore_reads=tuple(map(str, ignore_reads)),
-        ignore_fields=tuple(ignore_fields),
-        locks=(locks,) if isinstance(locks, str) else tuple(locks),
-        retry=retry,
-        **rest,
-    )
-
-
-def of_output(
-    body: Definition,
-    *,
-    dataset_id: str | None,
-    gates: Gates,
-    governance: Governance | None,
-    copy_to: str | None,
-) -> Definition:
-    """The same, with those that each output has for itself."""
-    _expect("governance", governance, Governance)
-    _expect_lists(gates=gates)
-    if dataset_id is not None and (not dataset_id or dataset_id != dataset_id.strip()):
-        raise UsageError(f"dataset_id {dataset_id!r} must not be empty, or begin or end with a space.")
-    if not isinstance(copy_to, str | None):
-        raise UsageError(f"copy_to= takes the resource key of an IO manager, not a {type(copy_to).__name__}.")
-    event_key(dataset_id or "", body.dataset_version, "")
-    return replace(
-        body,
-        dataset=dataset_id or "",
-        gates=named_apart(as_gate(each) for each in gates if not is_check(each)),
-        asset_checks=tuple(filter(is_check, gates)),
-        governance=governance,
-        copy_to=copy_to,
-    )
-
-
-def _expect(name: str, value: object, kind: Any) -> None:
-    if value is not None and not isinstance(value, kind):
-        raise UsageError(f"{name}= takes a kfm.{name.title()}(...), not a {type(value).__name__}.")
-
-
-def _expect_lists(**given: object) -> None:
-    for name, value in given.items():
-        if not isinstance(value, Sequence) or isinstance(value, str):
-            raise UsageError(f"{name}= takes a list. Write {name}=[...].")
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,13 @@ from typing import Any, overload
 
 import dagster as dg
 
+from kfm_dagster.engine.arguments import of_body, of_output
 from kfm_dagster.engine.definition import DEFAULT_VERSION, Definition
 from kfm_dagster.governance.policy import Governance
 from kfm_dagster.model.gate import Gate
 from kfm_dagster.model.retries import Retry
 from kfm_dagster.plugin import building
+from kfm_dagster.plugin.checks.given import is_check
 from kfm_dagster.plugin.signature import Signature
 from kfm_dagster.sources.fetch import Fetch
 from kfm_dagster.sources.named import Given
@@ -97,7 +99,7 @@ def asset(
         retry: How transient errors are retried. Sensitive data is retried only if this is given.
         asset_arguments: Those of `dagster.asset`.
     """
-    body = building.of_body(
+    body = of_body(
         source=source,
         dataset_version=dataset_version,
         volatile=volatile,
@@ -110,8 +112,8 @@ def asset(
         on_publish=on_publish,
         retry=retry,
     )
-    definition = building.of_output(
-        body, dataset_id=dataset_id, gates=gates, governance=governance, copy_to=copy_to
+    definition = of_output(
+        body, dataset_id=dataset_id, gates=gates, governance=governance, copy_to=copy_to, is_check=is_check
     )
     decorate = partial(_build, definition=definition, arguments=asset_arguments)
     return decorate(function) if function else decorate

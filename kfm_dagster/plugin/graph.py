@@ -9,9 +9,8 @@ from typing import Any
 
 import dagster as dg
 
-from kfm_dagster.engine.definition import Definition
+from kfm_dagster.engine.definition import Definition, made_from
 from kfm_dagster.model.errors import UsageError
-from kfm_dagster.model.keys import sha256
 from kfm_dagster.model.labels import Protection, combined
 from kfm_dagster.plugin import internals, windows
 from kfm_dagster.plugin.cadence import cadences
@@ -234,7 +233,6 @@ class Graph:
         return None if settings is None else {**settings, **asset}
 
     def _made_from(self, key: dg.AssetKey) -> str:
-        """An asset with no source and no inputs has only its name."""
         known, waiting = self._origins, [key]
         while waiting:
             parents = self.parents(last := waiting[-1]) - {last}
@@ -244,8 +242,7 @@ class Graph:
             node = self._node(waiting.pop())
             declared = declaration_of(node.assets_def) if node and node.is_materializable else None
             source = declared.definition.source if declared else None
-            parts = [*([source.describe()] if source else []), *sorted(known[each] for each in parents)]
-            known[last] = sha256("\n".join(parts or [self.dataset(last)]))
+            known[last] = made_from(self.dataset(last), source, [known[each] for each in parents])
         return known[key]
 
     def _governed_ancestors(self, key: dg.AssetKey) -> list[dg.AssetKey]:

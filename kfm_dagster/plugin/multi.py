@@ -6,11 +6,13 @@ from typing import Any
 
 import dagster as dg
 
+from kfm_dagster.engine.arguments import DependsOn, Gates, of_body, of_output
 from kfm_dagster.engine.definition import DEFAULT_VERSION
 from kfm_dagster.governance.policy import Governance
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.retries import Retry
 from kfm_dagster.plugin import building
+from kfm_dagster.plugin.checks.given import is_check
 from kfm_dagster.plugin.signature import Signature
 
 
@@ -19,11 +21,11 @@ def multi_asset(
     source: Any = None,
     dataset_id: Mapping[str, str] | None = None,
     dataset_version: str = DEFAULT_VERSION,
-    gates: Mapping[str, building.Gates] | None = None,
+    gates: Mapping[str, Gates] | None = None,
     governance: Mapping[str, Governance] | None = None,
     copy_to: Mapping[str, str] | None = None,
     volatile: bool | None = None,
-    depends_on: building.DependsOn = (),
+    depends_on: DependsOn = (),
     ignore_reads: Sequence[str] = (),
     read_only: bool = False,
     auto: bool = True,
@@ -38,7 +40,7 @@ def multi_asset(
     It takes the arguments of `dagster.multi_asset` and of `kfm.asset`. `dataset_id`, `gates`, `governance`
     and `copy_to` are mappings by output name. A run makes all the outputs, whatever `can_subset` says.
     """
-    body = building.of_body(
+    body = of_body(
         source=source,
         dataset_version=dataset_version,
         volatile=volatile,
@@ -61,12 +63,13 @@ def multi_asset(
             raise UsageError(f"{function.__name__} needs outputs, and they must have the same partitions.")
         given = {name: _by_output(name, value, keys, function) for name, value in each_own.items()}
         definitions = {
-            name: building.of_output(
+            name: of_output(
                 replace(body, output=name),
                 dataset_id=given["dataset_id"].get(name),
                 gates=given["gates"].get(name, ()),
                 governance=given["governance"].get(name),
                 copy_to=given["copy_to"].get(name),
+                is_check=is_check,
             )
             for name in (each.name for each in stock.op.output_defs if each.name in keys)
         }

@@ -1,15 +1,13 @@
 """A body's arguments, sorted into ours and Dagster's."""
 
 import inspect
-import os
 from collections.abc import Callable, Sequence
-from typing import Any, get_type_hints
+from typing import Any
 
 import dagster as dg
 
-from kfm_dagster.engine.definition import Probe
+from kfm_dagster.engine.arguments import hints_of
 from kfm_dagster.engine.step import Step
-from kfm_dagster.model.errors import UsageError
 
 _CONTEXT_NAMES = ("context", "_context", "context_", "_")
 
@@ -17,13 +15,7 @@ _CONTEXT_NAMES = ("context", "_context", "context_", "_")
 class Signature:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        try:
-            hints = get_type_hints(function, include_extras=True)
-        except NameError as error:
-            raise UsageError(
-                f"An annotation of {function.__name__} cannot be resolved: {error}. "
-                "Import it at module level."
-            ) from None
+        hints = hints_of(function)
         written = inspect.signature(function)
         parameters = [
             each.replace(annotation=hints.get(name, each.empty)) for name, each in written.parameters.items()
@@ -81,28 +73,3 @@ class Signature:
         wrapper.__annotations__ = {
             name: kind for name, kind in annotations.items() if kind is not inspect.Signature.empty
         }
-
-
-def dependencies(given: Sequence[Any]) -> tuple[list[str], dict[str, Probe]]:
-    """The paths and the probes that `depends_on` lists."""
-    paths, probes = [], dict[str, Probe]()
-    for each in given:
-        if isinstance(each, str | os.PathLike):
-            paths.append(os.fspath(each))
-            continue
-        if not callable(each) or isinstance(each, dg.AssetsDefinition):
-            raise UsageError(
-                f"depends_on= takes paths and functions, not a {type(each).__name__}. Assets go in deps=."
-            )
-        name = getattr(getattr(each, "func", each), "__name__", type(each).__name__).strip("<>")
-        name = f"{name} {len(probes) + 1}" if name in probes else name
-        probes[name] = probe_of(each)
-    return paths, probes
-
-
-def probe_of(function: Callable[..., Any]) -> Probe:
-    """A function that takes `step` and resources by name."""
-    parameters = inspect.signature(function).parameters.values()
-    needed = [one for one in parameters if one.default is one.empty and not str(one).startswith("*")]
-    step = next((one.name for one in needed if one.name == "step" or one.annotation is Step), None)
-    return Probe(function=function, step=step, resources=[one.name for one in needed if one.name != step])

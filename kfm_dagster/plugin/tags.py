@@ -2,32 +2,25 @@
 
 import dagster as dg
 
-from kfm_dagster.model.errors import UsageError
+from kfm_dagster.model import flags
 from kfm_dagster.model.journal import Run
 
-REPLAY = "kfm/replay"
-FORCE = "kfm/force"
-_TRUE = ("true", "1", "yes")
+REPLAY, FORCE = flags.REPLAY, flags.FORCE
 
 
 def is_set(run: dg.DagsterRun, tag: str) -> bool:
-    value = run.tags.get(tag, "false").strip().lower()
-    if value not in ("true", "false", "1", "0", "yes", "no"):
-        raise UsageError(f"The run tag {tag} must be true or false, not {run.tags[tag]!r}.")
-    return value in _TRUE
+    return flags.is_set(run.tags, tag)
 
 
 def is_replay(run: dg.DagsterRun) -> bool:
     """For a run that has ended, whatever its tag says."""
-    return run.tags.get(REPLAY, "").strip().lower() in _TRUE
+    return run.tags.get(REPLAY, "").strip().lower() in flags.TRUE
 
 
 def forced_by(run: dg.DagsterRun) -> str | None:
     """A name that a forced run shares with all its retries."""
-    if not is_set(run, FORCE):
+    if not flags.is_forced(run.tags):
         return None
-    if is_set(run, REPLAY):
-        raise UsageError(f"A run cannot be tagged both {FORCE} and {REPLAY}, since a replay changes nothing.")
     tags = run.tags
     return (
         tags.get("dagster/root_backfill_id") or tags.get("dagster/backfill") or run.root_run_id or run.run_id

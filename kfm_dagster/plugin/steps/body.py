@@ -5,10 +5,10 @@ import copy
 import hashlib
 import inspect
 import logging
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import groupby, islice
+from itertools import groupby
 from typing import Any
 
 import dagster as dg
@@ -17,8 +17,8 @@ from kfm_dagster.engine.encoding import seal
 from kfm_dagster.engine.replay import timeless
 from kfm_dagster.engine.step import Step
 from kfm_dagster.engine.work import Produced
+from kfm_dagster.model.config_records import restored
 from kfm_dagster.model.errors import NoResult, UsageError
-from kfm_dagster.model.reads import Kind
 from kfm_dagster.model.records import Input, Slot
 from kfm_dagster.plugin import internals, windows
 from kfm_dagster.plugin.declaration import Declaration
@@ -28,7 +28,7 @@ from kfm_dagster.plugin.steps.context import SlotContext
 from kfm_dagster.plugin.steps.events import Given
 from kfm_dagster.plugin.steps.loading import PromisedInput
 from kfm_dagster.plugin.steps.results import Gathered, by_position
-from kfm_dagster.versioning.reads.watch import note
+from kfm_dagster.versioning.reads.watch import note_classes
 
 _EVENTS = (dg.Output, dg.MaterializeResult, dg.AssetCheckResult)
 _END = object()
@@ -56,12 +56,12 @@ class Body:
         self._skip_after_no_result(inputs)
         for name in declared.input_types:
             arguments[name] = self._input(name, [each for each in inputs if each.argument == name])
-        _note_classes([arguments[name] for name in declared.input_types])
+        note_classes([arguments[name] for name in declared.input_types])
         settings = self.context.op_execution_context.op_config
         if isinstance(arguments.get("config"), dg.Config):
             arguments["config"] = copy.deepcopy(arguments["config"])
         if recorded:
-            settings = config.restored(recorded, config.resolved(settings, arguments.get("config")))
+            settings = restored(recorded, config.resolved(settings, arguments.get("config")))
             settings = settings.get("", settings)
             if (given := arguments.get("config")) is not None:
                 arguments["config"] = type(given)(**settings) if isinstance(given, dg.Config) else settings
@@ -155,15 +155,6 @@ class Body:
                 f"{what} of {self.declared.function.__name__} is a {type(value).__name__}, "
                 f"which is not a valid {kind.display_name}."
             )
-
-
-def _note_classes(values: Iterable[Any], depth: int = 2) -> None:
-    """The methods of an input's class are code that the body may call, whoever loaded the value."""
-    for value in islice(values, 100):
-        if (kind := type(value)) in (dict, list, tuple):
-            _note_classes((value.values() if kind is dict else value) if depth else (), depth - 1)
-        elif kind.__module__ != "builtins":
-            note(Kind.IMPORTED, f"{kind.__module__}:{kind.__qualname__}")
 
 
 def _events(returned: Any, outputs: Sequence[str]) -> Iterator[Any]:

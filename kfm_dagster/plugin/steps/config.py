@@ -9,15 +9,16 @@ from typing import Any
 import dagster as dg
 from pydantic_core import to_jsonable_python
 
+from kfm_dagster.model.config_records import ENVIRONMENT, hide
+from kfm_dagster.model.config_records import GIVEN as GIVEN
+from kfm_dagster.model.config_records import WITHHELD as WITHHELD
+from kfm_dagster.model.config_records import restored as restored
 from kfm_dagster.model.errors import KfmError, UsageError
 from kfm_dagster.model.keys import MAX_DEPTH, config_digests
 from kfm_dagster.model.nesting import is_deeper
 from kfm_dagster.model.secrets import holds_a_secret, names_a_secret
 from kfm_dagster.plugin import internals
 
-_ENVIRONMENT, WITHHELD = "kfm/env", "kfm/withheld"
-# Beside the fields of a record: what its run was given, in the form of run config.
-GIVEN = "kfm/given"
 # Among its parts: no lasting Dagster instance has seen it.
 UNSEEN = "kfm/unseen"
 # Shorter values, such as "1" or "prod", are in the environment by chance.
@@ -86,7 +87,7 @@ def recorded(context: dg.AssetExecutionContext, config: object) -> Mapping[str, 
     written: Any = context.run.run_config.get("ops", {})
     written = written.get(context.op_execution_context.op.name, {}).get("config")
     written = {**defaults, **written} if isinstance(written, Mapping) else {**defaults, "": written}
-    hidden: Mapping[str, Any] = _hide(
+    hidden: Mapping[str, Any] = hide(
         "",
         to_jsonable_python(resolved(context.op_execution_context.op_config, config), serialize_unknown=True),
         written,
@@ -161,8 +162,8 @@ def withheld(name: str, value: Any, also: Callable[[str], bool] = lambda _: Fals
 def as_given(record: Any) -> Any:
     """A record that does not say what was given, as run config. Its text may have come from a variable."""
     if isinstance(record, Mapping):
-        if _ENVIRONMENT in record:
-            return {"env": record[_ENVIRONMENT]}
+        if ENVIRONMENT in record:
+            return {"env": record[ENVIRONMENT]}
         return {key: as_given(item) for key, item in record.items()}
     if isinstance(record, list):
         return [as_given(item) for item in record]
@@ -175,33 +176,3 @@ def _texts(value: Any) -> Iterator[str]:
     elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _texts(item)
-
-
-def _hide(name: str, value: Any, written: Any) -> Any:
-    if isinstance(written, Mapping) and set(written) == {"env"} and not isinstance(value, dict):
-        return {_ENVIRONMENT: written["env"], "text": isinstance(value, str)}
-    if isinstance(value, dict):
-        given = written if isinstance(written, Mapping) else {}
-        secret = name if names_a_secret(name) else ""
-        return {key: _hide(secret or key, item, given.get(key)) for key, item in value.items()}
-    if isinstance(value, list):
-        items = written if isinstance(written, list) and len(written) == len(value) else [None] * len(value)
-        return [_hide(name, *pair) for pair in zip(value, items, strict=True)]
-    if isinstance(value, str) and (names_a_secret(name) or holds_a_secret(value)):
-        return {WITHHELD: True}
-    return value
-
-
-def restored(record: Any, today: Any) -> Any:
-    """The recorded config, with its secrets taken from the environment and from today's config."""
-    if isinstance(record, list):
-        items = today if isinstance(today, list) and len(today) == len(record) else [None] * len(record)
-        return [restored(*pair) for pair in zip(record, items, strict=True)]
-    if not isinstance(record, Mapping):
-        return record
-    if _ENVIRONMENT in record and (value := os.environ.get(record[_ENVIRONMENT])) is not None:
-        return value if record["text"] else int(value) if value.lstrip("-").isdigit() else bool(value)
-    if _ENVIRONMENT in record or WITHHELD in record:
-        return today
-    given = today if isinstance(today, Mapping) else {}
-    return {key: restored(item, given.get(key)) for key, item in record.items() if key != GIVEN}

@@ -1,6 +1,5 @@
 """The error that a step raises for the slots that failed."""
 
-import traceback
 from collections.abc import Sequence
 
 import dagster as dg
@@ -11,7 +10,6 @@ from kfm_dagster.engine.work import Result
 from kfm_dagster.model.errors import KfmError, Outage, TransientError, is_quotable
 from kfm_dagster.model.records import Outcome, Slot
 from kfm_dagster.plugin.hints import with_jobs
-from kfm_dagster.versioning.project import installed
 
 _MOST_NAMED = 5
 
@@ -30,10 +28,7 @@ def failure(
                     f"This is the error of {result.attempt.slot}. {len(failed)} partitions failed."
                 )
             return result.error
-    reasons = [
-        str(each.error) if each.error and not isinstance(each.error, Outage) else each.attempt.reason
-        for each in failed
-    ]
+    reasons = [errors.reason(each) for each in failed]
     # A service that is down ends a range.
     down = (
         number for number, each in enumerate(failed, 1) if isinstance(each.error, Outage) and each.error.down
@@ -58,25 +53,15 @@ def failure(
         allow_retries=any(isinstance(result.error, TransientError | Outage) for result in failed),
     )
     # Dagster logs the whole chain, even the errors that `from None` hides.
-    raised.__cause__ = None if private or _is_of_a_service(first.error) else first.error
+    raised.__cause__ = None if private or errors.is_of_a_service(first.error) else first.error
     return raised
-
-
-def _is_of_a_service(error: Exception | None) -> bool:
-    """Its message says all. A trace would add only the AWS library's, which can quote a credential."""
-    cause = error.__cause__ if error else None
-    return isinstance(error, Outage) or type(cause).__module__.startswith("botocore.")
 
 
 def _withheld(slot: Slot, error: Exception) -> Exception:
     """An error that says only where this one was raised, and that Dagster retries as it would this one."""
     if isinstance(error, dg.RetryRequested):
         return dg.RetryRequested(error.max_retries, error.seconds_to_wait)
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [each for each in frames if not installed(each.filename)] or frames
-    place = f" in {own[-1].name}, at {own[-1].filename}:{own[-1].lineno}" if own else ""
     return dg.Failure(
-        f"{type(error).__name__} was raised{place}. Its message may quote protected data, so it is not "
-        f"logged. See it with: {slot.command('why')}",
+        errors.withheld(slot, error),
         allow_retries=error.allow_retries if isinstance(error, dg.Failure) else True,
     )

@@ -14,9 +14,10 @@ _distributions = cache(metadata.packages_distributions)
 
 
 def library_version(package: str) -> str:
-    """Empty for Python's own, for Dagster and this library, and for a package that is not installed."""
+    """Empty for Python's own, for the orchestrators and this library, and for one that is not installed."""
     if (
         package.startswith(("dagster", "kfm_dagster", "_", "pydantic_core"))
+        or package == "airflow"
         or package in sys.stdlib_module_names
     ):
         return ""

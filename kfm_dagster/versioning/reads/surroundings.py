@@ -6,7 +6,18 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from kfm_dagster.model.reads import ABSENT, FOUND, OF_PATHS, UNKNOWN, UNWATCHED, Kind, Place, Read, is_ignored
+from kfm_dagster.model.reads import (
+    ABSENT,
+    FOUND,
+    OF_PATHS,
+    OF_SETTINGS,
+    UNKNOWN,
+    UNWATCHED,
+    Kind,
+    Place,
+    Read,
+    is_ignored,
+)
 from kfm_dagster.model.secrets import without_secrets
 from kfm_dagster.versioning.project import OwnCode
 from kfm_dagster.versioning.reads import hooks, signs
@@ -22,7 +33,8 @@ class Surroundings:
     """It remembers what it has looked up, so make one for each plan or attempt.
 
     `reaches` are the function's own, and then those of its resources. `keyed` digests a value that may be a
-    secret. `head` gives the checksum of a slot in `ledger`. Without `tags`, those are not compared.
+    secret. `head` gives the checksum of a slot in `ledger`. Without `tags`, those are not compared, nor
+    are the orchestrator's settings without `look_up`.
     """
 
     reaches: Sequence[Reach]
@@ -34,6 +46,7 @@ class Surroundings:
     codec: Callable[[str], str | None] = lambda _: None
     ignore: Sequence[str] = ()
     tags: Mapping[str, str] | None = None
+    look_up: Callable[[str], object] | None = None
     _now: dict[Place, Read] = field(default_factory=dict)
 
     @property
@@ -59,6 +72,11 @@ class Surroundings:
                 self._now[read.place] = self.files.read(kind, self.files.path(name), read)
             elif kind in (Kind.ENV, Kind.SECRET):
                 self._now |= {each.place: each for each in self._variable(name, environment_value(name))}
+                self._now.setdefault(read.place, Read(kind, name, ABSENT))
+            elif kind in OF_SETTINGS:
+                if self.look_up is None:
+                    return read
+                self._now |= {each.place: each for each in self._setting(name, self.look_up(name))}
                 self._now.setdefault(read.place, Read(kind, name, ABSENT))
             elif kind is Kind.TAG:
                 self._now[read.place] = read if self.tags is None else self._tag(name)
@@ -146,6 +164,8 @@ class Surroundings:
         match kind:
             case Kind.ENV:
                 return self._variable(name, first)
+            case Kind.SETTING:
+                return self._setting(name, first)
             case Kind.IMPORTED:
                 return self._imported(name)
             case Kind.TAG:
@@ -163,6 +183,10 @@ class Surroundings:
         shown = without_secrets(name, value)
         secret = [Read(Kind.SECRET, name, self.keyed(value))] if shown != value else []
         return [Read(Kind.ENV, name, self.keyed(shown)), *secret]
+
+    def _setting(self, name: str, value: object) -> list[Read]:
+        kinds = {Kind.ENV: Kind.SETTING, Kind.SECRET: Kind.SECRET_SETTING}
+        return [Read(kinds[each.kind], name, each.digest) for each in self._variable(name, value)]
 
     def _tag(self, name: str) -> Read:
         tags = self.tags or {}

@@ -4,9 +4,10 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import Enum, IntEnum
+from itertools import islice
 from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -85,6 +86,15 @@ def note(kind: Kind, name: str, value: Any = None) -> None:
     """Report a read that our own code makes for the body, if one is running."""
     if watch := current():
         watch.note(kind, name, value, sys._getframe())
+
+
+def note_classes(values: Iterable[Any], depth: int = 2) -> None:
+    """The methods of an input's class are code that the body may call, whoever loaded the value."""
+    for value in islice(values, 100):
+        if (kind := type(value)) in (dict, list, tuple):
+            note_classes((value.values() if kind is dict else value) if depth else (), depth - 1)
+        elif kind.__module__ != "builtins":
+            note(Kind.IMPORTED, f"{kind.__module__}:{kind.__qualname__}")
 
 
 class Watch:
