@@ -78,6 +78,8 @@ class Session:
         self.guard: Callable[[bool], None] = lambda _: None
         # Writes of the open transaction that go with its next statement.
         self._unsent: list[str] = []
+        # What callers have noted in transactions. The notes of one that fails are taken out again.
+        self.committed: list[Any] = []
 
     @property
     def usable(self) -> bool:
@@ -188,6 +190,7 @@ class Session:
             yield
             return
         self.guard(exclusive)
+        noted = len(self.committed)
         with ExitStack() as opened:
             with self.explained():
                 begin = opened.enter_context(self._dialect.transaction(self.connection, exclusive))
@@ -198,6 +201,7 @@ class Session:
                 yield
                 self._checked(self._send_unsent, "COMMIT", committing=True)
             except BaseException:
+                del self.committed[noted:]
                 if not self.connection.invalidated:
                     with suppress(sa.exc.SQLAlchemyError):
                         self.connection.exec_driver_sql("ROLLBACK")
