@@ -83,3 +83,12 @@ def test_an_arrow_whose_footer_has_other_offsets_is_noticed(monkeypatch):
     real = parquet.pq.ParquetWriter
     monkeypatch.setattr(parquet.pq, "ParquetWriter", lambda *a, **k: real(*a, **k, write_page_index=True))
     assert not parquet.threads_agree.__wrapped__()
+
+
+def test_text_from_polars_has_the_bytes_that_polars_own_export_gives():
+    text = pl.Series("a", ["", None, "é", "longer than a view of twelve bytes"] * 50)
+    for column in (text, text[3:], text[:0], pl.concat([text[1:], text], rechunk=False), text.clear(3)):
+        exported = column.to_frame().to_arrow(compat_level=pl.CompatLevel.oldest())
+        codec_named(choose(column.to_frame())).write(column.to_frame(), ours := io.BytesIO())
+        parquet.write(exported.combine_chunks(), theirs := io.BytesIO())
+        assert ours.getvalue() == theirs.getvalue()

@@ -41,7 +41,7 @@ def from_table(table: Any) -> pl.DataFrame:
 def encode(column: pl.Series) -> tuple[Any, Any]:
     try:
         if column.dtype != pl.Object:
-            table = column.to_frame().to_arrow(compat_level=pl.CompatLevel.oldest())
+            table = _to_arrow(column)
             field, array = table.field(0), parquet.canonical(table.column(0))
             if column.dtype == pl.Categorical:
                 # Its codes tell what else the process has seen, so they are given out afresh.
@@ -52,6 +52,14 @@ def encode(column: pl.Series) -> tuple[Any, Any]:
     except (*parquet.REFUSALS, pl.exceptions.PolarsError):
         pass
     raise parquet.refusal(f"column {column.name!r}", _type_name(column.dtype))
+
+
+def _to_arrow(column: pl.Series) -> Any:
+    if column.dtype != pl.String:
+        return column.to_frame().to_arrow(compat_level=pl.CompatLevel.oldest())
+    # Polars would copy the text into fresh memory each time, where Arrow uses its pool again.
+    views = column.to_arrow(compat_level=pl.CompatLevel.newest())
+    return pa.table({column.name: views.cast(pa.large_string())})
 
 
 def _decode(field: Any, column: Any) -> pl.Series:
