@@ -28,6 +28,8 @@ from kfm_dagster.sources.named import event_source, patterns
 
 # A longer range would leave the progress bar standing still.
 _MOST_IN_A_RUN = 100
+# Each run of a running total plans all its earlier partitions, so a long one takes longer ranges.
+_MOST_RUNS_OF_A_CHAIN = 10
 
 
 class Backfill:
@@ -124,25 +126,46 @@ class Backfill:
             ]
             if not plans:
                 self._nothing_to_build(key, named=named)
-        forced = self.launcher.tags or self._project.graph.has_checks_or_hooks(key)
         # Only a step looks at the partitions before those that were asked for.
-        forced = forced or (asked is not None and self._project.is_chain(key))
-        # These plans are one output's, and another may have a gate or a copy that is due.
-        forced = forced or len(self._project.graph.inseparable(key)) > 1
-        skips = not forced and self._project.keys.get(dataset) == key
-        idle = {
-            each.slot.partition: each
-            for each in plans
-            if skips and each.action is Action.CURRENT and not each.after
-        }
-        spent = {"seconds": time.perf_counter() - started[0], "cpu_seconds": time.process_time() - started[1]}
+        forced = self.launcher.tags or (asked is not None and self._project.is_chain(key))
+        with collector.seldom():
+            idle = {} if forced else self._idle(planner, key, plans)
+        seconds, cpu_seconds = time.perf_counter() - started[0], time.process_time() - started[1]
         self._run(key, [each.slot.partition for each in plans], idle)
-        if passed := [each for each in idle.values() if self._endings[each.slot].ok]:
-            record_current(engine, self._graph.definition(dataset), passed, **spent)
-            self._pass_over(passed)
+        passed = [each for each in idle.values() if self._endings[each[0].slot].ok]
+        for of_output in zip(*passed, strict=True):
+            definition, outputs = self._graph.definition(of_output[0].slot.dataset), len(passed[0])
+            with collector.seldom():
+                record_current(
+                    engine,
+                    definition,
+                    of_output,
+                    seconds=seconds / outputs,
+                    cpu_seconds=cpu_seconds / outputs,
+                )
+            self._pass_over(of_output)
+
+    def _idle(self, planner: Planner, key: dg.AssetKey, plans: Sequence[Plan]) -> dict[str, list[Plan]]:
+        """The partitions that need no step, with a plan for each of the op's outputs."""
+        project, graph = self._project, self._project.graph
+        outputs = {graph.dataset(each): each for each in graph.inseparable(key)}
+        if any(
+            project.keys.get(name) != each or graph.has_checks_or_hooks(each)
+            for name, each in outputs.items()
+        ):
+            return {}
+        found = {each.slot.partition: [each] for each in plans if _is_idle(each)}
+        if len(outputs) == 1 or not found:
+            return found
+        for dataset in (name for name, each in outputs.items() if each != key):
+            for plan in planner.plan(dataset, list(found)):
+                found[plan.slot.partition].append(plan)
+            if source := planner.sources.get(dataset):
+                remember(project.engine, source)
+        return {name: each for name, each in found.items() if all(map(_is_idle, each)) and _of_one_body(each)}
 
     def _run(
-        self, key: dg.AssetKey, partitions: Sequence[str], idle: Mapping[str, Plan] | None = None
+        self, key: dg.AssetKey, partitions: Sequence[str], idle: Mapping[str, Sequence[Plan]] | None = None
     ) -> None:
         """`idle` are the plans of those partitions that need no run."""
         graph, idle = self._project.graph, idle or {}
@@ -153,7 +176,7 @@ class Backfill:
         for batch in progress(batches, dataset):
             ready = [each for each in batch if not self._blocked(key, each, edges)]
             if batch[0] in idle:
-                self._endings |= {idle[each].slot: current(idle[each]) for each in ready}
+                self._endings |= {plan.slot: current(plan) for each in ready for plan in idle[each]}
                 continue
             for consecutive in [batch] if ready == batch else self._ranges(key, ready):
                 self._endings |= {each.slot: each for each in self._launch(key, consecutive)}
@@ -230,7 +253,19 @@ class Backfill:
 
     def _ranges(self, key: dg.AssetKey, partitions: Sequence[str]) -> Iterator[list[str]]:
         chosen = {each: self._carried(key, each) for each in partitions}
-        most = _MOST_IN_A_RUN if self._project.walks_ranges(key) else 1
+        longer = len(partitions) // _MOST_RUNS_OF_A_CHAIN + 1 if self._project.is_chain(key) else 0
+        most = max(_MOST_IN_A_RUN, longer) if self._project.walks_ranges(key) else 1
         for given, group in groupby(self._partitions(key), key=chosen.get):
             keys = [] if given is None else list(group)
             yield from (keys[start : start + most] for start in range(0, len(keys), most))
+
+
+def _is_idle(plan: Plan) -> bool:
+    return plan.action is Action.CURRENT and not plan.after
+
+
+def _of_one_body(plans: Sequence[Plan]) -> bool:
+    """Whether one run of the body gave all these heads. If not, a step runs it again."""
+    heads = [each.head for each in plans if each.head]
+    made = tuple(sorted((each.recipe.slot.dataset, each.artifact.checksum) for each in heads))
+    return all(each.outputs == made for each in heads)
