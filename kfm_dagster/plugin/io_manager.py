@@ -1,7 +1,6 @@
 """The one resource."""
 
 import os
-from collections.abc import Mapping
 from datetime import datetime
 from functools import cache, partial
 from pathlib import Path
@@ -12,14 +11,15 @@ from pydantic import Field, PrivateAttr
 
 from kfm_dagster.engine import op_outputs
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.home import calling_entry, calling_project
+from kfm_dagster.engine.settings import FROM_VARIABLES, engine_from
 from kfm_dagster.engine.watched import load_as_read
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.records import Input, Slot
 from kfm_dagster.plugin import internals, passwords
 from kfm_dagster.plugin.declaration import LAZY
 from kfm_dagster.plugin.graph import Graph
-from kfm_dagster.plugin.home import calling_entry, calling_project, default_home
-from kfm_dagster.plugin.placement import refuse_if_misplaced, shared
+from kfm_dagster.plugin.placement import refuse_if_misplaced
 from kfm_dagster.plugin.steps import plain
 from kfm_dagster.plugin.steps.loading import PromisedInput, annotation_of
 from kfm_dagster.store.aws import default_client
@@ -108,6 +108,10 @@ class IdempotentIOManager(dg.ConfigurableIOManager):
         engine = engine_of(self)
         return load_as_read(engine, Slot(dataset, str(partition or "")), sequence, as_of)
 
+    def __kfm_engine__(self) -> Engine:
+        """An Airflow task takes this object as its `manager=` too."""
+        return engine_of(self)
+
     def handle_output(self, context: dg.OutputContext, obj: Any) -> None:
         if isinstance(obj, plain.AlreadyPublished):
             if obj.reported:
@@ -161,16 +165,10 @@ def engine_in(resources: object, key: str, user: str) -> Engine:
 
 def engine_of(manager: IdempotentIOManager) -> Engine:
     if manager._engine is None:
-        setting = partial(_setting, environment={} if manager.isolated else os.environ)
-        given, project = setting(manager.home, "KFM_HOME"), Path(manager.project)
-        # With the default home, all other relative paths start at the project too.
-        folder = None if given or project == Path.cwd() else project
-        manager._engine = Engine(
-            home=Path(given).expanduser().absolute() if given else default_home(project),
-            folder=folder,
-            ledger_url=_within(folder, setting(manager.ledger_url, "KFM_LEDGER_URL"), "sqlite:///"),
-            store_url=_within(folder, setting(manager.store_url, "KFM_STORE_URL")),
-            public_url=_within(folder, setting(manager.public_url, "KFM_PUBLIC_URL")) or None,
+        manager._engine = engine_from(
+            Path(manager.project),
+            {name: _setting(getattr(manager, name)) for name in FROM_VARIABLES},
+            {} if manager.isolated else os.environ,
             s3_client=cache(partial(_s3_client, manager.s3)),
             allow_pickle=manager.allow_pickle,
             codecs=() if manager.codecs is None else manager.codecs,
@@ -178,29 +176,23 @@ def engine_of(manager: IdempotentIOManager) -> Engine:
             retry=manager.retry,
             objectives=manager.objectives or (),
             lock_timeout=manager.lock_timeout,
-            workers_share=shared(setting(manager.workers_share, "KFM_WORKERS_SHARE")),
             ignore_reads=manager.ignore_reads,
             preview=manager.preview,
             project_id=manager.project_id,
             isolated=manager.isolated,
-            publisher=setting(manager.publisher) or None,
-            contact=setting(manager.contact) or None,
+            publisher=_setting(manager.publisher) or None,
+            contact=_setting(manager.contact) or None,
         )
     return manager._engine
 
 
-def _within(folder: Path | None, url: str, scheme: str = "") -> str:
-    path = url.removeprefix(scheme)
-    return f"{scheme}{folder / Path(path).expanduser()}" if folder and path and "://" not in path else url
-
-
-def _setting(value: str | None, variable: str = "", *, environment: Mapping[str, str]) -> str:
+def _setting(value: str | None) -> str:
     # Dagster resolves an EnvVar only inside a run.
     if isinstance(value, dg.EnvVar):
         if (found := value.get_value()) is None:
             raise UsageError(f"The IO manager needs the environment variable {value.env_var_name}. Set it.")
         return found
-    return value or environment.get(variable, "")
+    return value or ""
 
 
 def _s3_client(resource: Any) -> Any:
