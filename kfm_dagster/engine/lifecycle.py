@@ -9,7 +9,7 @@ from itertools import zip_longest
 
 import sqlalchemy as sa
 
-from kfm_dagster.engine import copies, fetching, outages, preflight, previous, snapshots
+from kfm_dagster.engine import care, copies, fetching, outages, preflight, previous, snapshots
 from kfm_dagster.engine.admission import retry_policy, wait_for_canary
 from kfm_dagster.engine.ahead import Ahead
 from kfm_dagster.engine.budgets import objectives_of, recent_standing
@@ -81,8 +81,11 @@ def run(engine: Engine, works: Sequence[Work], known_partitions: Collection[str]
     lease, ahead = Lease(engine), Ahead()
     try:
         by_output = zip(*(each.outputs for each in works), strict=True)
+        unfit = works and care.fault_among([each.definition for each in works[0].outputs])
         listed = {
-            each[0].slot.dataset: snapshots.list_source(engine, each, known_partitions) for each in by_output
+            each[0].slot.dataset: snapshots.list_source(engine, each, known_partitions)
+            for each in by_output
+            if not unfit
         }
         shared, results = _Shared(lease, ahead, listed, _look_up_heads(lease, every)), list[Result]()
         for work, following in zip_longest(works, works[1:]):
@@ -133,7 +136,7 @@ def _attempt(engine: Engine, work: Work, shared: _Shared) -> list[Result]:
     ):
         planned = [begun.output] if begun else []
         writers = [first] if begun else writers_of(first, [each.definition for each in works])
-        refusal, reported = None, None
+        refusal, reported, rejected = None, None, list[Result]()
         try:
             if not begun:
                 for writer in writers:
@@ -141,10 +144,11 @@ def _attempt(engine: Engine, work: Work, shared: _Shared) -> list[Result]:
                 refusal = None if work.replay else wait_for_canary(first)
                 locked = lock(writers)
                 writers = [writer for writer, _ in locked]
-                with tracing.span("kfm.resolve"):
-                    planned += _planned(locked, works, shared)
-                planned[:] = agreed(planned)
-            results = replay(planned) if work.replay else update(planned, shared.ahead)
+                if not (rejected := care.refuse(locked, works)):
+                    with tracing.span("kfm.resolve"):
+                        planned += _planned(locked, works, shared)
+                    planned[:] = agreed(planned)
+            results = rejected or (replay(planned) if work.replay else update(planned, shared.ahead))
         except BaseException as raised:
             # Behind a failed canary a duplicate still passes, and nothing else may burn the budget.
             reported = error = refusal if refusal and isinstance(raised, Exception) else raised
