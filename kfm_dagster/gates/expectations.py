@@ -2,36 +2,47 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from kfm_dagster.gates.base import GateError, absent, gate_name, muted, read_json, table
+from kfm_dagster.gates.base import GateError, absent, gate_name, muted, table
+from kfm_dagster.gates.checkpoints import InContext, has_suites, rules_at
+from kfm_dagster.gates.suites import Rule, declared_rules
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.gate import Candidate
 from kfm_dagster.model.keys import sha256
 from kfm_dagster.model.records import Verdict
 
-_COSMETIC = ("id", "meta", "notes", "description", "rendered_content", "result_format", "catch_exceptions")
-# GX turns a set into a list, in an order that differs between processes.
-_UNORDERED = ("value_set", "value_pairs_set", "column_set")
 _ABOUT_NULLS = ("null", "to_exist")
 
 
 class Expectations:
-    """Checks a table against a list of expectations, a suite, or the path to a suite's JSON."""
+    """Checks a table against expectations: a list, a suite, a validation definition or a checkpoint.
 
-    def __init__(self, expectations: Any, *, name: str = "expectations") -> None:
-        self.name = gate_name(name)
-        self._path = Path(expectations) if isinstance(expectations, str | os.PathLike) else None
-        self._source = expectations
-        if self._path is None:
-            _declared(expectations)
+    The last three may be given as the path to their JSON. `parameters` override the suites' own.
+    """
+
+    def __init__(
+        self, expectations: Any, *, parameters: Mapping[str, Any] | None = None, name: str = "expectations"
+    ) -> None:
+        if not isinstance(parameters, Mapping | None):
+            raise UsageError("The parameters of Expectations are a mapping from names to values.")
+        self.name, self._parameters = gate_name(name), parameters or {}
+        self._read: Callable[[], list[Rule]]
+        if isinstance(expectations, str | os.PathLike):
+            self._read = partial(rules_at, Path(expectations))
+        elif has_suites(expectations):
+            self._read = InContext(expectations).rules
+        else:
+            self._read = partial(declared_rules, expectations)
+            self._read()
 
     def fingerprint(self) -> str:
-        return sha256(json.dumps(["expectations", self._rules()], sort_keys=True, default=repr))
+        return sha256(json.dumps(["expectations", self._rules()], sort_keys=True, default=_as_text))
 
     def check(self, candidate: Candidate) -> Verdict:
         frame = table(candidate.value, self.name)
@@ -40,7 +51,11 @@ class Expectations:
             blocks = any(rule["severity"] == "critical" for rule in rules)
             return Verdict(False, "the table has no rows to check", "reject" if blocks else "warn")
         failures = [
-            replace(verdict, action="reject" if rule["severity"] == "critical" else "warn")
+            replace(
+                verdict,
+                message=verdict.message + (f" (suite {rule['suite']})" if "suite" in rule else ""),
+                action="reject" if rule["severity"] == "critical" else "warn",
+            )
             for rule in rules
             if not (verdict := _judge(rule, frame)).passed
         ]
@@ -52,62 +67,23 @@ class Expectations:
         message = "; ".join([*(each.message for each in blocking), *warnings])
         return Verdict(False, message, "reject" if blocking else "warn", max(counts, default=None))
 
-    def _rules(self) -> list[dict[str, Any]]:
-        if self._path is None:
-            return _declared(self._source)
-        match read_json(self._path):
-            case {"expectations": [_, *_] as entries} as suite:
-                return [_rule(entry, suite.get("suite_parameters"), str(self._path)) for entry in entries]
-        raise UsageError(f"{self._path} holds no expectations. Save a suite that has at least one.")
+    def _rules(self) -> list[Rule]:
+        return [each | {"parameters": {**each["parameters"], **self._parameters}} for each in self._read()]
 
 
-def _declared(source: Any) -> list[dict[str, Any]]:
-    members = getattr(source, "expectations", source)
-    if not isinstance(members, list | tuple) or not all(hasattr(each, "configuration") for each in members):
-        raise UsageError("Expectations takes a list of expectations, a suite, or the path to a suite's JSON.")
-    if not members:
-        raise UsageError("Expectations was given none, so it would pass anything. Add at least one.")
-    parameters = getattr(source, "suite_parameters", None)
-    return [_rule(_entry(member), parameters, "The suite") for member in members]
+def _as_text(value: Any) -> str:
+    """A set's own order differs between processes, and an array's own text leaves items out."""
+    if isinstance(value, set | frozenset):
+        return repr(sorted(map(repr, value)))
+    return repr(value.tolist() if hasattr(value, "tolist") else value)
 
 
-def _entry(expectation: Any) -> dict[str, Any]:
-    configuration = expectation.configuration
-    kwargs = dict(configuration.kwargs)
-    if not type(expectation).__module__.startswith("great_expectations."):
-        # A configuration leaves out defaults, which is where a user's subclass states its rule.
-        kwargs = expectation.dict(exclude_none=True) | kwargs
-    return {"type": configuration.type, "kwargs": kwargs, "severity": configuration.severity}
-
-
-def _rule(entry: Any, parameters: Any, where: str) -> dict[str, Any]:
-    """The parts of an expectation that decide its answer."""
-    match entry:
-        case {"type": str(kind), "kwargs": dict(given)}:
-            kwargs = {key: value for key, value in given.items() if key not in _COSMETIC}
-        case {"expectation_type": _}:
-            raise UsageError(
-                f"{where} is in the format of Great Expectations 0.x. Save it with 1.x, "
-                "in which expectation_type is named type."
-            )
-        case _:
-            raise UsageError(f"{where} has an expectation that lacks its type or its kwargs. Add them.")
-    for key in _UNORDERED:
-        if isinstance(kwargs.get(key), list | set | tuple):
-            kwargs[key] = sorted(kwargs[key], key=repr)
-    severity = kwargs.pop("severity", None) or entry.get("severity") or "critical"
-    severity = str(getattr(severity, "value", severity)).lower()
-    if severity not in ("critical", "warning", "info"):
-        raise UsageError(f"{where} has the severity {severity!r}. Use critical, warning or info.")
-    return {"type": kind, "kwargs": kwargs, "severity": severity, "parameters": parameters or {}}
-
-
-def _allows_no_rows(rule: dict[str, Any]) -> bool:
+def _allows_no_rows(rule: Rule) -> bool:
     least = rule["kwargs"].get("min_value", rule["kwargs"].get("value"))
     return bool(rule["type"].startswith("expect_table_row_count") and least == 0)
 
 
-def _judge(rule: dict[str, Any], frame: Any) -> Verdict:
+def _judge(rule: Rule, frame: Any) -> Verdict:
     kwargs = rule["kwargs"]
     columns = [kwargs[key] for key in ("column", "column_A", "column_B") if kwargs.get(key) is not None]
     columns += kwargs.get("column_list", []) if not rule["type"].startswith("expect_table") else []
@@ -143,11 +119,11 @@ def _condition_columns(node: Any) -> Iterator[str]:
                 yield from _condition_columns(condition)
 
 
-def _words(rule: dict[str, Any], columns: list[str]) -> str:
+def _words(rule: Rule, columns: list[str]) -> str:
     """The rule in short. Sets and patterns are left out, since they tend to quote the data."""
     kind = rule["type"].removeprefix("expect_").removeprefix("column_").removeprefix("values_")
     words = " ".join([", ".join(map(str, columns)), *kind.replace("to_be_", "").split("_")]).strip()
-    low, high = rule["kwargs"].get("min_value"), rule["kwargs"].get("max_value")
+    low, high = (_limit(rule["kwargs"].get(key)) for key in ("min_value", "max_value"))
     if low is not None and high is not None:
         return f"{words} {low} and {high}"
     if low is not None or high is not None:
@@ -155,7 +131,12 @@ def _words(rule: dict[str, Any], columns: list[str]) -> str:
     return words
 
 
-def _validate(rule: dict[str, Any], frame: Any, words: str) -> tuple[bool, dict[str, Any]]:
+def _limit(given: Any) -> Any:
+    """A parameter is shown by its name, since its value may have been worked out from data."""
+    return f"${given['$PARAMETER']}" if isinstance(given, dict) and "$PARAMETER" in given else given
+
+
+def _validate(rule: Rule, frame: Any, words: str) -> tuple[bool, dict[str, Any]]:
     from great_expectations.core.batch import Batch
     from great_expectations.execution_engine import PandasExecutionEngine
     from great_expectations.expectations.expectation_configuration import ExpectationConfiguration
