@@ -2,7 +2,10 @@
 
 import argparse
 import os
+import sys
 import tempfile
+import time
+import traceback
 import warnings
 from importlib import import_module
 from pathlib import Path
@@ -13,19 +16,19 @@ from tests.servers import QUIET
 # Each is a module with a function `rows`.
 NAMES = (
     "operations",
-    "watching",
-    "steps",
-    "ranges",
-    "backfill",
     "tables",
-    "locations",
-    "lazy",
-    "files",
-    "ledgers",
+    "backfill",
     "idle",
     "ticks",
     "growth",
+    "locations",
+    "steps",
+    "watching",
+    "ranges",
     "example",
+    "files",
+    "lazy",
+    "ledgers",
 )
 
 
@@ -44,12 +47,26 @@ def main() -> None:
     os.environ.update(QUIET, PYTHONWARNINGS="ignore", KFM_QUIET_SECONDS="0")
     warnings.simplefilter("ignore")
     print(HEADER, flush=True)
-    for name in arguments.names or NAMES:
+    if failed := [name for name in arguments.names or NAMES if not _measured(name, quick=arguments.quick)]:
+        raise SystemExit(f"These groups failed: {', '.join(failed)}")
+
+
+def _measured(name: str, *, quick: bool) -> bool:
+    """Only rows go to the standard output. A group that fails stops no other."""
+    started = time.monotonic()
+    try:
         with tempfile.TemporaryDirectory(prefix="kfm-bench-") as folder:
-            for row in import_module(f"benchmarks.{name}").rows(Bench(Path(folder), arguments.quick)):
+            for row in import_module(f"benchmarks.{name}").rows(Bench(Path(folder), quick)):
                 print(row, flush=True)
+    except Exception:
+        traceback.print_exc()
+        print(f"| The rest of the group `{name}` | | | | | | **failed** |", flush=True)
+        return False
+    finally:
         # What one benchmark left for the disk to do must not slow the next.
         os.sync()
+        print(f"{name} took {time.monotonic() - started:.0f} s.", file=sys.stderr, flush=True)
+    return True
 
 
 if __name__ == "__main__":

@@ -14,9 +14,9 @@ from benchmarks.measure import Bench, Row, expect, in_turn, timed
 from benchmarks.runs import materialize
 from tests.servers import Postgres
 
-# The stock side runs this many partitions in each round, and its time is scaled up to them all.
-_SAMPLE = 8
-_ROUNDS = 2
+# The stock side runs this many partitions, and its time is scaled up to them all.
+_SAMPLE = 16
+_REPEATS = 2
 _DEFINITIONS = """
 import dagster as dg
 import kfm_dagster as kfm
@@ -51,15 +51,15 @@ def rows(bench: Bench) -> Iterator[Row]:
         # Both sides share one instance, so that their event logs are equally long.
         storage = {"postgres": {"postgres_url": server.database().replace("://", "+psycopg2://")}}
         (home / "dagster.yaml").write_text(json.dumps({"storage": storage, "telemetry": {"enabled": False}}))
-        ledgers = [server.database() for _ in range(_ROUNDS)]
+        ledger, project = server.database(), bench.folder / "project"
+        project.mkdir()
+        (project / "definitions.py").write_text(_DEFINITIONS.format(size=len(keys)))
 
-        def backfill(number: int, outcomes: dict[str, int]) -> None:
-            (project := bench.folder / f"project-{number}").mkdir(exist_ok=True)
-            (project / "definitions.py").write_text(_DEFINITIONS.format(size=len(keys)))
+        def backfill(outcomes: dict[str, int]) -> None:
             ended = subprocess.run(
                 [sys.executable, "-m", "kfm_dagster.cli", "-f", "definitions.py", "materialize", "--json"],
                 cwd=project,
-                env={**os.environ, "DAGSTER_HOME": str(home), "KFM_LEDGER_URL": ledgers[number]},
+                env={**os.environ, "DAGSTER_HOME": str(home), "KFM_LEDGER_URL": ledger},
                 check=True,
                 stdout=subprocess.PIPE,
             )
@@ -70,19 +70,19 @@ def rows(bench: Bench) -> Iterator[Row]:
             for key in changed:
                 (sources / f"{key}.txt").write_text(f"synthetic {key}, revised")
             outcomes = {"published": len(changed), "duplicate": len(keys) - len(changed)}
-            return timed(lambda _: backfill(_ROUNDS - 1, outcomes))(number)
+            return timed(lambda _: backfill(outcomes))(number)
 
         with dg.DagsterInstance.from_config(str(home)) as instance:
 
-            def run_each(number: int) -> float:
+            def run_each(_: int) -> float:
                 run = timed(lambda index: materialize([one_each], instance, keys=[keys[index]]))
-                return mean(run(number * _SAMPLE + index) for index in range(_SAMPLE)) * len(keys)
+                return mean(run(index) for index in range(_SAMPLE)) * len(keys)
 
             materialize([one_each], instance, keys=keys[-1:])
-            first = timed(lambda number: backfill(number, {"published": len(keys)}))
-            ours, each = in_turn(_ROUNDS, first, run_each, warm_up=0)
+            first = timed(lambda _: backfill({"published": len(keys)}))
+            ours, each = in_turn(1, first, run_each, warm_up=0)
             work = f"Backfill of {len(keys):,} partitions by `kfm materialize`, Dagster on Postgres"
             yield Row(work, ours, "stock, one run each", each, 0.067)
             yield Row(
-                "The same, 1% changed", [*map(again, range(_ROUNDS))], "stock, one run each", each, 0.02
+                "The same, 1% changed", [*map(again, range(_REPEATS))], "stock, one run each", each, 0.02
             )

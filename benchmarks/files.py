@@ -51,7 +51,7 @@ def _storing(bench: Bench, large: Path, title: str) -> Row:
         return side
 
     ours, theirs = in_turn(
-        bench.size(8),
+        bench.size(6),
         in_new_folder("ours", lambda folder: _publish(Engine(home=folder), large)),
         in_new_folder("copy", lambda folder: sync(shutil.copyfile(large, folder / "copy"))),
     )

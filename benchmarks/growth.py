@@ -141,7 +141,7 @@ def rows(bench: Bench) -> Iterator[Row]:
         figures, unit = ([measure(large)], [measure(small)]), measure is not Project.verify_queries
         name = f"{work}, {10 * size:,} partitions"
         yield Row(name, figures[0], f"{size} partitions", figures[1], limit, in_bytes=unit, counted=not unit)
-    for kind, (at_once, for_good) in disk(Engine(home=bench.folder / "disk"), bench.size(1000), 5).items():
+    for kind, (at_once, for_good) in disk(Engine(home=bench.folder / "disk"), bench.size(1000), 3).items():
         was, limit = [_WAS[kind]], 0.5 if kind == "publication" else 0.05
         yield Row(f"What a {kind} adds to a home", [at_once], "the first release", was, None, in_bytes=True)
         yield Row(

@@ -1,5 +1,6 @@
 """Whole commands that have nothing to do, beside Snakemake on the same files."""
 
+import os
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -24,7 +25,7 @@ rule upper:
 
 def rows(bench: Bench) -> Iterator[Row]:
     if not _SNAKEMAKE.exists():
-        raise SystemExit(f"There is no {_SNAKEMAKE}. Run this with: make bench")
+        raise FileNotFoundError(f"There is no {_SNAKEMAKE}. Run this with: make bench")
     helped, versioned = in_turn(
         10,
         _command(bench.folder, "materialize", *_KFM, "--help"),
@@ -39,6 +40,8 @@ def rows(bench: Bench) -> Iterator[Row]:
             _command(folder, f"\n{size} duplicate. Bodies run: 0.", *_KFM, "materialize"),
             _command(folder, f"\n{size:,} current.", *_KFM, "plan"),
             _command(folder, "Nothing to be done", str(_SNAKEMAKE), "--cores", "1"),
+            # The median passes over a first round with cold caches.
+            warm_up=0,
         )
         yield Row(
             f"`kfm materialize` with nothing to do, {size:,} partitions", ours, "Snakemake", theirs, limit
@@ -52,6 +55,7 @@ def _with_snakefile(folder: Path, size: int) -> Path:
     (folder / "upper").mkdir()
     for source in (folder / "sources").iterdir():
         (folder / "upper" / source.name).write_text(source.read_text().upper())
+    os.sync()
     return folder
 
 

@@ -48,7 +48,7 @@ def _compare(bench: Bench, database: str, urls: list[str]) -> Iterator[Row]:
         ("Duplicate", lambda engine, number: tiny.operate_and_deliver(engine, "duplicate", number)),
         ("`kfm status DATASET`", _status),
     ):
-        large, small = in_turn(bench.size(50), *(timed(partial(work, each)) for each in engines))
+        large, small = in_turn(bench.size(30), *(timed(partial(work, each)) for each in engines))
         yield Row(f"{name} with {sizes[0]:,} rows, {database}", large, "1,000 rows", small, 1.5)
 
 

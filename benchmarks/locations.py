@@ -17,6 +17,9 @@ from kfm_dagster.gates import area_digests
 from tests.lab import Lab
 from tests.plugin.ticks import Watch
 
+# Unique text is timed on this part of the rows, and scaled up.
+_TEXT_SAMPLE = 5
+
 
 def rows(bench: Bench) -> Iterator[Row]:
     yield from _masking(bench)
@@ -42,21 +45,21 @@ def synthetic_sites(length: int) -> pd.DataFrame:
 def _masking(bench: Bench) -> Iterator[Row]:
     table = synthetic_sites(bench.size(1_000_000))
 
-    def masking(*keep: str) -> Side:
-        return timed(lambda _: expect(len(kfm.H3Mask(7, keep=keep).apply(table)[0]), len(table)))
+    def masking(sites: pd.DataFrame, *keep: str) -> Side:
+        return timed(lambda _: expect(len(kfm.H3Mask(7, keep=keep).apply(sites)[0]), len(sites)))
 
     def bare(_: int) -> list[str]:
         points = zip(table.latitude.tolist(), table.longitude.tolist(), strict=True)
         return [h3.latlng_to_cell(latitude, longitude, 7) for latitude, longitude in points]
 
-    ours, theirs = in_turn(3, masking("kind", "year"), timed(bare))
+    ours, theirs = in_turn(3, masking(table, "kind", "year"), timed(bare))
     peer = "bare `h3` calls"
     yield Row(f"`H3Mask` on {len(table):,} rows, keeping two columns", ours, peer, theirs, 5)
     # The first mask to see such numbers loads the register of map grids.
     kfm.H3Mask(7, keep=["name"]).apply(table[::100])
-    yield Row(
-        "The same, if one has another text in each row", [masking("name", "year")(0)], peer, theirs, None
-    )
+    sample = table[: len(table) // _TEXT_SAMPLE]
+    scaled = masking(sample, "name", "year")(0) * _TEXT_SAMPLE
+    yield Row("The same, if one has another text in each row", [scaled], peer, theirs, None)
 
 
 def _idle_tick(folder: Path, vertices: int) -> Side:

@@ -38,7 +38,13 @@ class Row:
         verdict = ("", "")
         if self.limit is not None:
             verdict = (f"{self.limit:.3g}", "met" if ratio <= self.limit else "**missed**")
-        cells = (self.work, self._shown(self.ours), self.peer, self._shown(self.theirs), f"{ratio:#.3g}")
+        cells = (
+            self.work,
+            self._shown(self.ours),
+            self.peer,
+            self._shown(self.theirs),
+            f"{ratio:#.3g}".rstrip("."),
+        )
         return f"| {' | '.join((*cells, *verdict))} |"
 
     def _shown(self, figures: Sequence[float]) -> str:
@@ -48,11 +54,15 @@ class Row:
             return f"{middle:,.0f}"
         size = (1e-6, "MB") if middle >= 1e6 else (1e-3, "KB")
         scale, unit = size if self.in_bytes else (1, "s") if middle >= 1 else (1e3, "ms")
-        shown = f"{middle * scale:.3g} {unit}"
+        shown = f"{_rounded(middle * scale)} {unit}"
         if len(figures) == 1:
             return shown
         low, _, high = quantiles(figures, method="inclusive")
-        return f"{shown} ({low * scale:.3g} to {high * scale:.3g})"
+        return f"{shown} ({_rounded(low * scale)} to {_rounded(high * scale)})"
+
+
+def _rounded(figure: float) -> str:
+    return f"{float(f'{figure:.3g}'):,g}"
 
 
 def timed(function: Callable[[int], object]) -> Side:

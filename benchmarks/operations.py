@@ -13,7 +13,7 @@ from kfm_dagster.engine import lifecycle
 from kfm_dagster.engine.core import Engine
 from tests.servers import Postgres
 
-_SAMPLE = 100
+_SAMPLE = 200
 _steps_run: list[int] = []
 
 
@@ -55,14 +55,14 @@ def _compare(
             ("Duplicate", "duplicate", duplicate),
         ):
             ours, theirs = in_turn(
-                bench.size(300),
+                bench.size(200),
                 timed(partial(tiny.operate_and_deliver, engine, outcome)),
                 timed(_call_workflow),
-                warm_up=20,
+                warm_up=10,
             )
             yield Row(f"{work} with delivery, {database}", ours, "DBOS", theirs, limit)
         size = bench.size(1000)
-        ours, theirs = in_turn(2, partial(_each_slot, engine, size), _each_workflow, warm_up=0)
+        ours, theirs = in_turn(1, partial(_each_slot, engine, size), _each_workflow, warm_up=0)
         yield Row(f"Each slot of a range of {size:,}, with delivery, {database}", ours, "DBOS", theirs, 0.5)
         expect(len(_steps_run), len(set(_steps_run)))
     finally:

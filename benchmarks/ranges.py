@@ -14,7 +14,7 @@ _SAMPLE = 15
 
 
 def rows(bench: Bench) -> Iterator[Row]:
-    keys = [f"{number:04}" for number in range(bench.size(1000))]
+    keys = [f"{number:04}" for number in range(bench.size(400))]
     partitions = dg.StaticPartitionsDefinition(keys)
     as_range = {"partitions_def": partitions, "backfill_policy": dg.BackfillPolicy.single_run()}
     sources = bench.folder / "sources"

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import chdir, contextmanager
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import click
 
@@ -52,8 +53,9 @@ def make(folder: Path, size: int, assets: int = 1) -> Path:
     for number in range(size):
         (folder / f"sources/{number:05}.txt").write_text(f"synthetic {number}")
     (folder / "definitions.py").write_text(_DEFINITIONS.format(size=size, count=assets))
-    with opened(folder) as workspace:
-        project = workspace.project
+    # Filling is not timed, so it need not wait for each file to reach the disk.
+    with opened(folder) as workspace, patch("os.fsync", lambda _: None):
+        project = workspace.dagster.project
         graph = ProjectGraph(project, workspace.instance)
         for dataset in project.keys:
             work = partial(Work, definition=graph.definition(dataset), body=_BODIES[dataset])

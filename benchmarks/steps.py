@@ -50,6 +50,6 @@ def _new_process(bench: Bench) -> Row:
 
     expect(step("ours"), "published")
     ours, theirs = in_turn(
-        bench.size(7), timed(lambda _: expect(step("ours"), "duplicate")), timed(lambda _: step("stock"))
+        bench.size(5), timed(lambda _: expect(step("ours"), "duplicate")), timed(lambda _: step("stock"))
     )
     return Row("Duplicate step in a new process", ours, "a trivial stock step", theirs, 1.15)

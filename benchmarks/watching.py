@@ -68,10 +68,10 @@ def rows(bench: Bench) -> Iterator[Row]:
 
             return measure
 
-        watched, plain = in_turn(bench.size(60), side(_compute, 1), side(_compute, None), warm_up=3)
+        watched, plain = in_turn(bench.size(30), side(_compute, 1), side(_compute, None), warm_up=3)
         yield Row("A body that computes, watched", watched, "unwatched", plain, 1.05)
         sides = side(_open_all, 0, count + 1), side(_open_all, 1, count + 1), side(_open_all, None)
-        opening, hashing, plain = in_turn(bench.size(40), *sides, warm_up=2)
+        opening, hashing, plain = in_turn(bench.size(20), *sides, warm_up=2)
     for work, times, limit in (("Watching", opening, 1), ("Watching and hashing", hashing, None)):
         added = [(each - without) / count for each, without in zip(times, plain, strict=True)]
         yield Row(f"{work}, added to each file of 1 KB", added, "the limit", [_LIMIT_PER_FILE], limit)

@@ -30,6 +30,8 @@ class SQLite:
         with FileLock(self._locks / "create"), closing(sqlite3.connect(path, _BUSY_SECONDS)) as first:
             if path.stat().st_size == 0:
                 path.chmod(0o660)
+                # A journal entry takes 2 or 3 KB, which leaves much of a default page empty.
+                first.execute("PRAGMA page_size=8192")
             first.execute("PRAGMA journal_mode=WAL")
             self._inode = path.stat().st_ino
         self.engine = sa.create_engine(
