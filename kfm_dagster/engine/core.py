@@ -41,7 +41,9 @@ from kfm_dagster.outbox.sinks.json_lines import JsonLinesSink
 from kfm_dagster.store.aws import default_client
 from kfm_dagster.store.local import make_home
 from kfm_dagster.store.store import Store
+from kfm_dagster.telemetry import tracing
 from kfm_dagster.telemetry.objectives import Objectives
+from kfm_dagster.telemetry.rewrites import rewrites_in
 from kfm_dagster.versioning.reads.files import Files
 from kfm_dagster.versioning.reads.reach import Reach
 from kfm_dagster.versioning.reads.surroundings import Surroundings
@@ -189,7 +191,10 @@ class Engine:
                 database.matched_stores.add(store)
             if guarded:
                 session.guard = partial(self._guard, session)
-            yield session
+            try:
+                yield session
+            finally:
+                tracing.report_rewrites(session.committed)
 
     def check_pair(self, session: Session) -> None:
         """Raises WrongPair unless the ledger is the store's own, and up to date."""
@@ -276,6 +281,7 @@ class Engine:
         messages = announcements(sealed, self.store)
         deliveries = [Delivery(each.name) for each in self._followers if each.wants(entry)]
         deliveries += [Delivery(name, message) for name in self._sink_names for message in messages]
+        session.committed += rewrites_in(entry) if announce else []
         return journal.write(session, before, sealed, deliveries if announce else [Delivery(MIRROR)])
 
     def record(
@@ -338,4 +344,4 @@ class Engine:
         return [latest[slot] for slot in sorted(latest) if latest[slot].artifact]
 
     def load(self, artifact: Artifact, annotation: Any = Any) -> Any:
-        return (self.retry or Retry()).call(lambda: self.store.load(artifact, annotation))
+        return tracing.retrying(self.retry or Retry(), lambda: self.store.load(artifact, annotation))
