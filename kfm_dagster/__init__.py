@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from kfm_dagster.gates.continuity import Continuity as Continuity
     from kfm_dagster.gates.drift import Drift as Drift
     from kfm_dagster.gates.expectations import Expectations as Expectations
+    from kfm_dagster.gates.interpretability import Interpretability as Interpretability
     from kfm_dagster.gates.json_schema import JsonSchema as JsonSchema
     from kfm_dagster.gates.shacl import Shacl as Shacl
     from kfm_dagster.governance.mask import H3Mask as H3Mask
@@ -64,6 +65,7 @@ _HOMES = {
     "H3Mask": "governance.mask",
     "IdempotentIOManager": "plugin.io_manager",
     "Inbox": "outbox.inbox",
+    "Interpretability": "gates.interpretability",
     "JsonLinesSink": "outbox.sinks.json_lines",
     "JsonSchema": "gates.json_schema",
     "KfmComponent": "plugin.component",

@@ -8,7 +8,7 @@ from datetime import timedelta
 from functools import cache, partial
 from typing import Any
 
-from kfm_dagster.engine import copies, fetching, previous, unseen, unseen_revisions
+from kfm_dagster.engine import care, copies, fetching, previous, unseen, unseen_revisions
 from kfm_dagster.engine.admission import frozen, refuse_purged, why_stopped
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.definition import Definition
@@ -74,6 +74,7 @@ class DatasetPlan:
             resources=resources,
         )
         self._stopped = cache(partial(why_stopped, engine, session, self._controls, definition))
+        self._fault = care.fault_of(definition)
         self._expecting = Expecting(session, definition.dataset, dependencies.values())
 
     def plan(self, slot: Slot, expected: Mapping[Slot, Plan]) -> Plan:
@@ -132,7 +133,7 @@ class DatasetPlan:
         if _is_stale(plan, touched=bool(file and file.touched)):
             self._stale.add(slot)
         self._order[slot] = len(self._order)
-        if not causes or plan.action is Action.ABSENT:
+        if not causes or plan.action is Action.ABSENT or self._fault:
             return plan
         first = self._behind[slot] = min(causes, key=self._order.__getitem__)
         span = shlex.join([slot.dataset, "--partition-range", f"{first.partition}...{slot.partition}"])
@@ -164,6 +165,12 @@ class DatasetPlan:
         )
         if erased := self._terms.why_erased(slot):
             return replace(bare, action=Action.RUN).blocked(Block.TAKEDOWN, erased)
+        if self._fault:
+            lacking = any(each.none and each.first.dataset != slot.dataset for each in inputs.unmet)
+            unfed = not state.head and (isinstance(file.error, NoSource) or lacking)
+            return care.blocked(
+                bare if unfed else replace(bare, action=Action.RUN), self._definition, self._fault
+            )
         if file.error:
             if isinstance(file.error, NoSource) and not state.head:
                 return replace(bare, reasons=(str(file.error),))

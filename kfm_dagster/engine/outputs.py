@@ -38,6 +38,7 @@ class Output:
 
 def writers_of(writer: Writer, definitions: Sequence[Definition]) -> list[Writer]:
     """A writer for each output. They share the connection and its locks."""
+    writer = replace(writer, sharing=len(definitions)) if definitions[1:] else writer
     return [
         replace(writer, definition=each, slot=Slot(each.dataset, writer.slot.partition), id=str(uuid.uuid4()))
         for each in definitions

@@ -28,6 +28,7 @@ from kfm_dagster.sources.quiet import Patience
 from kfm_dagster.sources.remote import through_fsspec
 from kfm_dagster.sources.source import Source
 from kfm_dagster.store.staged import Staged
+from kfm_dagster.telemetry import tracing
 
 
 def by_slot(found: Iterable[Revision]) -> dict[Slot, list[Revision]]:
@@ -185,6 +186,6 @@ def list_source(
         return {each.slot: Listing(grouped[each.slot], rivals, patience) for each in works}
 
     try:
-        return declared_policy(engine, works[0], definition.protection).call(listing)
+        return tracing.retrying(declared_policy(engine, works[0], definition.protection), listing)
     except Exception as error:
         return error
