@@ -61,7 +61,7 @@ class DatasetPlan:
         # Of the slots that have been planned: their order, the stale ones, and the first that each waits for.
         self._order, self._stale, self._behind = dict[Slot, int](), set[Slot](), dict[Slot, Slot]()
         wanted = [Slot(definition.dataset, each) for each in dependencies]
-        self.states = slots.states(session, definition.dataset)
+        self.states = slots.states(session, definition.dataset, staged=True)
         self._terms = Terms.read(engine, session, definition)
         self._controls = self._terms.controls
         self._heads = history.head_operations(session, wanted)
@@ -297,7 +297,8 @@ class DatasetPlan:
             plan = plan if plan.blocked_by else plan.blocked(Block.INPUT, reason)
         # Nothing tells when a new partition of an asset that reads nothing is due.
         fed = self._definition.source or inputs.any_present or not plan.slot.partition
-        return plan if fed or plan.slot in self.states else replace(plan, due=False)
+        tried = plan.slot in self.states and not plan.state.only_staged
+        return plan if fed or tried else replace(plan, due=False)
 
     def _with_unknown(self, plan: Plan, recipe: Recipe, inputs: ExpectedInputs) -> Plan:
         """Unless some result was made from all the rest of this recipe, the body runs whatever they give."""
@@ -306,8 +307,9 @@ class DatasetPlan:
             return keys.recipe_key(replace(of, inputs=inputs.without_unknown(of.inputs)))
 
         ours, waiting = rest(recipe), [plan.state.waiting.operation] if plan.state.waiting else []
+        staged = self._reader.offered(plan.slot, plan.state.offers)
         possible = (plan.head and rest(plan.head.recipe) == ours) or any(
-            rest(each.recipe) == ours for each in (*waiting, *self._reader.operations(plan.slot))
+            rest(each.recipe) == ours for each in (*waiting, *staged, *self._reader.operations(plan.slot))
         )
         first, others = inputs.unknown[0], len(inputs.unknown) - 1
         which = f"Its inputs {first} and {others:,} more are" if others else f"Its input {first} is"
