@@ -2,6 +2,8 @@
 
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -29,6 +31,17 @@ def _refuse_repeats(
             raise click.UsageError(f"{each.opts[-1]} was given more than once, and takes one value.")
     if below and rest and isinstance(command, click.Group) and (inner := command.get_command(own, rest[0])):
         _refuse_repeats(own, inner, rest[1:])
+
+
+@contextmanager
+def _on_branch(name: str) -> Iterator[None]:
+    """By the variable, so that every manager that the definitions or a body make is on the branch too."""
+    before, os.environ["KFM_BRANCH"] = os.environ.get("KFM_BRANCH"), name
+    try:
+        yield
+    finally:
+        del os.environ["KFM_BRANCH"]
+        os.environ.update({} if before is None else {"KFM_BRANCH": before})
 
 
 class _Commands(click.Group):
@@ -105,13 +118,18 @@ class _Commands(click.Group):
     type=click.Path(dir_okay=False, path_type=Path),
     help="The Python file with your Definitions. Default: definitions.py, here or in your dg project.",
 )
+@click.option("--branch", metavar="NAME", help="Work on this branch, and only read production.")
 @click.version_option(package_name="kfm-dagster")
 @click.pass_context
-def main(ctx: click.Context, file: Path | None) -> None:
+def main(ctx: click.Context, file: Path | None, branch: str | None) -> None:
     """Run, inspect and govern Dagster assets that are safe to run twice."""
     from dagster import BetaWarning
 
     from kfm_dagster.cli.workspace import Workspace
 
     warnings.filterwarnings("ignore", category=BetaWarning)
+    if branch is not None:
+        from kfm_dagster.engine.branches.places import checked
+
+        ctx.with_resource(_on_branch(checked(branch)))
     ctx.obj = Workspace(file, ctx)

@@ -114,7 +114,13 @@ def commit(
             states[slot] = state
             if change.attempt:
                 attempts.add(session, change.attempt)
-            if definition and definition.on_publish and event.publication and event.moved:
+            if (
+                definition
+                and definition.on_publish
+                and event.publication
+                and event.moved
+                and not engine.branch
+            ):
                 with session.lent() as connection:
                     definition.on_publish(connection, _shown(engine, event.publication))
             if group:

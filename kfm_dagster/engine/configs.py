@@ -24,7 +24,7 @@ def of(engine: Engine, operation: Operation) -> Mapping[str, Any]:
     if operation.config_file is None:
         return operation.config
     try:
-        config: Mapping[str, Any] = json.loads(engine.store.private.read(operation.config_file))
+        config: Mapping[str, Any] = json.loads(engine.store.read(operation.config_file))
     except FileNotFoundError:
         raise ArtifactDamaged(
             f"The config that {operation.recipe.slot} was built with is missing from the store. "

@@ -84,6 +84,11 @@ class Engine:
     workers_share: str = ""
     # A test's engine heeds neither the kill switch nor OpenLineage's settings.
     isolated: bool = False
+    # The name of the branch that it works on. Only a `BranchEngine` has one.
+    branch: str = ""
+    # Where branches are kept, if not in the home.
+    branch_ledger_url: str = ""
+    branch_store_url: str = ""
 
     @cached_property
     def ledger(self) -> str:
@@ -166,6 +171,15 @@ class Engine:
                 f"There is no ledger at {safe_url(self.ledger)}, so nothing was done. Check the working "
                 "directory, KFM_HOME and KFM_LEDGER_URL. If the project is new, make its ledger with: "
                 "kfm status"
+            )
+
+    def require_production(self, what: str) -> None:
+        """`what` cannot be done on a branch."""
+        if self.branch:
+            raise UsageError(
+                f"{what} is for production, and this is the branch {self.branch}. Nothing was done. Leave "
+                "out --branch and KFM_BRANCH. Branches follow production, and one is removed with: kfm "
+                f"branch delete {self.branch}"
             )
 
     @contextmanager

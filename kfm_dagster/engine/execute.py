@@ -12,6 +12,7 @@ from typing import Any
 
 from kfm_dagster.engine import configs, previous
 from kfm_dagster.engine.admission import after_failed_canary, frozen, refuse_purged, retry_policy, why_stopped
+from kfm_dagster.engine.branches import blocks
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.encoding import at_once, encode
 from kfm_dagster.engine.outputs import Output, previous_of, scratch_of
@@ -24,7 +25,7 @@ from kfm_dagster.engine.work import Produced
 from kfm_dagster.engine.writer import Writer
 from kfm_dagster.ledger import history, slots
 from kfm_dagster.model import clock, failpoints, keys
-from kfm_dagster.model.errors import ArtifactDamaged, Diverged
+from kfm_dagster.model.errors import ArtifactDamaged, Blocked, Diverged
 from kfm_dagster.model.journal import Began
 from kfm_dagster.model.labels import combined
 from kfm_dagster.model.reads import Kind
@@ -95,6 +96,11 @@ def run_body(
     writer, reads, work, plan = first.writer, first.decider.reads, first.work, first.plan
     assert plan.recipe
     recipe, definition = plan.recipe, work.definition
+    # A replay, or another output's need, runs a body that no plan has blocked.
+    if (branch := writer.engine.branch) and (
+        reason := blocks.why_body_is_blocked(branch, definition, *(each.plan.head for each in outputs))
+    ):
+        raise Blocked(f"{plan.slot} is blocked. {reason}")
     # The body may change what it reaches.
     code = definition.code_parts
     bases = {} if definition.plain else {each.plan.slot: _base(each) for each in outputs}

@@ -12,6 +12,7 @@ import sqlalchemy as sa
 from kfm_dagster.engine import care, copies, fetching, outages, preflight, previous, snapshots
 from kfm_dagster.engine.admission import retry_policy, wait_for_canary
 from kfm_dagster.engine.ahead import Ahead
+from kfm_dagster.engine.branches import blocks
 from kfm_dagster.engine.budgets import objectives_of, recent_standing
 from kfm_dagster.engine.core import QUICKLY, Engine
 from kfm_dagster.engine.declare import Declaring, refuse_outdated
@@ -102,7 +103,7 @@ def run(engine: Engine, works: Sequence[Work], known_partitions: Collection[str]
         # What is not delivered now stays in the outbox, so this must not hide how the slots ended.
         with suppress(Outage, LockLost, WrongPair), lease:
             engine.deliver([work.slot for work in every], QUICKLY, lease.session())
-            if works and tracing.wants_metrics():
+            if works and not engine.branch and tracing.wants_metrics():
                 objectives = objectives_of(engine, works[0].definition.pipeline)
                 members = works[0].definition.members if objectives.schedule else None
                 tracing.report_standing(recent_standing(engine, lease.session(), objectives, members))
@@ -191,6 +192,10 @@ def _planned(
     fetch = fetching.Fetching([writer for writer, _ in locked], works[0], heads)
     for (writer, state), work in zip(locked, works, strict=True):
         refuse_outdated(writer.terms)
+        if (branch := writer.engine.branch) and (
+            reason := blocks.why_fetch_is_blocked(branch, work.definition)
+        ):
+            raise Blocked(f"{work.slot} is blocked. {reason}")
         decider, listed = (
             writer.decider(partial(getattr, work, "config"), work.tags),
             shared.listed.get(work.slot.dataset, {}),
@@ -234,8 +239,8 @@ def _look_after_head(writer: Writer) -> None:
 def update(outputs: Sequence[Output], ahead: Ahead) -> list[Result]:
     """Carry out the plans that were made under the slots' locks."""
     plans = [each.plan for each in outputs]
-    for plan in (each for each in plans if each.blocked_by in STOPS):
-        reasons = plan.reasons[-1:] if plan.blocked_by is Block.EARLIER else plan.reasons
+    for plan in (each for each in plans if each.blocked_by in (*STOPS, Block.BRANCH)):
+        reasons = plan.reasons[-1:] if plan.blocked_by in (Block.EARLIER, Block.BRANCH) else plan.reasons
         raise Blocked(f"{plan.slot} is blocked. {' '.join(reasons)}")
     if outputs[0].work.fetch and plans[0].recipe and not plans[0].recipe.source:
         raise NoResult("Its Fetch has given nothing yet, so nothing was published.")

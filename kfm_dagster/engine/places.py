@@ -37,6 +37,8 @@ def today(engine: Engine) -> tuple[Place, ...]:
 
 def moved(engine: Engine, dataset: str, record: Declared | None) -> Declared:
     """The record with today's places, and with those that it has left."""
+    if engine.branch:
+        return record or Declared()
     now = today(engine)
     if record is None:
         # Format 1 kept no places, but the store's own half is the one that a `public_url` replaces.

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from kfm_dagster.engine import previous
+from kfm_dagster.engine.branches import blocks
 from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.evaluate import Evaluation, evaluate, explain
 from kfm_dagster.engine.inputs import Origin, inherited, origin_today, why_waiting
@@ -47,6 +48,7 @@ class Block(StrEnum):
     SOURCE = "source"
     DECLARATION = "declaration"
     DOUBT = "doubt"
+    BRANCH = "branch"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -86,6 +88,12 @@ class Plan:
     @property
     def runs_body(self) -> bool:
         return self.action in (Action.RUN, Action.ALWAYS)
+
+    @property
+    def stands_in(self) -> bool:
+        """Whether a branch's readers may take production's head, as nothing that can be seen has changed."""
+        unchanged = self.head is not None and not (self.changes or self.seen or self.state.unfinished)
+        return self.blocked_by is Block.BRANCH and self.action is Action.ALWAYS and unchanged
 
     @property
     def recipe_key(self) -> str | None:
@@ -146,6 +154,21 @@ class Decider:
         self, state: SlotState, head: Operation | None, recipe: Recipe, *, volatile: bool, tightens: bool
     ) -> Plan:
         """`state` is the slot's as it is once any stricter label has been applied."""
+        return self.on_branch(self._decide(state, head, recipe, volatile=volatile, tightens=tightens))
+
+    def on_branch(self, plan: Plan) -> Plan:
+        """Block what could write elsewhere. A result that is known already needs no body, and passes."""
+        if not (branch := self.terms.engine.branch) or plan.blocked_by is Block.INPUT:
+            return plan
+        waiting = plan.state.waiting.operation if plan.state.waiting else None
+        reason = blocks.why_fetch_is_blocked(branch, self.definition) or (
+            plan.runs_body and blocks.why_body_is_blocked(branch, self.definition, plan.head, waiting)
+        )
+        return plan.blocked(Block.BRANCH, reason) if reason else plan
+
+    def _decide(
+        self, state: SlotState, head: Operation | None, recipe: Recipe, *, volatile: bool, tightens: bool
+    ) -> Plan:
         search = Search(self.reads, self.reader, state, head)
         sought = search.aligned(recipe)
         key = keys.operation_key(sought)
@@ -252,6 +275,9 @@ class Decider:
         if operation.identity in state.revoked_sets:
             made = ((each, self.reader.operation(each.key)) for each in had)
             had = [each for each, by in made if by and by.outputs == operation.outputs]
+        if not had:
+            # A branch has learnt of the rollback, and never had the version.
+            return True
         kept = (Outcome.ROLLED_BACK, Outcome.RELABELLED, Outcome.UNCHANGED)
         if any(each.outcome not in kept for each in history[had[-1].sequence :]):
             # Other data has been published since, so the rollback says nothing of today's.

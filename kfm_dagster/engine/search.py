@@ -89,6 +89,8 @@ class Search:
             yield from [last] if last and keys.recipe_key_of(last) == key else []
         if earlier and self.state.position:
             yield from self.reader.results_of(recipe.slot, key)
+            if self.reads.engine.branch:
+                yield from self.reader.unpublished_results_of(recipe.slot, key)
             yield from self._staged(recipe, key)
 
     def _staged(self, recipe: Recipe, key: str) -> Iterator[Operation]:

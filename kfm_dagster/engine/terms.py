@@ -236,7 +236,7 @@ class Terms:
             found = self.definition.outlines
         else:
             try:
-                found = json.loads(self.engine.store.private.read(area_key(digest)))
+                found = json.loads(self.engine.store.read(area_key(digest)))
             except FileNotFoundError:
                 raise ArtifactDamaged(
                     f"The protected area {area_key(digest)} is missing from the private store."

@@ -49,6 +49,9 @@ class IdempotentIOManager(dg.ConfigurableIOManager):
     public_url: str | None = Field(
         None, description="A place of its own for public/. Default: KFM_PUBLIC_URL"
     )
+    branch: str | None = Field(
+        None, description="Work on this branch, and only read production. Default: KFM_BRANCH"
+    )
     allow_pickle: bool = Field(False, description="Store as a pickle what no other codec takes, and load it.")
     lock_timeout: float = Field(3600.0, description="How many seconds a step waits for its locks.")
     workers_share: str | None = Field(

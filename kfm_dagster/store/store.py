@@ -33,7 +33,7 @@ from kfm_dagster.store.staged import Staged, sha256_of
 # `intact` hashes an artifact up to this size, and trusts the seal of a larger one.
 ALWAYS_HASHED = 1 << 20
 
-_DIGEST_KEY = "reads.key"
+DIGEST_KEY = "reads.key"
 _SUFFIX = re.compile(r"(\.[A-Za-z0-9]{1,12}(?=\.(gz|bz2|xz|zst)\Z))?\.[A-Za-z0-9]{1,12}\Z")
 
 
@@ -140,7 +140,7 @@ class Store:
                     return False
                 if sealed and not self.private.exists(suspect):
                     return True
-            deque(self._chunks(artifact), maxlen=0)
+            deque(self.chunks(artifact), maxlen=0)
         except (FileNotFoundError, ArtifactDamaged):
             return False
         if large:
@@ -159,11 +159,11 @@ class Store:
                 f"Artifact {artifact.checksum} is a pickle, and loading one can run any code. "
                 "Set allow_pickle=True if you trust all who can write to the ledger and the store."
             )
-        return self._decoder.decode(artifact, partial(self._chunks, artifact), annotation)
+        return self._decoder.decode(artifact, partial(self.chunks, artifact), annotation)
 
     def unpack(self, artifact: Artifact, destination: Path) -> None:
         """Write a file's verified bytes to a new file of the caller's, which need not outlast a crash."""
-        file.unpack(self._chunks(artifact), destination)
+        file.unpack(self.chunks(artifact), destination)
 
     def pieces(self, artifact: Artifact) -> Iterable[Any]:
         """The value, or if it is a lazy table, one batch of it after another."""
@@ -173,13 +173,19 @@ class Store:
             return batches.read(self.load(artifact, Path))
         return [self.load(artifact)]
 
+    def read(self, key: str) -> bytes:
+        """A small file of the private half that never changes: a config, an area or the key for digests."""
+        return self.private.read(key)
+
     def keyed_digest(self, value: object, *, create: bool) -> str:
         """A digest that nobody can test guesses against without the key, which lies in the private store."""
         if not self._digest_key:
-            if create and not self.private.exists(_DIGEST_KEY):
-                self.private.put(_DIGEST_KEY, secrets.token_bytes(32))
-            with suppress(FileNotFoundError):
-                self._digest_key = self.private.read(_DIGEST_KEY)
+            try:
+                self._digest_key = self.read(DIGEST_KEY)
+            except FileNotFoundError:
+                if create:
+                    self.private.put(DIGEST_KEY, secrets.token_bytes(32))
+                    self._digest_key = self.read(DIGEST_KEY)
         return hmac.digest(self._digest_key, json.dumps(value).encode(), "sha256")[:16].hex()
 
     def key(self, checksum: str) -> str:
@@ -189,7 +195,7 @@ class Store:
         return self.private.url(_key(artifact.checksum))
 
     def sha256(self, artifact: Artifact) -> str:
-        return sha256_of(self._chunks(artifact))
+        return sha256_of(self.chunks(artifact))
 
     def suffix(self, artifact: Artifact) -> str:
         if artifact.codec == "file" or artifact.codec.startswith(PREFIX):
@@ -216,7 +222,7 @@ class Store:
         closed.mkdir(0o700)
         temporary = closed / "copy"
         try:
-            (directory if unpacked else file).unpack(self._chunks(artifact), temporary)
+            (directory if unpacked else file).unpack(self.chunks(artifact), temporary)
             if for_other_tools and artifact.codec in ("pandas", "geopandas"):
                 from kfm_dagster.store.forms import spell_out_index
 
@@ -236,7 +242,7 @@ class Store:
         """Put the bytes under `key`, once they are verified. False if the key was taken."""
         if not overwrite and blobs.exists(key):
             return False
-        with self.stage_stream(self._chunks(artifact), "") as copy:
+        with self.stage_stream(self.chunks(artifact), "") as copy:
             return blobs.put(key, copy.data, overwrite=overwrite)
 
     def erase(self, checksum: str) -> None:
@@ -293,7 +299,8 @@ class Store:
             spool.abandon()
             raise
 
-    def _chunks(self, artifact: Artifact, *, whole: bool = False) -> Iterator[bytes]:
+    def chunks(self, artifact: Artifact, *, whole: bool = False) -> Iterator[bytes]:
+        """The artifact's bytes. It raises before the end if they are damaged."""
         key = _key(artifact.checksum)
         try:
             chunks = [self.private.read(key)] if whole else chunks_of(self.private.open(key))

@@ -1,0 +1,1 @@
+"""Branches: try a change on production's data, which is only read."""
