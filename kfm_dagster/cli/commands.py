@@ -37,6 +37,9 @@ BY_TASK = {
         "takedown": ("erasure", "Take a dataset, and all that was built from it, out of public view."),
         "purge": ("erasure", "Erase an artifact's bytes for good, and keep the record of it."),
     },
+    "Try a change": {
+        "branch": ("branch", "List, stage and delete branches."),
+    },
     "Watch reliability": {
         "report": ("report.command", "Write the state of every pipeline as one HTML page."),
         "slo": ("reliability", "Show each objective, its remaining budget and its burn rate."),

@@ -28,7 +28,7 @@ class CopyFailed(KfmError):
 
 def is_behind(engine: Engine, definition: Definition, state: SlotState) -> bool:
     """An invalidation asks for the copy too, since the target may have lost it."""
-    if definition.copy_to is None or state.latest is None or state.latest.rejected:
+    if engine.branch or definition.copy_to is None or state.latest is None or state.latest.rejected:
         return False
     if state.copy_is_behind(definition.copy_to):
         return True
