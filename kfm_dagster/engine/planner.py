@@ -55,7 +55,7 @@ class Graph(Protocol):
 
 
 def has_work(plan: Plan) -> bool:
-    return plan.action not in (Action.CURRENT, Action.ABSENT)
+    return plan.action not in (Action.CURRENT, Action.ABSENT) and not plan.stands_in
 
 
 @dataclass(kw_only=True)
