@@ -97,6 +97,14 @@ def declare_project(
     return changed
 
 
+def retire_dropped(engine: Engine, definitions: Sequence[Definition], owner: Owner) -> None:
+    """Take down what the project no longer declares. It costs one query if there is nothing."""
+    with engine.session() as session:
+        gone = dropped(session, {each.dataset for each in definitions}, owner)
+    if gone:
+        declare_project(engine, definitions, owner)
+
+
 def spread_of(terms: Terms) -> Spread:
     """What the declaration says of every version of its dataset."""
     definition = terms.definition

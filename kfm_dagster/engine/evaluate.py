@@ -147,6 +147,7 @@ def evaluate(
         fingerprint = sha256(f"{definition.fingerprints[gate.name]} {setting}")
         reach = definition.gate_reaches.get(gate.name)
         around = engine.surroundings([reach], definition.ignore_reads, writes=run_gates) if reach else None
+        around = around and replace(around, look_up=definition.look_up)
         check = remembered.get((gate.name, artifact.checksum, fingerprint))
         if check and (around is None or check in known or around.hold(check.reads)):
             doubts = around and check not in known and around.has_unwatched(check.reads or ())

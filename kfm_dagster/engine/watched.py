@@ -9,15 +9,16 @@ from typing import Any
 from kfm_dagster.engine import previous
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.definition import Upstream
-from kfm_dagster.engine.inputs import as_input
+from kfm_dagster.engine.inputs import as_input, why_waiting
 from kfm_dagster.engine.reads import Reads, head_name
 from kfm_dagster.engine.work import Produced
 from kfm_dagster.ledger import history, slots
-from kfm_dagster.model.errors import NotPublished, ReadsMoved, UsageError
+from kfm_dagster.model.errors import Blocked, NotPublished, ReadsMoved, UsageError
 from kfm_dagster.model.labels import combined
 from kfm_dagster.model.names import listed
 from kfm_dagster.model.reads import Kind, Read
 from kfm_dagster.model.records import Input, Recipe, Slot
+from kfm_dagster.store.codecs import Unreadable
 from kfm_dagster.versioning.reads.watch import current, note
 
 RESTARTS = 3
@@ -77,6 +78,25 @@ def watched(
     }
     produced = replace(produced, named_by_chance=watch.made(produced.value), outputs=outputs)
     return produced, replace(recipe, reads=tuple(sorted(unique.values())), loaded=loaded, result=None)
+
+
+def load_input(engine: Engine, read: Input, annotation: Any = Any) -> Any:
+    """The value of an input, in the form that its annotation asks for."""
+    if read.rejected:
+        raise Blocked(why_waiting([read]))
+    if read.artifact is None:
+        raise not_published(read.slot)
+    try:
+        return engine.load(read.artifact, annotation)
+    except Unreadable as error:
+        raise Unreadable(f"{read.slot} cannot be read. {error}") from None
+
+
+def not_published(slot: Slot) -> NotPublished:
+    return NotPublished(
+        f"{slot} has no published version to read. Materialize it first. "
+        f"If it has run, see: {slot.command('why')}"
+    )
 
 
 def load_as_read(engine: Engine, slot: Slot, sequence: int | None, as_of: datetime | None) -> Any:

@@ -7,7 +7,6 @@ import dagster as dg
 
 from kfm_dagster.engine import preflight
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.model.errors import UsageError
 from kfm_dagster.plugin.internals import InstanceRef
 
 # An executor that is configured may take any name, but it keeps its function.
@@ -16,12 +15,6 @@ _LOCAL_EXECUTORS = {
     for each in (dg.in_process_executor, dg.multiprocess_executor, dg.multi_or_in_process_executor)
 }
 _LOCAL_LAUNCHERS = {"DefaultRunLauncher", "SyncInMemoryRunLauncher"}
-
-
-def shared(setting: str) -> str:
-    if setting not in ("", "host", "disk"):
-        raise UsageError(f'workers_share or KFM_WORKERS_SHARE must be "host" or "disk", not {setting!r}.')
-    return setting
 
 
 def refuse_if_misplaced(

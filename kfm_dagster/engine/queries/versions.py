@@ -72,6 +72,31 @@ def operation(engine: Engine, head: Publication | None) -> Operation | None:
         return history.operation(session, head.key if head else None)
 
 
+def heads(engine: Engine, wanted: Collection[Slot]) -> dict[Slot, tuple[Publication, Operation]]:
+    """Slots with no head are left out."""
+    with engine.session() as session:
+        found = history.latest(session, wanted)
+        operations = history.head_operations(session, found)
+    return {slot: (found[slot], each) for slot, each in operations.items()}
+
+
+def partitions(engine: Engine, dataset: str) -> list[str]:
+    """Those that the ledger has heard of."""
+    return [slot.partition for slot in states(engine, dataset)]
+
+
+def last_change(engine: Engine, head: Publication) -> Publication:
+    """The publication since which the slot has had the head's bytes or, for an effect, its work."""
+    if head.outcome is Outcome.PUBLISHED or head.artifact is None:
+        return head
+    found = head
+    for each in reversed([each for each in publications(engine, head.slot) if each.sequence < head.sequence]):
+        if not head.artifact.same_content(each.artifact) or found.outcome is Outcome.PUBLISHED:
+            break
+        found = each
+    return found
+
+
 def publications(engine: Engine, slot: Slot) -> list[Publication]:
     with engine.session() as session:
         return history.of_slot(session, slot)

@@ -8,9 +8,8 @@ from typing import Any, get_origin
 import dagster as dg
 
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.inputs import why_waiting
 from kfm_dagster.engine.queries import versions
-from kfm_dagster.model.errors import Blocked, NotPublished
+from kfm_dagster.engine.watched import load_input, not_published
 from kfm_dagster.model.records import Input, Slot
 from kfm_dagster.plugin import windows
 from kfm_dagster.plugin.declaration import LAZY, columns_in, dataset_id
@@ -58,26 +57,18 @@ class PromisedInput:
         return isinstance(kind, type) and issubclass(kind, Mapping)
 
     def _load(self, read: Input) -> Any:
-        if read.rejected:
-            raise Blocked(why_waiting([read]))
-        if read.artifact:
+        # A head that was taken back must not let the value from before this IO manager show through.
+        if read.artifact or read.rejected or read.sequence or self.fallback is None:
+            value = load_input(self.engine, read, annotation_of(self.context))
+            chosen = columns_in(self.context.definition_metadata)
             try:
-                value = self.engine.load(read.artifact, annotation_of(self.context))
-                chosen = columns_in(self.context.definition_metadata)
                 return only_columns(value, chosen) if chosen else value
             except Unreadable as error:
                 raise Unreadable(f"{read.slot} cannot be read. {error}") from None
-        missing = NotPublished(
-            f"{read.slot} has no published version to read. Materialize it first. "
-            f"If it has run, see: {read.slot.command('why')}"
-        )
-        # A head that was taken back must not let the value from before this IO manager show through.
-        if self.fallback is None or read.sequence:
-            raise missing
         try:
             return self.fallback.load_input(self._narrowed(read.slot.partition))
         except FileNotFoundError:
-            raise missing from None
+            raise not_published(read.slot) from None
 
     def _key(self, partition: str) -> str:
         return windows.typed_key(self.context.asset_partitions_def, partition) if partition else ""

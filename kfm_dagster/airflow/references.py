@@ -1,0 +1,86 @@
+"""What our tasks put in XCom: the name of a slot, and never its value."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kfm_dagster.airflow.internals import LazyXComSequence
+from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.queries import versions
+from kfm_dagster.model.errors import Blocked
+from kfm_dagster.model.records import Recipe, Slot
+
+MARK = "kfm/dataset"
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    """What a run made a slot from, where another run may make that slot from something else."""
+
+    slot: Slot
+    arguments: str
+
+    @classmethod
+    def of(cls, engine: Engine, recipe: Recipe) -> "Claim":
+        inputs = sorted([each.slot.dataset, each.slot.partition] for each in recipe.inputs)
+        return cls(recipe.slot, engine.store.keyed_digest([dict(recipe.config), inputs], create=True))
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Reference:
+    """`claims` are those of the slot and of what it was built from. `code` is the head's code version."""
+
+    slot: Slot
+    mapped: bool = False
+    dag_id: str = ""
+    code: str = ""
+    claims: tuple[Claim, ...] = ()
+
+    def as_xcom(self) -> dict[str, Any]:
+        return {
+            MARK: self.slot.dataset,
+            "kfm/partition": self.slot.partition,
+            "kfm/mapped": self.mapped,
+            "kfm/made_by": [self.dag_id, self.code],
+            "kfm/claims": [[each.slot.dataset, each.slot.partition, each.arguments] for each in self.claims],
+        }
+
+    @classmethod
+    def of(cls, value: object) -> "Reference | None":
+        if not (isinstance(value, Mapping) and MARK in value):
+            return None
+        dag_id, code = value["kfm/made_by"]
+        return cls(
+            slot=Slot(value[MARK], value["kfm/partition"]),
+            mapped=value["kfm/mapped"],
+            dag_id=dag_id,
+            code=code,
+            claims=tuple(Claim(Slot(*slot), arguments) for *slot, arguments in value["kfm/claims"]),
+        )
+
+
+def references_in(value: object) -> list[Reference]:
+    """Those of one result, or of all a mapped task's. Any other value has none."""
+    items = value[:] if isinstance(value, LazyXComSequence | list) else [value]
+    found = [Reference.of(each) for each in items]
+    return [each for each in found if each] if all(found) else []
+
+
+def refuse_replaced(engine: Engine, references: Sequence[Reference]) -> None:
+    """A newer head is welcome, unless it answers another question than the one that this run asked."""
+    claims = {claim for each in references for claim in each.claims}
+    heads = versions.heads(engine, {each.slot for each in (*references, *claims)})
+    for claim in claims:
+        if claim.slot in heads and Claim.of(engine, heads[claim.slot][1].recipe) != claim:
+            raise Blocked(
+                f"{claim.slot} now holds what another run made from other arguments. Give its task a "
+                'partition= that tells those runs apart, such as "{{ ds }}", or clear that task too.'
+            )
+    for each in (each for each in references if each.slot in heads):
+        head, operation = heads[each.slot]
+        dag_id, in_airflow, _ = (head.run_id or "").partition("/")
+        if in_airflow and dag_id != each.dag_id and operation.recipe.code_version != each.code:
+            raise Blocked(
+                f"{each.slot} now holds what the DAG {dag_id} made with other code. Give one of the two "
+                "tasks a dataset_id= of its own."
+            )
