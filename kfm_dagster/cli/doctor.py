@@ -9,6 +9,7 @@ from kfm_dagster.cli.doctor_dagster import check_dagster
 from kfm_dagster.cli.output import print_json, say
 from kfm_dagster.cli.workspace import Workspace
 from kfm_dagster.engine.maintenance.doctor import Finding
+from kfm_dagster.engine.maintenance.doctor.branch import check_branch
 from kfm_dagster.engine.maintenance.doctor.ledger import check_ledger
 from kfm_dagster.engine.maintenance.doctor.sinks import check_sinks
 from kfm_dagster.engine.maintenance.doctor.store import check_store
@@ -50,6 +51,9 @@ def _examine(workspace: Workspace) -> Iterator[Finding]:
         yield from check_versions(())
         return
     yield Finding("definitions", "ok", f"Datasets on the IO manager: {len(declared)}.")
+    if engine.branch:
+        yield check_branch(engine)
+        return
     store = list(check_store(engine))
     yield from (ledger := list(check_ledger(engine, store_works=store[0].status == "ok")))
     yield from store

@@ -28,14 +28,15 @@ _USERS_BESIDE = {"message": "gate", "reason": "who"}
 
 
 def pasteable(message: str) -> str:
-    """The message with the user's `-f FILE` in each of our commands."""
+    """The message with the user's `-f FILE` and `--branch NAME` in each of our commands."""
     if "kfm " not in message:
         return message
     root = click.get_current_context().find_root()
     assert isinstance(root.command, click.Group)
     file = None if root.invoked_subcommand in _NO_DEFINITIONS else root.params.get("file")
     verbs = set(root.command.list_commands(root)) - _NO_DEFINITIONS
-    return as_called(message, ["-f", str(file)] if file else [], verbs)
+    branch = ["--branch", root.params["branch"]] if root.params.get("branch") else []
+    return as_called(message, [*(["-f", str(file)] if file else []), *branch], verbs)
 
 
 def printable(message: str) -> str:

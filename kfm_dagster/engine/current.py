@@ -36,7 +36,8 @@ def record_current(
                 _attempt(definition, some), seconds=seconds * share, cpu_seconds=cpu_seconds * share
             )
             attempts.add(session, attempt)
-            tracing.report(attempt)
+            if not engine.branch:
+                tracing.report(attempt)
     tracing.flush()
 
 

@@ -13,6 +13,7 @@ from kfm_dagster.engine import care, copies, fetching, outages, preflight, previ
 from kfm_dagster.engine.admission import retry_policy, wait_for_canary
 from kfm_dagster.engine.ahead import Ahead
 from kfm_dagster.engine.branches import blocks
+from kfm_dagster.engine.branches.planning import on_branch
 from kfm_dagster.engine.budgets import objectives_of, recent_standing
 from kfm_dagster.engine.core import QUICKLY, Engine
 from kfm_dagster.engine.declare import Declaring, refuse_outdated
@@ -156,7 +157,7 @@ def _attempt(engine: Engine, work: Work, shared: _Shared) -> list[Result]:
             lost = first.session.connection.invalidated and isinstance(error, sa.exc.DBAPIError)
             plans = {each.plan.slot: each.plan for each in planned}
             results = [writer.failed(plans.get(writer.slot), error) for writer in writers]
-            for result in results:
+            for result in () if engine.branch else results:
                 tracing.report(result.attempt, error)
             if not isinstance(error, Exception):
                 raise
@@ -168,7 +169,7 @@ def _attempt(engine: Engine, work: Work, shared: _Shared) -> list[Result]:
         for writer, result in zip(writers, results, strict=True):
             if result.error or not result.attempt.outcome.ok:
                 _look_after_head(writer)
-            if reported is None:
+            if reported is None and not engine.branch:
                 tracing.report(result.attempt)
         try:
             return [copies.catch_up(*each) for each in zip(writers, works, results, strict=True)]
@@ -213,7 +214,7 @@ def _planned(
         )
         if not work.replay and (reason := work.stale() or _after_failure(plan, shared.failed)):
             plan = plan.blocked(Block.EARLIER, reason)
-        yield Output(writer, decider, work, plan)
+        yield Output(writer, decider, work, on_branch(writer.terms, plan))
 
 
 def _after_failure(plan: Plan, failed: Collection[Slot]) -> str | None:

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 from kfm_dagster.engine import previous
-from kfm_dagster.engine.branches import blocks
 from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.evaluate import Evaluation, evaluate, explain
 from kfm_dagster.engine.inputs import Origin, inherited, origin_today, why_waiting
@@ -64,6 +63,8 @@ class Plan:
     tightens: bool = False
     # The `copy_to` resource must be caught up, whatever else happens.
     copies: bool = False
+    # It is blocked on a branch, whose change does not reach it, so its readers take production's version.
+    stands_in: bool = False
     # The inputs that are expected to be run first.
     after: tuple[Slot, ...] = ()
 
@@ -88,12 +89,6 @@ class Plan:
     @property
     def runs_body(self) -> bool:
         return self.action in (Action.RUN, Action.ALWAYS)
-
-    @property
-    def stands_in(self) -> bool:
-        """Whether a branch's readers may take production's head, as nothing that can be seen has changed."""
-        unchanged = self.head is not None and not (self.changes or self.seen or self.state.unfinished)
-        return self.blocked_by is Block.BRANCH and self.action is Action.ALWAYS and unchanged
 
     @property
     def recipe_key(self) -> str | None:
@@ -154,21 +149,6 @@ class Decider:
         self, state: SlotState, head: Operation | None, recipe: Recipe, *, volatile: bool, tightens: bool
     ) -> Plan:
         """`state` is the slot's as it is once any stricter label has been applied."""
-        return self.on_branch(self._decide(state, head, recipe, volatile=volatile, tightens=tightens))
-
-    def on_branch(self, plan: Plan) -> Plan:
-        """Block what could write elsewhere. A result that is known already needs no body, and passes."""
-        if not (branch := self.terms.engine.branch) or plan.blocked_by is Block.INPUT:
-            return plan
-        waiting = plan.state.waiting.operation if plan.state.waiting else None
-        reason = blocks.why_fetch_is_blocked(branch, self.definition) or (
-            plan.runs_body and blocks.why_body_is_blocked(branch, self.definition, plan.head, waiting)
-        )
-        return plan.blocked(Block.BRANCH, reason) if reason else plan
-
-    def _decide(
-        self, state: SlotState, head: Operation | None, recipe: Recipe, *, volatile: bool, tightens: bool
-    ) -> Plan:
         search = Search(self.reads, self.reader, state, head)
         sought = search.aligned(recipe)
         key = keys.operation_key(sought)

@@ -12,7 +12,7 @@ from kfm_dagster.ledger.database import safe_url
 from kfm_dagster.ledger.read_only import has_table
 from kfm_dagster.ledger.schema import journal, revisions, slots
 from kfm_dagster.ledger.session import Session, connect
-from kfm_dagster.ledger.slots import named
+from kfm_dagster.ledger.slots import named, rows_of
 from kfm_dagster.model.journal import Began, Entry, Sealed
 from kfm_dagster.model.records import Slot
 from kfm_dagster.model.text import from_text, to_stored, to_text
@@ -28,6 +28,7 @@ _cursors = sa.Table(
     sa.Column("record", sa.Text, nullable=False),
 )
 _RECORD = sa.select(_branch.c.record)
+_CURSORS = sa.select(_cursors.c.record)
 _PUT = sa.text(
     "INSERT INTO kfm_branch_cursors (dataset, partition, record) VALUES (:d, :p, :record) "
     "ON CONFLICT (dataset, partition) DO UPDATE SET record = excluded.record"
@@ -119,6 +120,10 @@ def progress(session: Session) -> str:
 def cursors(session: Session) -> dict[Slot, Cursor]:
     rows = session.execute(sa.select(_cursors))
     return {Slot(dataset, partition): from_text(Cursor, text) for dataset, partition, text in rows}
+
+
+def cursors_of(session: Session, wanted: Collection[Slot]) -> dict[Slot, Cursor]:
+    return {slot: from_text(Cursor, text) for slot, text in rows_of(session, _CURSORS, _cursors, wanted)}
 
 
 def advance(session: Session, moved: Mapping[Slot, Cursor]) -> None:

@@ -27,6 +27,7 @@ class KfmComponent(dg.Component, dg.Model, dg.Resolvable):
     public_url: str | None = Field(None, description="A place of its own for public/.")
     allow_pickle: bool = Field(False, description="Store as a pickle what no other codec takes.")
     lock_timeout: float | None = Field(None, description="How many seconds a step waits for its locks.")
+    branch: str | None = Field(None, description="Work on this branch, and only read production.")
     workers_share: str | None = Field(None, description='"host" or "disk", if remote steps share one.')
     ignore_reads: list[str] | None = Field(None, description="Reads that do not count, for every asset.")
     preview: bool = Field(False, description="Show values of public data in Dagster's log.")

@@ -16,7 +16,7 @@ from kfm_dagster.engine.settings import FROM_VARIABLES, engine_from
 from kfm_dagster.engine.watched import load_as_read
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.records import Input, Slot
-from kfm_dagster.plugin import internals, passwords
+from kfm_dagster.plugin import internals, on_branch, passwords
 from kfm_dagster.plugin.declaration import LAZY
 from kfm_dagster.plugin.graph import Graph
 from kfm_dagster.plugin.placement import refuse_if_misplaced
@@ -88,6 +88,12 @@ class IdempotentIOManager(dg.ConfigurableIOManager):
     def __init__(self, **settings: Any) -> None:
         settings["project"] = Path(settings.get("project") or calling_project()).absolute()
         settings["project_id"] = str(settings.get("project_id") or calling_entry() or settings["project"])
+        if isinstance(settings.get("fallback"), IdempotentIOManager):
+            raise UsageError(
+                "fallback= is for the IO manager that ours replaces, and would lose the labels of one of "
+                "ours. To try a change on production's data, give this manager production's settings and"
+                'branch="NAME", or set KFM_BRANCH. See docs/branches.md.'
+            )
         shown = passwords.masked(
             {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in settings.items()}
         )
@@ -115,6 +121,10 @@ class IdempotentIOManager(dg.ConfigurableIOManager):
         """An Airflow task takes this object as its `manager=` too."""
         return engine_of(self)
 
+    def setup_for_execution(self, context: dg.InitResourceContext) -> None:
+        if context.run and (_setting(self.branch) or os.environ.get("KFM_BRANCH")):
+            engine_of(self)
+
     def handle_output(self, context: dg.OutputContext, obj: Any) -> None:
         if isinstance(obj, plain.AlreadyPublished):
             if obj.reported:
@@ -133,6 +143,7 @@ class IdempotentIOManager(dg.ConfigurableIOManager):
         if (context.definition_metadata or {}).get(LAZY):
             return promised
         if running := internals.step_of(context):
+            on_branch.refuse_reader(engine, running)
             refuse_if_misplaced(engine, running.job, running.instance)
         heads = promised.heads()
         if (step := _step_of(context)) == ("", ""):

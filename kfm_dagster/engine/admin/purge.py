@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from kfm_dagster.engine import places
 from kfm_dagster.engine.admin.decisions import Asked
 from kfm_dagster.engine.admin.erasure import Bytes, Erasure, Holdings, checksums_in, merged
+from kfm_dagster.engine.branches import registry
 from kfm_dagster.engine.commit import Change, commit, decision
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.definition import Definition
@@ -35,6 +36,8 @@ class Purge:
     derived: list[Slot]
     kept: dict[str, list[Slot]]
     runs: set[str]
+    # The branches that it could not be applied to.
+    out_of_reach: tuple[str, ...] = ()
 
 
 def named(engine: Engine, slot: Slot, checksum: str | None, *, source: bool = True) -> list[str]:
@@ -125,6 +128,7 @@ def purge(
     downstream: bool | None = None,
 ) -> Purge:
     """Journal the purge and take back the heads, then erase. `definitions` give the `on_publish` hooks."""
+    engine.require_production("A purge")
     with engine.session() as session:
         engine.check_pair(session)
         with session.transaction(exclusive=True):
@@ -133,8 +137,11 @@ def purge(
             touched = record(engine, session, slot, found.erasures, definitions, asked)
             failpoints.reached("purge.before_commit")
         failpoints.reached("purge.committed")
-        finish(engine, session, touched, found)
-    return found
+        try:
+            finish(engine, session, touched, found)
+        finally:
+            missed = registry.catch_up_all(engine)
+    return replace(found, out_of_reach=tuple(missed))
 
 
 def record(

@@ -51,11 +51,8 @@ def why_fetch_is_blocked(branch: str, definition: Definition) -> str | None:
 
 
 def plain(branch: str) -> str:
-    return _said(branch, "it is a plain asset, whose body nobody watches", "To try it, make it a @kfm.asset.")
-
-
-def elsewhere(branch: str) -> str:
-    return _said(branch, "another IO manager stores it", "")
+    cause = "it is plain, or on another IO manager, so nobody watches its body"
+    return _said(branch, cause, "To try it, make it a @kfm.asset on ours.")
 
 
 def _said(branch: str, cause: str, advice: str) -> str:

@@ -109,7 +109,8 @@ def _take_back(engine: Engine, session: Session, inheritance: Inheritance, doome
                 subject=checksum,
                 target=slot,
             )
-            state = engine.append(session, slot, state, event)
+            # The branch's own `append` takes no rollback, since only production decides one.
+            state = Engine.append(engine, session, slot, state, event, group=own.OWN)
         differs = state.latest is not None and state.latest.key != (theirs.latest and theirs.latest.key)
         if differs and state.artifact and state.artifact.checksum in doomed[slot]:
             inheritance.give_way(slot, reason)

@@ -17,11 +17,14 @@ from kfm_dagster.ledger import following, read_only, slots
 from kfm_dagster.ledger.database import open_database, safe_url
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import failpoints
-from kfm_dagster.model.journal import Event
+from kfm_dagster.model.journal import Decided, Event
 from kfm_dagster.model.records import Slot
 from kfm_dagster.model.state import SlotState
 from kfm_dagster.outbox.receivers import Follower, Sink
 from kfm_dagster.store.layered import BranchStore
+
+# Whoever took one of these on a branch might believe that it held in production.
+_FOR_PRODUCTION = ("rollback", "purge", "unpurge", "takedown", "lift", "freeze", "unfreeze", "override")
 
 
 class _Open(threading.local):
@@ -127,6 +130,8 @@ class BranchEngine(Engine):
         group: str | None = None,
         announce: bool = True,
     ) -> SlotState:
+        if isinstance(event, Decided) and event.action in _FOR_PRODUCTION:
+            self.require_production(f"A decision to {event.action}")
         return super().append(session, slot, before, event, pipeline, group=OWN)
 
     def dispatch(self, *_: object, **__: object) -> int:
@@ -159,7 +164,7 @@ class BranchEngine(Engine):
                 except Rewound:
                     raise UnusableBranch(
                         f"The branch {self.branch} has followed history that the ledger at {safe_url(url)} "
-                        "lacks, as after that was put back from a backup. Mend production with kfm restore, "
+                        "lacks, as after that was put back from a backup. Restore production from its WAL, "
                         f"or begin the branch again after: kfm branch delete {self.branch}"
                     ) from None
                 consequences.apply(self, session, inheritance, news)

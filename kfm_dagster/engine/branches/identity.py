@@ -45,7 +45,7 @@ def check_production(production: Engine, name: str) -> None:
     if found is None or (ours := reading(url, pair.read)) is None:
         raise UnusableBranch(
             f"The branch {name} has no production to read: nothing has run with the ledger at "
-            f"{safe_url(url)}. Check KFM_HOME and KFM_LEDGER_URL, or run kfm materialize there once, without "
+            f"{safe_url(url)}. Check KFM_HOME and KFM_LEDGER_URL, or materialize there once, without "
             "a branch."
         )
     if (theirs := pairing.of_store(production.store)) is None or theirs.store != ours.store:

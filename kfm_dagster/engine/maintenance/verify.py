@@ -36,6 +36,7 @@ def verify(
 
     `definitions` are all those of the project `owner`.
     """
+    engine.require_production("Verifying")
     store, faults = engine.store, []
     if (wrong := engine.wrong_pair()) and not isinstance(wrong, Behind | StoreBehind):
         # To this ledger, all that is in the store would look wrong.
@@ -84,6 +85,7 @@ def repair(engine: Engine, *, dataset: str | None = None, deep: bool = False, fo
 
     With `foreign`, files of others go from `public/data/` too.
     """
+    engine.require_production("A repair")
     store, sound = engine.store, True
     with engine.session(guarded=False) as session:
         with suppress(StoreBehind):

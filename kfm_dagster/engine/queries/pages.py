@@ -48,7 +48,7 @@ def absent_copies(engine: Engine, heads: Sequence[Publication]) -> dict[Slot, st
     """For each public head whose public copy cannot be found, a sentence that says why."""
     absent, cause, store = [], "", engine.store
     for head in heads:
-        if head.public and head.artifact:
+        if head.public and head.artifact and not engine.branch:
             try:
                 if cause or not store.public.exists(public_key(head.slot, head.artifact, store)):
                     absent.append(head.slot)

@@ -54,12 +54,15 @@ def _of_slot(engine: Engine, result: Result, no_copy: str | None) -> dict[str, A
         "kfm/reason": attempt.reason,
         "kfm/key": attempt.key or "",
         DATASET_ID: attempt.slot.dataset,
+        **({"kfm/branch": engine.branch} if engine.branch else {}),
     }
     if not (head and head.artifact and operation):
         return shown
     shown |= {
         CHECKSUM: head.artifact.checksum,
-        "kfm/uri": engine.store.uri(head.artifact) if no_copy else published_uri(head, engine.store),
+        "kfm/uri": engine.store.uri(head.artifact)
+        if no_copy or engine.branch
+        else published_uri(head, engine.store),
         **({PUBLIC_COPY: no_copy} if no_copy else {}),
         SEQUENCE: head.sequence,
         "kfm/bytes": head.artifact.size,
