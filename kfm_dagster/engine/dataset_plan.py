@@ -10,6 +10,7 @@ from typing import Any
 
 from kfm_dagster.engine import care, copies, fetching, previous, unseen, unseen_revisions
 from kfm_dagster.engine.admission import frozen, refuse_purged, why_stopped
+from kfm_dagster.engine.branches.planning import on_branch
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.expected_inputs import Dependencies, ExpectedInputs, Expecting
@@ -334,6 +335,7 @@ class DatasetPlan:
         return bool(plan.seen) or (head.recipe.reads is None and not self._reads.is_effect(head))
 
     def _given_controls(self, plan: Plan) -> Plan:
+        plan = on_branch(self._terms, plan)
         source, definition = plan.recipe.source if plan.recipe else None, self._definition
         stored = [*snapshots(source), plan.operation.artifact if plan.operation else None]
         try:

@@ -1,6 +1,7 @@
 """All that we use of Dagster beyond its public API. If any of it is gone, importing this file fails."""
 
 import copy
+import traceback
 import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -36,6 +37,7 @@ try:
         OutputMetadataAccumulator,
     )
     from dagster._core.execution.context.system import PlanData, StepExecutionContext
+    from dagster._core.execution.context_creation_job import execution_context_event_generator
     from dagster._core.execution.plan.compute_generator import construct_config_from_context
     from dagster._core.instance.config import dagster_instance_config as instance_settings
     from dagster._core.instance.ref import InstanceRef
@@ -174,6 +176,18 @@ def step_of(context: dg.InputContext | dg.OutputContext | dg.AssetExecutionConte
         step.op_retry_policy is not None,
         step.resolved_run_config.original_config_dict,
     )
+
+
+def starting_steps() -> tuple[dg.JobDefinition, list[dg.AssetsDefinition]] | None:
+    """The job whose resources are being made, and the assets that this process will run."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code is execution_context_event_generator.__code__:
+            job, plan = frame.f_locals["job_def"], frame.f_locals["execution_plan"]
+            handles = (plan.get_step_by_key(each).node_handle for each in plan.step_keys_to_execute)
+            return job, [
+                found for each in handles if (found := job.asset_layer.get_assets_def_for_node(each))
+            ]
+    return None
 
 
 def has_type(context: dg.AssetExecutionContext, kind: dg.DagsterType, value: Any) -> bool:
