@@ -96,9 +96,10 @@ def refuse(locked: Sequence[tuple[Writer, SlotState]], works: Sequence[Work]) ->
 
 def _tightened(writer: Writer, state: SlotState, work: Work) -> SlotState:
     refuse_outdated(writer.terms)
-    if state.head is None:
+    if (head := head_operation(writer.session, state)) is None:
         return state
-    inputs = read_inputs(writer.session, work.upstreams())
+    loaded = writer.decider(None).reads.loaded(head.recipe.loaded)
+    inputs = [*read_inputs(writer.session, work.upstreams()), *loaded]
     return tighten(writer, state, inherited(inputs), _envelope_label(writer))
 
 

@@ -4,18 +4,22 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
 from dataclasses import replace
 
+import dagster as dg
 import pytest
 
 import kfm_dagster as kfm
 from kfm_dagster.engine.admin import decisions
-from kfm_dagster.model import clock
+from kfm_dagster.model import clock, failpoints
 from kfm_dagster.model.attempt import Attempt
 from kfm_dagster.model.records import Outcome, Slot
 from kfm_dagster.telemetry import tracing
+from tests.cli.shell import run
 from tests.engine.pipelines import ASKED, Pipeline
 from tests.lab import write_definitions
+from tests.protection.chain import chain, deliver
 from tests.servers import wait_for
 from tests.telemetry.collector import collecting, labels
 
@@ -131,6 +135,78 @@ def test_each_counter_counts_over_many_steps_of_one_process(lab, monkeypatch, co
     assert collector.total("kfm.slo.budget_remaining", objective="success") == success.remaining < 1
     assert collector.total("kfm.slo.burn_rate", objective="success") == success.burn_rate
     assert collector.total("kfm.slo.p95_ms") > 0
+
+
+def test_spans_flag_sovereignty_and_show_each_retry_and_metrics_estimate_energy(lab, monkeypatch, collector):
+    monkeypatch.setenv("KFM_CPU_WATTS", "36")
+    monkeypatch.setenv("KFM_CO2_G_PER_KWH", "250")
+    pipeline, answers = (
+        Pipeline(lab, monkeypatch),
+        [1, TimeoutError("a mound"), kfm.TransientError("a mound")],
+    )
+    rules = kfm.Governance(care_label="sensitive", license="MIT", steward="Us", sovereignty="A nation")
+    [sovereign] = pipeline.results("", governance=rules, description="Sites.", gives=lambda _: answers.pop())
+    pipeline.run("", dataset="plain")
+
+    @kfm.multi_asset(outs={"a": dg.AssetOut(description="A."), "b": dg.AssetOut()}, governance={"a": rules})
+    def both():
+        return 1, 2
+
+    started = time.process_time()
+    assert sum(each.cpu_seconds for each in lab.run(both).attempts) < time.process_time() - started
+    wait_for(lambda: collector.total("kfm.latency_ms") == 4, "the last export of metrics")
+    wait_for(lambda: sum(each.name == "kfm.operation" for each in collector.spans) == 3, "the last spans")
+    operations = {
+        labels(each)["kfm.dataset"]: each for each in collector.spans if each.name == "kfm.operation"
+    }
+    flags = {name: labels(each)["kfm.sovereignty"] for name, each in operations.items()}
+    assert flags == {"data": True, "plain": False, "a": True}
+    [body] = [
+        each
+        for each in collector.spans
+        if (each.name, each.parent_span_id) == ("kfm.body", operations["data"].span_id)
+    ]
+    assert [(each.parent_span_id, labels(each)) for each in collector.spans if each.name == "kfm.retry"] == [
+        (body.span_id, {"kfm.try_number": 2, "kfm.cause": "TransientError", "error.type": "TimeoutError"}),
+        (body.span_id, {"kfm.try_number": 3, "kfm.cause": "TimeoutError"}),
+    ]
+    assert not any(each in collector.raw for each in (b"a mound", b"A nation"))
+    watt_hours = sovereign.attempt.cpu_seconds / 100
+    assert collector.total("kfm.energy_wh", dataset="data") == pytest.approx(watt_hours, rel=1e-9) != 0
+    assert collector.total("kfm.co2_g", dataset="data") == pytest.approx(watt_hours / 4, rel=1e-9)
+    monkeypatch.setenv("KFM_CPU_WATTS", "many")
+    assert pipeline.run("", dataset="plain") == "duplicate"
+
+
+def test_each_rewrite_of_lineage_counts_once_and_only_when_it_is_committed(lab, monkeypatch, collector):
+    def counted(**expected):
+        def totals():
+            return {kind: collector.total("kfm.lineage_rewrites", kind=kind) for kind in expected}
+
+        wait_for(lambda: totals() == expected, f"the counts {expected}")
+
+    def die(point):
+        if point == "takedown.before_commit":
+            raise kfm.KfmError("It ends here.")
+
+    chain()
+    for revision in (1, 2):
+        deliver(revision, 37 + revision)
+        run("materialize")
+    counted(rollback=0, relabel=0, takedown=0, purge=0)
+    run("rollback layer --reason r")
+    counted(rollback=1, relabel=0, takedown=0, purge=0)
+    with monkeypatch.context() as patch:
+        patch.setattr(failpoints, "reached", die)
+        run("takedown layer --reason r --yes", code=1)
+    for _ in range(2):
+        run("takedown layer --reason r --yes")
+    run(f"purge layer --checksum {lab.state('layer').artifact.checksum} --reason r --yes")
+    counted(rollback=1, relabel=0, takedown=1, purge=1)
+    chain('"restricted"')
+    run("materialize sites")
+    counted(rollback=1, relabel=2, takedown=1, purge=1)
+    assert collector.total("kfm.lineage_rewrites", dataset="tidy") == 1
 
 
 def test_steps_end_while_the_collector_hangs_and_no_threads_pile_up(lab, monkeypatch, collector, caplog):
