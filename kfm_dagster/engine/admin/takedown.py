@@ -9,6 +9,7 @@ from kfm_dagster.engine.admin import purge
 from kfm_dagster.engine.admin.decisions import Asked
 from kfm_dagster.engine.admin.erasure import Bytes, Holdings, checksums_in, merged
 from kfm_dagster.engine.admin.signing import Request, Signing, gather
+from kfm_dagster.engine.branches import registry
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.derivations import Derivations
@@ -75,6 +76,14 @@ class Takedown:
 
     def carry_out(self, asked: Asked) -> TakenDown:
         """It is safe to repeat, and a repeat finishes what a killed one left."""
+        self.engine.require_production("A takedown")
+        try:
+            done = self._in_production(asked)
+        finally:
+            missed = registry.catch_up_all(self.engine)
+        return replace(done, out_of_reach=[*done.out_of_reach, *missed])
+
+    def _in_production(self, asked: Asked) -> TakenDown:
         engine = self.engine
         if self.erase:
             erase_leftovers(engine)

@@ -140,7 +140,8 @@ def purge(call: Call, form: _Purge) -> None:
     holders = {each for one in done.erasures for each in one.holders}
     call.report(holders)
     touched = {each.dataset for each in holders}
-    call.say(purged_except(call.project.stored_elsewhere(touched), checkout.holding(engine, touched)))
+    folders = [*checkout.holding(engine, touched), *done.out_of_reach]
+    call.say(purged_except(call.project.stored_elsewhere(touched), folders))
 
 
 def erasures(found: purges.Purge, *, erased_too: bool) -> Iterator[str]:
