@@ -26,10 +26,10 @@ def outbox_command() -> None:
 @options.as_json
 @options.workspace
 def list_command(workspace: Workspace, sink: str | None, everything: bool, as_json: bool) -> None:
-    """List the entries that are pending or have failed."""
+    """List the entries that are pending, waiting or failed."""
     engine = workspace.engine
     sinks.require_known(engine, sink)
-    statuses = ["pending", "failed", *(["dispatched"] if everything else [])]
+    statuses = ["pending", "waiting", "failed", *(["dispatched"] if everything else [])]
     rows = records.outbox_rows(engine, statuses, sink)
     if as_json:
         print_json([_record(row) for row in rows])
@@ -48,13 +48,15 @@ def list_command(workspace: Workspace, sink: str | None, everything: bool, as_js
 @options.as_json
 @options.workspace
 def drain_command(workspace: Workspace, timeout: float | None, as_json: bool) -> None:
-    """Deliver all that is due. Exits 1 if anything is left."""
+    """Deliver all that is due. Exits 1 if anything is left, other than promotions that wait."""
     engine = workspace.engine
-    drained = drain(engine, timeout, end_pauses=True)
+    drained = drain(engine, timeout, end_pauses=True, project=workspace.project)
     if as_json:
         print_json(drained)
     else:
         say(f"Delivered: {drained.delivered}. Pending: {drained.pending}. Failed: {drained.failed}.")
+        if drained.waiting:
+            say(f"Promotions that wait: {drained.waiting}.")
         if drained.interrupted:
             say(f"Attempts closed because their process had died: {drained.interrupted}.")
         for line in sinks.obstacles(engine, None):
@@ -67,7 +69,9 @@ def drain_command(workspace: Workspace, timeout: float | None, as_json: bool) ->
 
 @outbox_command.command("retry")
 @_sink
-@click.option("--heads", is_flag=True, help="Also bring every slot's head to the export and lakeFS sinks.")
+@click.option(
+    "--heads", is_flag=True, help="Also send every head to exports and lakeFS, every key to registries."
+)
 @options.as_json
 @options.workspace
 def retry_command(workspace: Workspace, sink: str | None, heads: bool, as_json: bool) -> None:

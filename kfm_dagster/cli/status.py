@@ -84,7 +84,7 @@ def status_command(workspace: Workspace, dataset: str | None, partition: str | N
     waiting = [_refused(slot, state, state.waiting) for slot, state in states.items() if state.waiting]
     undelivered: Counter[str] = Counter()
     for queue in queues:
-        undelivered[queue.sink] += queue.pending + queue.failed
+        undelivered[queue.sink] += queue.pending + queue.failed + queue.waiting
     told = notices(workspace.engine, workspace.project.keys, name)
     tried = (each for each in plans if name and (each.state.position or each.last))
     heads = [_head(each, found.get(each.slot)) for each in tried]

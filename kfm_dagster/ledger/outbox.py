@@ -20,6 +20,7 @@ from kfm_dagster.model.text import from_text
 PAGE = 500
 # No entry or breaker is given more seconds to wait than this.
 LONGEST_WAIT = 300
+UNDELIVERED = ("failed", "pending", "waiting")
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +53,10 @@ class Breaker:
 
 @dataclass(frozen=True, slots=True)
 class Queue:
-    """One receiver's undelivered rows of one slot. `earliest` and `latest` are of the pending ones."""
+    """One receiver's undelivered rows of one slot. `earliest` and `latest` are of the pending ones.
+
+    A `waiting` row is a promotion that is not due until its cause has ended.
+    """
 
     sink: str
     slot: Slot
@@ -61,18 +65,20 @@ class Queue:
     earliest: float
     latest: float
     breaker: Breaker
+    waiting: int
 
 
 def _among(name: str) -> sa.ColumnElement[bool]:
     return outbox.c[name].in_(sa.bindparam(f"{name}s", expanding=True))
 
 
-_UNDELIVERED = outbox.c.status.in_([sa.literal_column("'failed'"), sa.literal_column("'pending'")])
+_UNDELIVERED = outbox.c.status.in_([sa.literal_column(f"'{each}'") for each in UNDELIVERED])
 _OF_SLOTS = (_among("sink"), _among("dataset"), _among("partition"))
 _WAITS = sa.case((outbox.c.status == sa.literal_column("'pending'"), outbox.c.not_before))
 _QUEUE = (outbox.c.sink, outbox.c.dataset, outbox.c.partition, *list(breakers.c)[1:])
 _QUEUES = (
     sa.select(*_QUEUE, sa.func.count(), sa.func.count(_WAITS), sa.func.min(_WAITS), sa.func.max(_WAITS))
+    .add_columns(sa.func.count(sa.case((outbox.c.status == sa.literal_column("'waiting'"), outbox.c.id))))
     .outerjoin_from(outbox, breakers, breakers.c.sink == outbox.c.sink)
     .where(_UNDELIVERED)
     .group_by(*_QUEUE)
@@ -91,6 +97,7 @@ _ROWS = (
     .limit(PAGE)
 )
 _ROWS_OF_SLOTS = _ROWS.where(_UNDELIVERED, *_OF_SLOTS)
+_ADD = outbox.insert().inline()
 _CHANGE = outbox.update().where(_among("id"))
 _FORGET = outbox.delete().where(_among("id"))
 _SET_BREAKER = sa.text(
@@ -133,17 +140,18 @@ def _queues(found: Sequence[Sequence[Any]]) -> list[Queue]:
             sink,
             Slot(dataset, partition),
             pending,
-            count - pending,
-            _credible(earliest, now),
-            _credible(latest, now),
-            Breaker(sink, failures or 0, _credible(open_until, now), error),
+            count - pending - waiting,
+            _credible(first, now),
+            _credible(last, now),
+            Breaker(sink, failures or 0, _credible(until, now), error),
+            waiting,
         )
-        for sink, dataset, partition, failures, open_until, error, count, pending, earliest, latest in found
+        for sink, dataset, partition, failures, until, error, count, pending, first, last, waiting in found
     ]
 
 
 def undelivered(session: Session, sinks: Collection[str], slots: Collection[Slot]) -> Iterator[list[Row]]:
-    """Pages of the pending and failed rows, each slot's in order."""
+    """Pages of the undelivered rows, each slot's in order."""
     wanted = set(slots)
     for page in _pages(session, _ROWS_OF_SLOTS, _of_slots(sinks, slots)):
         yield [row for row in page if row.slot in wanted]
@@ -207,13 +215,39 @@ def retry(session: Session, sink: str | None = None) -> int:
 def owe_every_slot(session: Session, follower: str, dataset: str | None = None) -> int:
     """Queue each slot's last journal entry for the follower, of one dataset or of all."""
     slot = journal.c["dataset", "partition"]
-    fresh = {"sink": follower, "status": "pending", "attempt": 0, "not_before": 0.0}
     last = (
-        sa.select(*slot, sa.func.max(journal.c.position), *map(sa.literal, fresh.values()))
+        sa.select(*slot, sa.func.max(journal.c.position))
         .where(journal.c.dataset == dataset if dataset else journal.c.dataset != CONTROLS.dataset)
         .group_by(*slot)
     )
-    added = outbox.insert().from_select(["dataset", "partition", "position", *fresh], last)
+    return _owe(session, follower, last)
+
+
+def owe_publications(session: Session, follower: str, since: float | None) -> int:
+    """Queue every entry that published, or else those from `since` on of which the follower has no row."""
+    place = journal.c["dataset", "partition", "position"]
+    query = sa.select(*place).where(journal.c.kind == "settled", journal.c.record.contains('"publication":{'))
+    if since is not None:
+        statuses = outbox.c.status.in_([*UNDELIVERED, "dispatched"])
+        queued = sa.exists().where(statuses, outbox.c.sink == follower, _ITS_ENTRY).correlate(journal)
+        query = query.where(journal.c.at >= since, ~queued)
+        # Most calls find nothing, and then need no transaction.
+        if session.execute(query.limit(1)).first() is None:
+            return 0
+    return _owe(session, follower, query.order_by(*place))
+
+
+def note_delivered(session: Session, follower: str, places: Collection[tuple[Slot, int]]) -> None:
+    """Keep a row for each of these entries until gc takes it, as an announcement has."""
+    done = {"sink": follower, "status": "dispatched", "attempt": 1, "not_before": 0.0}
+    rows = [{"dataset": slot.dataset, "partition": slot.partition, "position": at} for slot, at in places]
+    session.write(_ADD, *(row | done for row in rows))
+
+
+def _owe(session: Session, follower: str, entries: sa.Select[*tuple[Any, ...]]) -> int:
+    fresh = {"sink": follower, "status": "pending", "attempt": 0, "not_before": 0.0}
+    rows = entries.add_columns(*map(sa.literal, fresh.values()))
+    added = outbox.insert().from_select(["dataset", "partition", "position", *fresh], rows)
     with session.transaction():
         return session.execute(added.execution_options(preserve_rowcount=True)).rowcount
 

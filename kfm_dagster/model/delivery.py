@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
 
-Status = Literal["pending", "dispatched", "failed"]
+# Only a promotion is ever `waiting`, so no announcement has that status.
+Status = Literal["pending", "dispatched", "failed", "waiting"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

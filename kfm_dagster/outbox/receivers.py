@@ -12,6 +12,10 @@ from kfm_dagster.store.store import Store
 PUBLIC_COPIES = "public"
 
 
+class Waits(Exception):
+    """A follower has done all that it may for now, and says why the rest waits. This is no failure."""
+
+
 @runtime_checkable
 class Sink(Protocol):
     """Takes announcements, at least once each, in each slot's order. It raises if one was not taken."""

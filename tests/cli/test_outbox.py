@@ -53,7 +53,8 @@ def test_a_failed_entry_is_listed_retried_and_drained(outbox, engine):
     assert outbox("drain", "--json", code=1)["failed"] == 1
 
     assert outbox("retry", "--json") == {"queued": 1}
-    assert outbox("drain", "--json") == {"interrupted": 0, "delivered": 1, "pending": 0, "failed": 0}
+    left = {"pending": 0, "failed": 0, "waiting": 0}
+    assert outbox("drain", "--json") == {"interrupted": 0, "delivered": 1, **left}
     assert "Nothing is waiting" in outbox("list")
     assert [each["status"] for each in outbox("list", "--all", "--json")] == ["dispatched"]
 

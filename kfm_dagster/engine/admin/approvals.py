@@ -8,6 +8,7 @@ from kfm_dagster.engine.admin.signing import Request, Signing, gather
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.declare import adopt, declare
 from kfm_dagster.engine.definition import Definition
+from kfm_dagster.engine.delivery import deliver
 from kfm_dagster.engine.evaluate import Evaluation, evaluate
 from kfm_dagster.engine.execute import Computed
 from kfm_dagster.engine.inputs import Origin, origin_today
@@ -78,7 +79,8 @@ def approve_each(
         approved = [each.slot.partition for each in done if isinstance(each, Approved) and each.head]
         for output in definitions:
             adopt(engine, output, [Slot(output.dataset, each) for each in approved], asked.run)
-        engine.deliver([Slot(output.dataset, each.partition) for output in definitions for each in shown])
+        touched = [Slot(output.dataset, each.partition) for output in definitions for each in shown]
+        deliver(engine, definitions, touched)
     return done
 
 

@@ -8,13 +8,14 @@ from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.delivery import Delivery
 from kfm_dagster.model.journal import Decided, Sealed
 from kfm_dagster.model.records import Slot
-from kfm_dagster.outbox import receipts
+from kfm_dagster.outbox import filling, receipts
 from kfm_dagster.outbox.announcements import announcements
 from kfm_dagster.outbox.dispatcher import dispatch
 from kfm_dagster.outbox.lineage import Lineage
 from kfm_dagster.outbox.receivers import Follower, Sink
 from kfm_dagster.outbox.sender import IN_THE_STORE
 from kfm_dagster.outbox.sinks.heads import HeadSink
+from kfm_dagster.outbox.sinks.registry import KeyRegistry
 
 
 def owe_again(engine: Engine, session: Session, slot: Slot, after: int) -> int:
@@ -37,11 +38,13 @@ def owe_again(engine: Engine, session: Session, slot: Slot, after: int) -> int:
 
 
 def show_heads_again(engine: Engine, session: Session, datasets: Collection[str]) -> None:
-    """Make the catalogues, and the sinks that hold heads, match the ledger."""
+    """Make the catalogues, and the sinks that hold heads or keys, match the ledger."""
     for receiver in engine.receivers:
         if isinstance(receiver, HeadSink):
             for dataset in datasets:
                 outbox.owe_every_slot(session, receiver.name, dataset)
+        elif isinstance(receiver, KeyRegistry):
+            filling.refill(session, engine.store, receiver)
         elif isinstance(receiver, Follower) and receiver.name == "catalogues":
             # It reads each slot from the ledger, so any one entry will do to name the slot.
             own = (slot for slot in slots.states(session) if slot.dataset in datasets)

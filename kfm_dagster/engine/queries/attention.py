@@ -148,6 +148,8 @@ def _deliveries(engine: Engine) -> Iterator[Item]:
         elif each.failed or each.last_error:
             title, detail = f"Deliveries to {each.sink} are failing", each.last_error or ""
         else:
+            if each.cause:
+                yield Item("delivery", Condition.HELD, each.waits, each.cause, "kfm outbox list")
             continue
         yield Item("delivery", Condition.FAILED, title, detail, "kfm outbox list")
 

@@ -17,6 +17,7 @@ from kfm_dagster.engine.plan import Action, Plan
 from kfm_dagster.ledger import journal, outbox, slots, statistics
 from kfm_dagster.model.journal import Decided
 from kfm_dagster.model.keys import source_content
+from kfm_dagster.model.names import counted
 from kfm_dagster.model.records import Outcome, Slot
 from kfm_dagster.model.snapshots import each_file
 from kfm_dagster.model.state import SlotState
@@ -44,6 +45,15 @@ class Backlog:
     pending: int
     failed: int
     last_error: str | None
+    waiting: int
+    # Why the first of those promotions waits.
+    cause: str | None
+
+    @property
+    def waits(self) -> str:
+        return (
+            f"{counted(self.waiting, 'promotion')} to {self.sink} {'waits' if self.waiting == 1 else 'wait'}"
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,9 +105,9 @@ def backlog(engine: Engine) -> Iterator[Backlog]:
         for sink, queues in sorted(by_sink.items()):
             errors = (row.last_error for row in outbox.rows(session, ("pending", "failed"), sink))
             error = queues[0].breaker.last_error or next(filter(None, errors), None)
-            yield Backlog(
-                sink, sum(each.pending for each in queues), sum(each.failed for each in queues), error
-            )
+            pending, failed = sum(each.pending for each in queues), sum(each.failed for each in queues)
+            cause = next((row.last_error for row in outbox.rows(session, ("waiting",), sink)), None)
+            yield Backlog(sink, pending, failed, error, sum(each.waiting for each in queues), cause)
 
 
 def recent_events(engine: Engine, states: Mapping[Slot, SlotState]) -> list[GovernanceEvent]:

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.queries import records
+from kfm_dagster.engine.queries import health, records
 from kfm_dagster.model import clock
 from kfm_dagster.model.errors import UsageError
 
@@ -37,4 +37,7 @@ def obstacles(engine: Engine, sink: str | None) -> list[str]:
         if name in stopped:
             lines.append(f"{name} has failed entries. Mend the cause, then run: kfm outbox retry")
             lines.append("To give one up instead, see: kfm outbox skip --help")
+    for each in health.backlog(engine):
+        if each.cause and each.sink in declared and sink in (None, each.sink):
+            lines.append(f"{each.waits}, and will go on when the cause has ended. {each.cause}")
     return lines

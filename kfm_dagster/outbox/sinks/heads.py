@@ -5,7 +5,8 @@ from collections.abc import Collection, Sequence
 
 from kfm_dagster.ledger import slots
 from kfm_dagster.ledger.session import Session
-from kfm_dagster.model.journal import CONTROLS, Entry, Sealed, Settled
+from kfm_dagster.model.journal import Entry, Sealed, Settled
+from kfm_dagster.model.labels import combined
 from kfm_dagster.model.names import path_segment
 from kfm_dagster.model.records import Publication, Slot
 from kfm_dagster.model.state import SlotState
@@ -34,18 +35,25 @@ class HeadSink(ABC):
 
     def follow(self, entries: Sequence[Sealed], session: Session, store: Store) -> None:
         for slot in sorted({each.entry.slot for each in entries}):
-            self.hold(slot, self._allowed(slots.state(session, slot), slots.state(session, CONTROLS)), store)
+            state = slots.state(session, slot)
+            self.hold(slot, self._allowed(state.head, state, slots.controls(session)), store)
 
-    def _allowed(self, state: SlotState, controls: SlotState) -> Publication | None:
-        head, artifact = state.head, state.artifact
-        if head is None or artifact is None:
+    def _allowed(
+        self, version: Publication | None, state: SlotState, controls: SlotState
+    ) -> Publication | None:
+        """The version, if the sink may have a copy of it now."""
+        if version is None or (artifact := version.artifact) is None:
             return None
         if any(each.decisions("purge", artifact.checksum) for each in (state, controls)):
             return None
-        if head.public:
-            return head if state.exposes(head) else None
-        kinds = {head.protection.label or "unlabelled", *("sovereign" for _ in head.protection.sovereignty)}
-        return head if all(kind in self.allow for kind in kinds) else None
+        if version.public:
+            return version if state.exposes(version) else None
+        protection = combined([version.protection, state.marked(version.sequence)])
+        taken_down = controls.decisions("takedown", *protection.takedowns)
+        if taken_down or version.rejected or artifact.checksum in state.revoked:
+            return None
+        kinds = {protection.label or "unlabelled", *("sovereign" for _ in protection.sovereignty)}
+        return version if all(kind in self.allow for kind in kinds) else None
 
 
 def stem(slot: Slot) -> str:

@@ -1,8 +1,8 @@
 """Heads as commits in lakeFS."""
 
 import tempfile
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,8 @@ from kfm_dagster.model.extras import require
 from kfm_dagster.model.keys import sha256
 from kfm_dagster.model.names import slot_path
 from kfm_dagster.model.records import Publication, Slot
-from kfm_dagster.outbox.sinks.heads import NOT_PUBLIC, HeadSink, stem
+from kfm_dagster.outbox.sinks.heads import NOT_PUBLIC, stem
+from kfm_dagster.outbox.sinks.promoting import PromotingSink
 from kfm_dagster.outbox.sinks.secret import Secret, reveal
 from kfm_dagster.store.local import LocalBlobs
 from kfm_dagster.store.store import Store
@@ -22,10 +23,11 @@ _MARK = "_checksum"
 _TIMEOUT = {"_request_timeout": (5, 120)}
 
 
-class LakeFSSink(HeadSink):
+class LakeFSSink(PromotingSink):
     """Promotes each head to `branch`, under `kfm/<dataset>/<partition>/`, by a branch, commit and merge.
 
     Only public heads go, unless `allow` names others: "unlabelled", "sensitive", "restricted", "sovereign".
+    A head waits while `kfm gate` would block it, and with `require_telemetry` while none can be exported.
     """
 
     def __init__(
@@ -37,6 +39,7 @@ class LakeFSSink(HeadSink):
         secret_access_key: Secret,
         branch: str = "main",
         allow: Collection[str] = (),
+        require_telemetry: bool = False,
         name: str = "lakefs",
     ) -> None:
         self.allow = (allow,) if isinstance(allow, str) else tuple(allow)
@@ -44,8 +47,18 @@ class LakeFSSink(HeadSink):
             raise UsageError(f"allow has {min(unknown)!r}, which is unknown. Use: {', '.join(NOT_PUBLIC)}.")
         self._endpoint, self._keys = endpoint, (access_key_id, secret_access_key)
         self.repository, self.branch, self.name = repository, branch, name
+        self.require_telemetry = require_telemetry
 
     def hold(self, slot: Slot, head: Publication | None, store: Store) -> None:
+        with self._promotion(slot) as promotion:
+            promotion.make(head, store)
+
+    def held(self, slot: Slot) -> str | None:
+        with self._promotion(slot) as promotion:
+            return promotion.on_main()
+
+    @contextmanager
+    def _promotion(self, slot: Slot) -> Iterator["_Promotion"]:
         sdk = require("lakefs_sdk", "lakefs")
         configuration = sdk.Configuration(
             host=reveal(self._endpoint, "The lakeFS endpoint").rstrip("/").removesuffix("/api/v1")
@@ -56,7 +69,7 @@ class LakeFSSink(HeadSink):
         # The dispatcher retries. This also keeps urllib3 from following redirects.
         configuration.retries = False
         with sdk.ApiClient(configuration) as client:
-            _Promotion(sdk, client, self.repository, self.branch, slot).make(head, store)
+            yield _Promotion(sdk, client, self.repository, self.branch, slot)
 
 
 class _Promotion:
@@ -93,6 +106,10 @@ class _Promotion:
             self._merge(about)
             failpoints.reached("lakefs.merged")
         self._drop_branch()
+
+    def on_main(self) -> str | None:
+        mark = self._mark(self.main)
+        return None if mark is None else mark.partition(b" ")[0].decode(errors="replace")
 
     def _merge(self, about: dict[str, Any]) -> None:
         merge = self.sdk.Merge(**about, strategy="source-wins", squash_merge=True)

@@ -90,5 +90,7 @@ def _backlog(engine: Engine, session: Session) -> Iterator[Finding]:
         elif failed or own[0].breaker.failures or any(each.latest for each in own):
             fix = "Mend what `kfm outbox list` shows, then run: kfm outbox retry"
             yield Finding("outbox", "fault", f"{owed} Delivery has gone wrong.", fix)
+        elif waiting := sum(each.waiting for each in own):
+            yield Finding("outbox", "note", f"Promotions that wait for {sink}: {waiting}.", "kfm outbox list")
         else:
             yield Finding("outbox", "note", owed, "The sensor sends them, or run: kfm outbox drain")
