@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from kfm_dagster.outbox.sinks.export import ExportSink as ExportSink
     from kfm_dagster.outbox.sinks.json_lines import JsonLinesSink as JsonLinesSink
     from kfm_dagster.outbox.sinks.lakefs import LakeFSSink as LakeFSSink
+    from kfm_dagster.outbox.sinks.registry import KeyRegistry as KeyRegistry
     from kfm_dagster.outbox.sinks.webhook import WebhookSink as WebhookSink
     from kfm_dagster.plugin.component import KfmComponent as KfmComponent
     from kfm_dagster.plugin.decorator import asset as asset
@@ -68,6 +69,7 @@ _HOMES = {
     "Interpretability": "gates.interpretability",
     "JsonLinesSink": "outbox.sinks.json_lines",
     "JsonSchema": "gates.json_schema",
+    "KeyRegistry": "outbox.sinks.registry",
     "KfmComponent": "plugin.component",
     "KfmError": "model.errors",
     "LakeFSSink": "outbox.sinks.lakefs",
