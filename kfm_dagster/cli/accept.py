@@ -46,6 +46,11 @@ def accept_command(
     launcher = Launcher(workspace, {tags.REPLAY: "true"}, read_run_config(config))
 
     def replay(slot: Slot) -> str | None:
+        if workspace.dags:
+            return (
+                f"Only Airflow can replay it first: {slot.command('replay')}. If that succeeds, or to do "
+                "without, add --verify 0."
+            )
         endings = launcher.launch(workspace.dagster.project.keys[slot.dataset], [slot.partition])
         return next((each.reason for each in endings if each.outcome != Outcome.REPLAYED), None)
 

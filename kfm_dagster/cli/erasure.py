@@ -134,7 +134,10 @@ def purge_command(
         click.confirm("Erase these bytes? It cannot be undone.", abort=True)
     done = purge.purge(engine, slot, checksums, definitions, decision, reach)
     touched = {each.dataset for one in done.erasures for each in one.holders}
-    elsewhere, folders = project.stored_elsewhere(touched), checkout.holding(engine, touched)
+    elsewhere, folders = (
+        project.stored_elsewhere(touched),
+        [*checkout.holding(engine, touched), *done.out_of_reach],
+    )
     workspace.report({each for one in done.erasures for each in one.holders})
     if as_json:
         return print_json(

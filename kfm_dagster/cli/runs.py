@@ -15,6 +15,7 @@ from kfm_dagster.cli.config_file import read_yaml
 from kfm_dagster.cli.output import print_json, print_table, say
 from kfm_dagster.cli.slot_runs import Ending, Launcher
 from kfm_dagster.cli.workspace import Workspace
+from kfm_dagster.model.commands import RunCommand
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.records import Outcome
 from kfm_dagster.plugin import tags
@@ -53,8 +54,9 @@ def materialize_command(
 
     By default: every asset, and every partition that has something to build from.
     """
-    launcher = Launcher(workspace, {tags.FORCE: "true"} if force else {}, read_run_config(config), verbose)
     span = options.span(partition, partition_range)
+    _leave_to_airflow(workspace, datasets, RunCommand(span=span, force=force))
+    launcher = Launcher(workspace, {tags.FORCE: "true"} if force else {}, read_run_config(config), verbose)
     _report(Backfill(launcher).materialize(datasets, span), launcher, as_json)
 
 
@@ -74,8 +76,16 @@ def replay_command(
 
     By default: every partition that has one. Nothing is published.
     """
+    span = options.span(partition, partition_range)
+    _leave_to_airflow(workspace, [dataset], RunCommand(span=span, replay=True))
     launcher = Launcher(workspace, {tags.REPLAY: "true"}, read_run_config(config), verbose)
-    _report(Backfill(launcher).replay(dataset, options.span(partition, partition_range)), launcher, as_json)
+    _report(Backfill(launcher).replay(dataset, span), launcher, as_json)
+
+
+def _leave_to_airflow(workspace: Workspace, datasets: Sequence[str], asked: RunCommand) -> None:
+    if dags := workspace.dags:
+        names = [dags.dataset(each) for each in datasets] or list(dags.keys)
+        raise UsageError(f"Only Airflow runs a DAG's tasks. Run: {dags.hints.command(asked, names)}")
 
 
 def read_run_config(file: Path | None) -> dict[str, Any]:

@@ -1,22 +1,23 @@
-"""Finding the user's definitions, and our resource in them."""
+"""Finding the user's project: Dagster's definitions and our resource in them, or Airflow's DAGs."""
 
 import getpass
 import os
 import sys
 import tomllib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 import dagster as dg
 
-from kfm_dagster.cli import collector
+from kfm_dagster.cli import collector, on_branch
 from kfm_dagster.cli.output import printable
 from kfm_dagster.engine import project_plans
 from kfm_dagster.engine.admin.decisions import Asked
@@ -30,8 +31,12 @@ from kfm_dagster.plugin import bulk_events
 from kfm_dagster.plugin.graph import Graph
 from kfm_dagster.plugin.io_manager import IdempotentIOManager, engine_of
 from kfm_dagster.plugin.location import Location
+from kfm_dagster.plugin.on_branch import BranchInstance
 from kfm_dagster.plugin.project import Project
 from kfm_dagster.plugin.temporary_instance import TemporaryInstance
+
+if TYPE_CHECKING:
+    from kfm_dagster.airflow.project import DagProject
 
 
 @dataclass
@@ -43,31 +48,51 @@ class Workspace:
 
     @cached_property
     def definitions(self) -> dg.Definitions:
-        with collector.seldom():
-            module = _load(self.file)
-        found = [
-            each
-            for each in vars(module).values()
-            if type(each).__name__ in ("Definitions", "LazyDefinitions")
-        ]
-        chosen = getattr(module, "defs", found[0] if len(found) == 1 else None)
+        if self.dags:
+            raise UsageError(f"This command needs Dagster, and {self.file} has Airflow's DAGs.")
+        chosen = _named_in(self._module)
         chosen = chosen() if callable(chosen) else chosen
         if not isinstance(chosen, dg.Definitions):
-            raise UsageError(f"{module.__file__} has no Definitions. Name yours `defs`.")
+            raise UsageError(f"{self._module.__file__} has no Definitions. Name yours `defs`.")
         return chosen
 
     @cached_property
-    def project(self) -> BaseProject:
-        return self._assets
+    def dags(self) -> "DagProject | None":
+        """The project, if the user has named a folder, or a file that uses Airflow and has no Definitions."""
+        if self.file is None or not (self.file.is_dir() or _has_dags(self._module)):
+            return None
+        with _loading():
+            from kfm_dagster.airflow.project import DagProject
+
+            found = DagProject.at(self.file)
+        on_branch.check_command(found.engine, self.context)
+        return found
 
     @cached_property
+    def _module(self) -> ModuleType:
+        with _loading():
+            return _load(self.file)
+
+    @cached_property
+    def project(self) -> BaseProject:
+        if self.dags:
+            return self.dags
+        on_branch.check_command(self._assets.engine, self.context)
+        return self._assets
+
+    @property
     def orchestrator(self) -> Orchestrator:
-        return self.dagster
+        return self.dags or self.dagster
 
     @cached_property
     def dagster(self) -> Location:
         """For the commands that launch Dagster's runs."""
+        on_branch.check_command(self._assets.engine, self.context)
         return Location(self._assets, self.instance)
+
+    def worded(self, message: str) -> str:
+        """The message with Airflow's commands in it, if the DAGs have been loaded."""
+        return self.dags.hints.worded(message) if vars(self).get("dags") and self.dags else message
 
     @cached_property
     def _assets(self) -> Project:
@@ -92,6 +117,9 @@ class Workspace:
     @cached_property
     def instance(self) -> dg.DagsterInstance:
         """The instance in DAGSTER_HOME, so that runs show in the UI. Without one, a temporary instance."""
+        if os.environ.get("DAGSTER_HOME") and self.engine.branch:
+            real = self.context.with_resource(dg.DagsterInstance.get())
+            return self.context.with_resource(BranchInstance(real))
         if os.environ.get("DAGSTER_HOME"):
             return self.context.with_resource(bulk_events.tuned(dg.DagsterInstance.get()))
         return self.context.with_resource(TemporaryInstance())
@@ -150,6 +178,28 @@ class Workspace:
             example = f", such as {known[-1]}" if known else ""
             raise UsageError(f"{slot.dataset} {problem}. Name one with --partition{example}.")
         return slot
+
+
+@contextmanager
+def _loading() -> Iterator[None]:
+    """What a project prints, and the log that Airflow sets up, must stay out of a command's JSON."""
+    with collector.seldom(), redirect_stdout(sys.stderr):
+        yield
+
+
+def _named_in(module: ModuleType) -> object:
+    found = [each for each in vars(module).values() if _is_definitions(each)]
+    return getattr(module, "defs", found[0] if len(found) == 1 else None)
+
+
+def _is_definitions(value: object) -> bool:
+    return type(value).__name__ in ("Definitions", "LazyDefinitions")
+
+
+def _has_dags(module: ModuleType) -> bool:
+    """It never imports Airflow to find out."""
+    names = vars(module)
+    return "airflow" in sys.modules and not ("defs" in names or any(map(_is_definitions, names.values())))
 
 
 def _load(file: Path | None) -> ModuleType:

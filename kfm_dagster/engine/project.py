@@ -34,7 +34,8 @@ class BaseProject(ABC):
     def definition(self, dataset: str) -> Definition: ...
 
     @abstractmethod
-    def owner(self, location: str | None = None) -> Owner: ...
+    def owners(self, location: str | None = None) -> Mapping[Owner, Collection[str]]:
+        """Who declares which datasets. One that its owner no longer declares comes down."""
 
     @abstractmethod
     def is_partitioned(self, dataset: str) -> bool: ...
@@ -62,10 +63,6 @@ class BaseProject(ABC):
     def members(self, pipeline: str) -> set[str]:
         return {name for name, each in self.definitions().items() if each.pipeline == pipeline}
 
-    def worded(self, message: str) -> str:
-        """The message, with the orchestrator's own command wherever only that can do the work."""
-        return message
-
     def dataset(self, name: str) -> str:
         """The dataset that a user means."""
         if name not in (names := self.names()):
@@ -82,13 +79,24 @@ class BaseProject(ABC):
 
     def apply(self, location: str | None = None) -> list[Slot]:
         """Bring all that is public in line with the definitions. Gives the slots that this changed."""
-        return declare_project(self.engine, list(self.definitions().values()), self.owner(location))
+        return [
+            slot
+            for owner, own in self.owners(location).items()
+            for slot in declare_project(self.engine, self._in_order(own), owner)
+        ]
 
     def apply_to(self, datasets: Collection[str]) -> list[Slot]:
         """The same for some datasets, and those that they are built from."""
         named = {*datasets, *self.ancestors(datasets)}
-        definitions = [self.definition(each) for each in self.keys if each in named]
-        return declare_project(self.engine, definitions, self.owner(), whole=False) if named else []
+        return [
+            slot
+            for owner, own in self.owners().items()
+            if (definitions := self._in_order(named.intersection(own)))
+            for slot in declare_project(self.engine, definitions, owner, whole=False)
+        ]
+
+    def _in_order(self, datasets: Collection[str]) -> list[Definition]:
+        return [self.definition(each) for each in self.keys if each in datasets]
 
     def ancestors(self, datasets: Collection[str]) -> set[str]:
         """The governed datasets that these are built from."""
@@ -98,8 +106,10 @@ class BaseProject(ABC):
         from kfm_dagster.engine.maintenance.verify import verify
 
         definitions = list(self.definitions().values())
-        owner = self.owner() if self.keys else None
-        return verify(self.engine, dataset=dataset, deep=deep, definitions=definitions, owner=owner)
+        owners = self.owners() if self.keys else ()
+        return verify(
+            self.engine, dataset=dataset, deep=deep, definitions=definitions, owner=next(iter(owners), None)
+        )
 
     def with_outputs(self, slots: Collection[Slot]) -> set[Slot]:
         """The slots, and those that their bodies make with them."""

@@ -42,6 +42,9 @@ class Project(BaseProject):
     def owner(self, location: str | None = None) -> Owner:
         return self.engine.owner(self.io_manager_key, location)
 
+    def owners(self, location: str | None = None) -> dict[Owner, Collection[str]]:
+        return {self.owner(location): self.keys}
+
     def members(self, pipeline: str) -> set[str]:
         """Also those on other IO managers."""
         graph = self.graph

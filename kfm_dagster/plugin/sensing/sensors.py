@@ -134,6 +134,8 @@ class _Watched:
     def read_queue(self, context: dg.SensorEvaluationContext) -> dg.SkipReason:
         """Puts a queue's envelopes and S3 notifications on record."""
         project = self._project(context)
+        if project.engine.branch:
+            return dg.SkipReason(f"The branch {project.engine.branch} leaves the queue to production.")
         reception = Reception(Location(project, context.instance))
         counts = consume(project.engine, reception, self.queue_url, TICK_SECONDS)
         if counts["set aside"]:
