@@ -109,18 +109,15 @@ def _as_json(pipeline: health.Pipeline, unresolved: list[Slot]) -> dict[str, Any
 @options.workspace
 def gate_command(workspace: Workspace, dataset: str | None, require_telemetry: bool, as_json: bool) -> None:
     """For CI: exit 1, with the causes, unless promotion is safe."""
-    from kfm_dagster.engine.admin.promotion import Cause, causes
+    from kfm_dagster.engine.admin.promotion import causes
 
     project = workspace.project
     # A policy under a misspelt name would enforce nothing.
     pipelines(workspace)
     only = None if dataset is None else project.dataset(dataset)
     planned = workspace.quick_plans([only] if only else project.keys)
-    found = causes(
-        project.engine, [(project.definition(name), plans) for name, plans in planned.items()], only
-    )
-    if require_telemetry and (problem := tracing.export_problem()):
-        found.append(Cause("telemetry", problem))
+    declared = [(project.definition(name), plans) for name, plans in planned.items()]
+    found = causes(project.engine, declared, only, require_telemetry=require_telemetry)
     tracing.flush()
     if as_json:
         print_json({"passed": not found, "causes": found})

@@ -146,8 +146,9 @@ class _Watched:
 
     def deliver(self, context: dg.SensorEvaluationContext) -> dg.SkipReason:
         """Delivers what steps have left in the outbox."""
-        engine = self._project(context).engine
-        lines = [f"Delivered: {drain(engine, TICK_SECONDS).delivered:,}."]
+        project = self._project(context)
+        engine = project.engine
+        lines = [f"Delivered: {drain(engine, TICK_SECONDS, project=project).delivered:,}."]
         ours, failing = {each.name for each in engine.receivers}, False
         for each in health.backlog(engine):
             lines.append(f"{each.sink}: {each.pending:,} pending, {each.failed:,} failed.")
@@ -158,6 +159,8 @@ class _Watched:
                 step = "Mend the cause, then run: kfm outbox retry" if each.failed else "See: kfm outbox list"
                 lines[-1] += f" {each.last_error} {step}"
                 failing = True
+            if each.cause:
+                lines.append(f"{each.waits}. {each.cause}")
         said = self._for_the_ui("\n".join(lines))
         if failing:
             raise TickFailed(said)
