@@ -15,6 +15,7 @@ from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.expected_inputs import Dependencies, ExpectedInputs, Expecting
 from kfm_dagster.engine.inputs import inherited
+from kfm_dagster.engine.partial_config import PartialConfig
 from kfm_dagster.engine.plan import Action, Block, Decider, Plan
 from kfm_dagster.engine.reads import Reads, digest_of
 from kfm_dagster.engine.source_check import SourceCheck, SourceFile
@@ -186,7 +187,7 @@ class DatasetPlan:
             )
         keeps = self._keep_config and not (bare.last and bare.last.default_config)
         try:
-            config, reads = (_last_config(bare), self._reads) if keeps else self._configured(slot)
+            config, reads = (_last_config(bare), self._reads) if keeps else self._configured(bare)
             decider = Decider(self._terms, self._reader, reads, partial(self._stored, slot))
             source = fetching.last(state, head) if self._definition.fetch else file.revision
             recipe = self._definition.recipe(slot, state, config, source, inputs.then)
@@ -207,9 +208,11 @@ class DatasetPlan:
         as_now = plan.state is bare.state and plan.tightens == bare.tightens
         return plan if as_now else replace(plan, state=bare.state, tightens=bare.tightens)
 
-    def _configured(self, slot: Slot) -> tuple[Mapping[str, str], Reads]:
+    def _configured(self, plan: Plan) -> tuple[Mapping[str, str], Reads]:
         """The digests of the slot's config, and the reads that go with it."""
-        values = self._config(slot.partition)
+        values = self._config(plan.slot.partition)
+        if isinstance(values, PartialConfig):
+            return values.digests(_last_config(plan)), self._reads
         if (name := repr(values)) not in self._by_config:
             self._by_config[name] = keys.config_digests(values), replace(self._reads, config=lambda: values)
         return self._by_config[name]
