@@ -149,7 +149,7 @@ def dagster_dev(folder, *files):
     address = f"http://127.0.0.1:{(port := servers.free_port())}"
     command = ["dagster", "dev", "-h", "127.0.0.1", "-p", str(port), *(f"-f{each}" for each in files)]
     with dg.DagsterInstance.from_config(str(home)) as instance:
-        settings = {**os.environ, "DAGSTER_HOME": str(home), "PATH": path}
+        settings = {**os.environ, "DAGSTER_HOME": str(home), "PATH": path, "TESTS_FORK_RUNS": "1"}
         server = subprocess.Popen(command, cwd=folder, env=settings, start_new_session=True)
         try:
             servers.wait_for(lambda: urllib.request.urlopen(f"{address}/server_info"), "the UI", PATIENCE)

@@ -6,7 +6,10 @@ from contextlib import nullcontext
 import pytest
 from hypothesis import settings
 
-from tests import servers
+from tests import instances, servers
+
+# The collector need not walk the libraries again and again while they are imported.
+gc.set_threshold(100_000, 20, 20)
 
 os.environ.update(servers.QUIET)
 for name in [name for name in os.environ if name.startswith(("KFM_", "OTEL_", "OPENLINEAGE"))]:
@@ -14,6 +17,9 @@ for name in [name for name in os.environ if name.startswith(("KFM_", "OTEL_", "O
 os.environ.pop("DAGSTER_HOME", None)
 # Tests write a whole file and run at once. Those of the wait itself give quiet_seconds, or remove this.
 os.environ["KFM_QUIET_SECONDS"] = "0"
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.environ.get("PYTHONPATH"), str(servers.ROOT / "tests/startup")])
+)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
@@ -36,7 +42,7 @@ def shared():
 @pytest.fixture(scope="session")
 def postgres():
     needs("initdb")
-    with servers.Postgres() as server:
+    with servers.Postgres(durable=False) as server:
         yield server
 
 
@@ -51,7 +57,7 @@ def ledger_url(request, tmp_path):
 @pytest.fixture(scope="session")
 def minio():
     needs("minio")
-    with servers.minio() as endpoint:
+    with servers.minio(durable=False) as endpoint:
         yield endpoint
 
 
@@ -118,10 +124,8 @@ def text_as_in_pandas_3():
 
 @pytest.fixture(scope="session", autouse=True)
 def _quick_instances():
-    """A temporary Dagster instance reads all its migrations to note a version that nothing ever asks for."""
     with pytest.MonkeyPatch.context() as patch:
-        for storage in ("event_log", "runs"):
-            patch.setattr(f"dagster._core.storage.{storage}.in_memory.stamp_alembic_rev", lambda *_: None)
+        instances.quicken(patch)
         yield
 
 
@@ -131,7 +135,6 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
-    # The collector need not walk all the imported libraries again and again.
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)
 

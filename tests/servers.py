@@ -46,7 +46,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def wait_for(condition, what, seconds=60):
+def wait_for(condition, what, seconds=300):
     """Poll until `condition()` is true, and return it. An OSError counts as not yet."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
@@ -59,10 +59,18 @@ def wait_for(condition, what, seconds=60):
     raise TimeoutError(f"Gave up waiting for {what}")
 
 
+def _place(durable):
+    """Where a server keeps its files: in memory if they need not last and there is ample room."""
+    memory = Path("/dev/shm")
+    return memory if not durable and memory.is_dir() and shutil.disk_usage(memory).free > 12 << 30 else None
+
+
 class Postgres:
-    def __init__(self):
-        self.port = free_port()
-        self.folder = Path(tempfile.mkdtemp(prefix="kfm-postgres-"))
+    """One that is not `durable` is quicker, and unfit for measuring."""
+
+    def __init__(self, *, durable=True):
+        self.port, self.durable = free_port(), durable
+        self.folder = Path(tempfile.mkdtemp(prefix="kfm-postgres-", dir=_place(durable)))
         # Postgres refuses to run as root.
         self.user = "postgres" if os.geteuid() == 0 else None
         if self.user:
@@ -83,6 +91,9 @@ class Postgres:
 
     def start(self):
         options = f"-h 127.0.0.1 -p {self.port} -k {self.folder}"
+        if not self.durable:
+            # Autovacuum would visit the database of every past test once a minute.
+            options += " -c fsync=off -c full_page_writes=off -c autovacuum=off -c max_wal_size=128MB"
         self._run("pg_ctl", "-w", "-l", self.folder / "log", "-o", options, "start")
 
     def stop(self):
@@ -99,7 +110,7 @@ class Postgres:
 
 
 @contextmanager
-def minio():
+def minio(*, durable=True):
     """Yield the endpoint of a MinIO server that takes the dummy keys."""
     address = f"127.0.0.1:{free_port()}"
     settings = {
@@ -108,8 +119,9 @@ def minio():
         "MINIO_UPDATE": "off",
         "MINIO_BROWSER": "off",
         "MINIO_CALLHOME_ENABLE": "off",
+        "MINIO_SCANNER_SPEED": "slowest",
     }
-    with tempfile.TemporaryDirectory(prefix="kfm-minio-") as folder:
+    with tempfile.TemporaryDirectory(prefix="kfm-minio-", dir=_place(durable)) as folder:
         command = [program("minio"), "server", "--quiet", "--address", address, f"{folder}/data"]
         server = subprocess.Popen(
             command,

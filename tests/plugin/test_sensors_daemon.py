@@ -61,7 +61,7 @@ def daemon(lab):
                 "-f",
                 "definitions.py",
             ],
-            env={**os.environ, "DAGSTER_HOME": str(home)},
+            env={**os.environ, "DAGSTER_HOME": str(home), "TESTS_FORK_RUNS": "1"},
             start_new_session=True,
         )
         try:

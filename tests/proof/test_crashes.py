@@ -190,6 +190,7 @@ def test_a_step_outlives_a_crash_of_postgres(tmp_path, own_postgres, monkeypatch
     pipeline.check_settled()
 
 
+@pytest.mark.usefixtures("quick_retries")
 @pytest.mark.parametrize("point", ["locked", "body_ran", "artifact_stored", "committed"])
 def test_an_unreachable_s3_loses_nothing(tmp_path, ledger_url, bucket, monkeypatch, point):
     pipeline = Pipeline(tmp_path, ledger_url, f"s3://{bucket}/kfm").create()
