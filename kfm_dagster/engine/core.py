@@ -38,6 +38,7 @@ from kfm_dagster.outbox.old_versions import OldVersions
 from kfm_dagster.outbox.public import PublicCopies
 from kfm_dagster.outbox.receivers import Follower, Sink
 from kfm_dagster.outbox.sinks.json_lines import JsonLinesSink
+from kfm_dagster.outbox.sinks.promoting import PromotingSink
 from kfm_dagster.store.aws import default_client
 from kfm_dagster.store.local import make_home
 from kfm_dagster.store.store import Store
@@ -113,7 +114,7 @@ class Engine:
     def receivers(self) -> tuple[Sink | Follower, ...]:
         """In the order in which they are served."""
         sinks = [JsonLinesSink(self.home / "events.jsonl")] if self.sinks is None else self.sinks
-        sinks = [self.anchored(each) for each in sinks]
+        sinks = [self._checked(self.anchored(each)) for each in sinks]
         found = (
             PublicCopies(),
             Mirror(),
@@ -130,6 +131,14 @@ class Engine:
             if [other.name for other in found].count(each.name) > 1:
                 raise UsageError(f"Two sinks are named {each.name}. Give one of them another name.")
         return found
+
+    def _checked(self, sink: Sink | Follower) -> Sink | Follower:
+        if not isinstance(sink, PromotingSink):
+            return sink
+        # The checks are built on this module.
+        from kfm_dagster.engine.promotion_checks import Checks
+
+        return sink.under(Checks(self).why_not)
 
     def surroundings(self, reaches: Sequence[Reach], ignore: Sequence[str], *, writes: bool) -> Surroundings:
         """Only one that `writes` leaves anything behind."""

@@ -15,8 +15,9 @@ from kfm_dagster.engine.ahead import Ahead
 from kfm_dagster.engine.branches import blocks
 from kfm_dagster.engine.branches.planning import on_branch
 from kfm_dagster.engine.budgets import objectives_of, recent_standing
-from kfm_dagster.engine.core import QUICKLY, Engine
+from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.declare import Declaring, refuse_outdated
+from kfm_dagster.engine.delivery import deliver
 from kfm_dagster.engine.evaluate import Evaluation, evaluate
 from kfm_dagster.engine.execute import Computed, execute, keep
 from kfm_dagster.engine.inputs import Origin, read_inputs, recheck, superseded
@@ -103,7 +104,8 @@ def run(engine: Engine, works: Sequence[Work], known_partitions: Collection[str]
         failpoints.reached("unlocked")
         # What is not delivered now stays in the outbox, so this must not hide how the slots ended.
         with suppress(Outage, LockLost, WrongPair), lease:
-            engine.deliver([work.slot for work in every], QUICKLY, lease.session())
+            definitions = (work.definition for work in every)
+            deliver(engine, definitions, [work.slot for work in every], lease.session())
             if works and not engine.branch and tracing.wants_metrics():
                 objectives = objectives_of(engine, works[0].definition.pipeline)
                 members = works[0].definition.members if objectives.schedule else None
