@@ -12,9 +12,10 @@ from airflow.sdk import XComArg
 from airflow.sdk.configuration import conf
 from airflow.sdk.exceptions import AirflowSkipException
 
-from kfm_dagster.airflow import assets, config, reporting
+from kfm_dagster.airflow import assets, config, ordering, reporting
 from kfm_dagster.airflow import context as contexts
 from kfm_dagster.airflow.declaration import PARTITION
+from kfm_dagster.airflow.hints import for_task
 from kfm_dagster.airflow.inputs import Given, joined, split
 from kfm_dagster.airflow.nodes import Edge, Node, Nodes
 from kfm_dagster.airflow.partitions import partition_of, refuse_if_shared
@@ -23,7 +24,6 @@ from kfm_dagster.engine import backlog, preflight
 from kfm_dagster.engine.declare import retire_dropped
 from kfm_dagster.engine.definition import Upstream
 from kfm_dagster.engine.queries import versions
-from kfm_dagster.engine.queries.elsewhere import passed_on
 from kfm_dagster.engine.step import Step
 from kfm_dagster.engine.watched import load_input
 from kfm_dagster.engine.work import Produced, Result, Work
@@ -41,6 +41,7 @@ def execute(operator: Any, context: Any) -> dict[str, Any]:
     log = reporting.Log(operator)
     try:
         instance = _Instance.of(operator, context)
+        log = reporting.Log(operator, partial(for_task, nodes=instance.nodes, slot=instance.slot))
         work, engine = instance.work(log), instance.node.engine
         with contexts.watching(context):
             [result] = backlog.run(engine, [work], instance.known_partitions())
@@ -148,23 +149,8 @@ class _Instance:
         return [*before, *given]
 
     def _before(self, edge: Edge) -> list[Upstream]:
-        """What only comes before counts by its version. A plain task may have read any of its versions."""
-        upstream, engine = edge.upstream, edge.upstream.engine
-        slots = [each.slot for each in references_in(XComArg(upstream.operator).resolve(self.context))]
-        found = Upstream(argument="", slot=Slot(upstream.dataset), protection=self.nodes.declared([upstream]))
-        ours = engine.ledger == self.node.engine.ledger
-        if not (edge.direct and ours and slots):
-            protection = combined([found.protection, passed_on(engine, upstream.dataset).always])
-            found = replace(found, protection=protection, behind=(found.slot,) if ours else ())
-        if not slots:
-            return [replace(found, in_ledger=False, version="no result")]
-        if ours:
-            return [replace(found, slot=each) for each in slots]
-        heads = versions.as_inputs(engine, slots)
-        return [
-            replace(found, slot=each.slot, in_ledger=False, version=each.effect or each.version)
-            for each in heads
-        ]
+        results = references_in(XComArg(edge.upstream.operator).resolve(self.context))
+        return ordering.before(self.nodes, self.node, edge, [each.slot for each in results])
 
     def _body(self, step: Step, inputs: Sequence[Input], recorded: Mapping[str, Any] | None) -> Produced:
         declared, engine = self.node.declared, self.node.engine

@@ -1,6 +1,7 @@
 """What a task writes in Airflow's log, and the error with which it fails."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 from airflow.sdk.exceptions import AirflowException, AirflowFailException, AirflowSkipException
@@ -15,8 +16,10 @@ from kfm_dagster.model.errors import KfmError, Outage, TransientError, is_quotab
 
 
 class Log:
-    def __init__(self, operator: Any) -> None:
-        self._log, self._file = operator.log, operator.dag.fileloc
+    """`worded` names Airflow's commands in a message."""
+
+    def __init__(self, operator: Any, worded: Callable[[str], str] = str) -> None:
+        self._log, self._file, self._worded = operator.log, operator.dag.fileloc, worded
 
     def info(self, message: str) -> None:
         self._log.info("%s", self._shown(message))
@@ -26,7 +29,7 @@ class Log:
 
     def _shown(self, message: str) -> str:
         verbs = set(re.findall(r"kfm (\w+)", message)) - {"command", "task"}
-        return as_called(message, ["-f", self._file], verbs)
+        return as_called(self._worded(message), ["-f", self._file], verbs)
 
     def success(self, engine: Engine, result: Result) -> None:
         attempt = result.attempt
