@@ -50,7 +50,8 @@ def _examine(workspace: Workspace) -> Iterator[Finding]:
         yield Finding("definitions", "fault", str(error), "Mend that first: the other checks need them.")
         yield from check_versions(())
         return
-    yield Finding("definitions", "ok", f"Datasets on the IO manager: {len(declared)}.")
+    where = "in the DAGs" if workspace.dags else "on the IO manager"
+    yield Finding("definitions", "ok", f"Datasets {where}: {len(declared)}.")
     if engine.branch:
         yield check_branch(engine)
         return
@@ -67,4 +68,8 @@ def _examine(workspace: Workspace) -> Iterator[Finding]:
     gates = [gate for each in declared for gate in each.all_gates]
     masks = [each.governance.mask for each in declared if each.governance]
     yield from check_versions([*gates, *masks, *engine.receivers])
-    yield from check_dagster(workspace)
+    if workspace.dags:
+        problem = "Airflow has no kfm sensor, so a failed delivery waits for the dataset's next run."
+        yield Finding("airflow", "note", problem, "To retry sooner, schedule: kfm outbox drain")
+    else:
+        yield from check_dagster(workspace)

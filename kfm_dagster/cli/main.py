@@ -115,14 +115,17 @@ class _Commands(click.Group):
 @click.option(
     "-f",
     "--file",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="The Python file with your Definitions. Default: definitions.py, here or in your dg project.",
+    type=click.Path(path_type=Path),
+    help=(
+        "The Python file with your Definitions, or a file or folder of Airflow DAGs. "
+        "Default: definitions.py, here or in your dg project."
+    ),
 )
 @click.option("--branch", metavar="NAME", help="Work on this branch, and only read production.")
 @click.version_option(package_name="kfm-dagster")
 @click.pass_context
 def main(ctx: click.Context, file: Path | None, branch: str | None) -> None:
-    """Run, inspect and govern Dagster assets that are safe to run twice."""
+    """Run, inspect and govern Dagster assets and Airflow tasks that are safe to run twice."""
     from dagster import BetaWarning
 
     from kfm_dagster.cli.workspace import Workspace

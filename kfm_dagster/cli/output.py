@@ -36,6 +36,8 @@ def pasteable(message: str) -> str:
     file = None if root.invoked_subcommand in _NO_DEFINITIONS else root.params.get("file")
     verbs = set(root.command.list_commands(root)) - _NO_DEFINITIONS
     branch = ["--branch", root.params["branch"]] if root.params.get("branch") else []
+    # A workspace of DAGs names Airflow's commands for those that only Airflow can carry out.
+    message = root.obj.worded(message) if hasattr(root.obj, "worded") else message
     return as_called(message, [*(["-f", str(file)] if file else []), *branch], verbs)
 
 
