@@ -60,8 +60,8 @@ def _events(entry: Entry, session: Session) -> list[Json]:
 
 def _append(path: Path, events: Sequence[Json]) -> None:
     lines = [json.dumps(each).encode() + b"\n" for each in events]
-    recent: set[bytes] = set()
+    recent = b""
     with suppress(FileNotFoundError), path.open("rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - sum(map(len, lines)) - _RECENT_BYTES))
-        recent = set(file)
+        recent = file.read()
     append_lines(path, b"".join(line for line in lines if line not in recent), b'{"eventType":')
