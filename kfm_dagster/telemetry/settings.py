@@ -27,9 +27,9 @@ def global_provider(signal: Signal) -> Any:
 
 def exporter_names(signal: Signal) -> list[str]:
     """The entry points of the exporters that the settings ask for."""
-    if _setting("OTEL_SDK_DISABLED") == "true":
-        return []
     asked = _setting(f"OTEL_{signal.upper()}_EXPORTER") or ("otlp" if _otlp(signal, "ENDPOINT") else "")
+    if not asked or _setting("OTEL_SDK_DISABLED") == "true":
+        return []
     protocol = _otlp(signal, "PROTOCOL") or "http/protobuf"
     otlp = PROTOCOLS.get(protocol, f"otlp over {protocol}")
     names = (name.strip() for name in asked.split(","))
