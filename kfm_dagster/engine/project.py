@@ -107,9 +107,7 @@ class BaseProject(ABC):
 
         definitions = list(self.definitions().values())
         owners = self.owners() if self.keys else ()
-        return verify(
-            self.engine, dataset=dataset, deep=deep, definitions=definitions, owner=next(iter(owners), None)
-        )
+        return verify(self.engine, dataset=dataset, deep=deep, definitions=definitions, owners=owners)
 
     def with_outputs(self, slots: Collection[Slot]) -> set[Slot]:
         """The slots, and those that their bodies make with them."""

@@ -1,6 +1,6 @@
 """Checking the ledger and the store against each other. It is safe beside running writers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 
 from kfm_dagster.engine import places
@@ -30,11 +30,11 @@ def verify(
     dataset: str | None = None,
     deep: bool = False,
     definitions: Sequence[Definition] = (),
-    owner: Owner | None = None,
+    owners: Collection[Owner] = (),
 ) -> list[Fault]:
     """All that is wrong. With `deep`, every version's bytes are read, and every copy's.
 
-    `definitions` are all those of the project `owner`.
+    `definitions` are all those of the projects that are their `owners`.
     """
     engine.require_production("Verifying")
     store, faults = engine.store, []
@@ -63,7 +63,7 @@ def verify(
         if sound:
             found = [
                 *exposed(engine, session, definitions),
-                *(undeclared(session, definitions, owner) if owner else ()),
+                *(fault for each in owners for fault in undeclared(session, definitions, each)),
             ]
             faults += [each for each in found if each.slot and dataset in (None, each.slot.dataset)]
             faults += _former_places(engine, dataset)
