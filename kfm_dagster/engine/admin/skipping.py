@@ -13,6 +13,7 @@ from kfm_dagster.model.records import Outcome, Slot
 from kfm_dagster.outbox.dispatcher import delivery_locks
 from kfm_dagster.outbox.sender import IN_THE_STORE
 from kfm_dagster.outbox.sinks.heads import HeadSink
+from kfm_dagster.outbox.sinks.registry import KeyRegistry
 
 _LOCK_WAIT = 30
 
@@ -23,6 +24,11 @@ def skip(engine: Engine, sink: str, slot: Slot, asked: Asked) -> Row:
         raise Refused(
             f"{sink} keeps the store equal to the ledger, so none of its entries is skipped. "
             "Mend the store, then run: kfm outbox drain"
+        )
+    if any(each.name == sink and isinstance(each, KeyRegistry) for each in engine.receivers):
+        raise Refused(
+            f"{sink} would deny a key that was published, so none of its entries is skipped. "
+            f"Mend it, then run: kfm outbox retry --sink {sink}"
         )
     with (
         engine.session() as session,
@@ -39,7 +45,7 @@ def skip(engine: Engine, sink: str, slot: Slot, asked: Asked) -> Row:
                 f"The next entry of {slot} for {sink} withdraws, restricts or erases data, so it is never "
                 f"skipped. Mend the sink, then run: kfm outbox retry --sink {sink}"
             )
-        if row.last_error is None:
+        if row.last_error is None or row.status == "waiting":
             raise Refused(f"{sink} has not refused the next entry of {slot}. Try it with: kfm outbox drain")
         name = row.announcement().outbox_id if row.announces else f"entry-{row.position}"
         engine.append(session, slot, state, asked.to("skip", f"{sink} {name}"))

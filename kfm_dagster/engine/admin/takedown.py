@@ -28,6 +28,7 @@ from kfm_dagster.model.rules import Mark
 from kfm_dagster.outbox.public import error_key
 from kfm_dagster.outbox.sinks.export import ExportSink
 from kfm_dagster.outbox.sinks.heads import HeadSink
+from kfm_dagster.outbox.sinks.registry import KeyRegistry
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -309,6 +310,11 @@ class Takedown:
             *(f"{each}, which another IO manager stores" for each in self.stored_elsewhere(datasets)),
             *checkout.holding(self.engine, datasets),
             *(f"the history of the sink {each.name}" for each in sinks if not isinstance(each, ExportSink)),
+            *(
+                f"the key records in {each.name}, which name versions and hold none of their data"
+                for each in self.engine.receivers
+                if isinstance(each, KeyRegistry)
+            ),
             *(
                 f"the former place {each.url}"
                 for each, had in places.left(self.engine).items()

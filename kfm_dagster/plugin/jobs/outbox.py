@@ -39,7 +39,8 @@ def outbox(call: Call, form: _Outbox) -> None:
     if form.retry:
         call.say(f"Queued again: {drain.retry(engine, sink, heads=form.heads):,}.")
     if delivers := form.retry or form.drain:
-        call.say(f"Delivered: {drain.drain(engine, _DRAIN_SECONDS, end_pauses=True).delivered:,}.")
+        drained = drain.drain(engine, _DRAIN_SECONDS, end_pauses=True, project=call.project)
+        call.say(f"Delivered: {drained.delivered:,}.")
     rows = records.outbox_rows(engine, ["pending", "failed"], sink)
     call.say(f"Entries that are pending or have failed: {len(rows):,}.", *sinks.obstacles(engine, sink))
     if delivers and rows:
@@ -53,7 +54,7 @@ def outbox(call: Call, form: _Outbox) -> None:
         ("Sink", "Slot", "Event", "Status", "Attempts", "Last error"),
         (
             (each.sink, each.slot, sinks.event_of(each), each.status, each.attempt, each.last_error)
-            for each in rows
+            for each in (*rows, *records.outbox_rows(engine, ["waiting"], sink))
         ),
     )
 
