@@ -41,7 +41,7 @@ PASSWORD = "hunter2"
 JOBS = {
     "looking": ("plan", "history", "verify", "places"),
     "holds": ("held", "reject", "approve", "revoke"),
-    "versions": ("rollback", "withdraw", "invalidate", "accept"),
+    "versions": ("rollback", "withdraw", "invalidate", "accept", "stage"),
     "erasure": ("takedown", "purge"),
     "controls": ("freeze", "unfreeze", "override", "outbox", "skip"),
 }
@@ -157,6 +157,11 @@ def test_a_run_is_rolled_back_once_and_the_next_version_is_decided(ui):
     file.write_text(file.read_text().replace("return raw\n", "return raw.copy()\n"))
     ui.launch("kfm_accept", **slot("counts", "versions"))
     assert outcomes("materialize counts --partition versions") == {"counts[versions]": "duplicate"}
+
+    file.write_text(file.read_text().replace("return raw.copy()\n", "return raw[::-1]\n"))
+    run("--branch reversed materialize counts --partition versions")
+    ui.launch("kfm_stage", branch="reversed", **ASKED)
+    assert outcomes("materialize counts --partition versions") == {"counts[versions]": "reused"}
     assert launched(ui, "versions")
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from kfm_dagster.cli import options
+from kfm_dagster.cli import branch_diff, options
 from kfm_dagster.cli.output import print_json, print_table, say, short
 from kfm_dagster.cli.workspace import Workspace
 from kfm_dagster.engine.queries import versions as queries
@@ -70,26 +70,45 @@ def _refused(workspace: Workspace, slot: Slot) -> Artifact:
 
 
 @click.command("diff")
-@options.dataset
+@options.optional_dataset
 @options.partition
 @click.option("--from", "old", type=options.SEQUENCE, metavar="N", help="Default: the last with other bytes.")
 @click.option("--to", "new", type=options.SEQUENCE, metavar="N", help="Default: the published version.")
 @click.option("--key", multiple=True, metavar="COLUMN", help="Match rows by this column. It may be repeated.")
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["text", "markdown"]),
+    default="text",
+    help="On a branch: markdown suits a pull request.",
+)
 @options.as_json
 @options.workspace
 def diff_command(
     workspace: Workspace,
-    dataset: str,
+    dataset: str | None,
     partition: str | None,
     old: int | None,
     new: int | None,
     key: Sequence[str],
+    form: str,
     as_json: bool,
 ) -> None:
     """Compare two versions: columns, row counts and changed rows.
 
+    On a branch, it compares the branch's results with production's, in one dataset or in all.
     The keys of changed rows are shown only for public data.
     """
+    if as_json and form != "text":
+        raise UsageError(f"--json and --format {form} would both be printed. Drop one.")
+    if workspace.engine.branch:
+        if old or new:
+            raise UsageError("A branch is compared with production's heads. Leave out --from and --to.")
+        branch_diff.show(workspace, dataset, partition, key, "json" if as_json else form)
+        return
+    if dataset is None or form != "text":
+        problem = "Name a DATASET. It can be left out" if dataset is None else f"--format {form} works"
+        raise UsageError(f"{problem} only on a branch, as in: kfm --branch NAME diff")
     slot, engine = workspace.slot(dataset, partition), workspace.engine
     state, versions = (
         queries.state(engine, slot),

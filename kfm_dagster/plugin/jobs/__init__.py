@@ -9,7 +9,7 @@ import dagster as dg
 
 from kfm_dagster.model.errors import is_quotable
 from kfm_dagster.plugin import hints
-from kfm_dagster.plugin.jobs import approvals, controls, erasure, held, outbox, versions, views
+from kfm_dagster.plugin.jobs import approvals, branches, controls, erasure, held, outbox, versions, views
 from kfm_dagster.plugin.jobs.call import Call, opened
 
 _Action = Callable[[Call, Any], None]
@@ -20,6 +20,7 @@ _ACTIONS: tuple[_Action, ...] = (
     *(erasure.takedown, erasure.purge, erasure.places),
     *(controls.freeze, controls.unfreeze, controls.override),
     *(outbox.outbox, outbox.skip),
+    branches.stage,
 )
 # A run whose worker died may be retried. A refusal is an answer, and a retry could get past it unseen.
 _TAGS = {"dagster/retry_on_asset_or_op_failure": "false"}
