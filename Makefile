@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 UV := .compat/uv/bin/uv --quiet
+install-into = $(UV) pip install --compile-bytecode --python $(1)
 SNAKEMAKE := 9.27.2
 
 .PHONY: demo test lint ui bench soak cluster compat compat-lowest compat-latest
@@ -15,7 +16,7 @@ export DBT_SEND_ANONYMOUS_USAGE_STATS := false
 # From 1.12 on, installing it downloads a program from outside the package index.
 define install-dbt
 $(PYTHON) -m venv $(1)/dbt
-$(1)/dbt/bin/pip install --quiet $(2) "dbt-core<1.12" dbt-duckdb duckdb==$$($(1)/bin/python -c "import duckdb; print(duckdb.__version__)")
+$(call install-into,$(1)/dbt) $(2) "dbt-core<1.12" dbt-duckdb duckdb==$$($(1)/bin/python -c "import duckdb; print(duckdb.__version__)")
 ln -sf ../dbt/bin/dbt $(1)/bin/dbt
 endef
 # This package says that it needs pandas 2, and works with 3. It is released together with dagster-duckdb.
@@ -54,13 +55,13 @@ compat-lowest: PINS := -c .compat/lowest.txt
 compat-lowest: .compat/lowest.txt
 compat-lowest compat-latest: compat-%: .compat/uv/bin/uv
 	$(UV) venv --clear --python $(PYTHON) .compat/$*
-	$(UV) pip install --python .compat/$* --compile-bytecode $(PINS) -e ".[dev]"
-	$(UV) pip install --python .compat/$* --compile-bytecode $(call duckdb-pandas,.compat/$*)
+	$(call install-into,.compat/$*) $(PINS) -e ".[dev]"
+	$(call install-into,.compat/$*) $(call duckdb-pandas,.compat/$*)
 	$(call install-dbt,.compat/$*)
 	.compat/$*/bin/pytest $(or $(ARGS),-n 2 --dist worksteal)
 
 .compat/lowest.txt: pyproject.toml | .compat/uv/bin/uv
-	$(UV) pip compile --python $(PYTHON) --upgrade --no-deps --resolution lowest-direct --extra all -o $@ $<
+	$(UV) pip compile --python $(PYTHON) --upgrade --no-deps --resolution lowest-direct --extra all --extra airflow -o $@ $<
 
 .compat/uv/bin/uv:
 	$(PYTHON) -m venv .compat/uv
@@ -79,8 +80,8 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[geo,ui]"
 	touch $@
 
-.venv/.dev: pyproject.toml constraints.txt constraints-dbt.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev]"
-	$(BIN)/python -m pip install --quiet $(call duckdb-pandas,.venv)
+.venv/.dev: pyproject.toml constraints.txt constraints-dbt.txt | $(BIN)/python .compat/uv/bin/uv
+	$(call install-into,.venv) -c constraints.txt -e ".[dev]"
+	$(call install-into,.venv) $(call duckdb-pandas,.venv)
 	$(call install-dbt,.venv,-c constraints-dbt.txt)
 	touch $@ .venv/.run
