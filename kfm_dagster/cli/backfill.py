@@ -9,6 +9,7 @@ import click
 import dagster as dg
 
 from kfm_dagster.cli import collector
+from kfm_dagster.cli.on_branch import not_launched
 from kfm_dagster.cli.options import Span, between
 from kfm_dagster.cli.output import printable, progress
 from kfm_dagster.cli.slot_runs import SKIPPED, Ending, Launcher, current, failed
@@ -126,6 +127,9 @@ class Backfill:
             ]
             if not plans:
                 self._nothing_to_build(key, named=named)
+        if engine.branch:
+            self._endings |= (blocked := not_launched(self._project, key, plans, named=named))
+            plans = [each for each in plans if each.slot not in blocked]
         # Only a step looks at the partitions before those that were asked for.
         forced = self.launcher.tags or (asked is not None and self._project.is_chain(key))
         with collector.seldom():
