@@ -14,6 +14,7 @@ from kfm_dagster.cli.options import Span, between
 from kfm_dagster.cli.output import printable, progress
 from kfm_dagster.cli.slot_runs import SKIPPED, Ending, Launcher, current, failed
 from kfm_dagster.engine.current import record_current
+from kfm_dagster.engine.delivery import deliver
 from kfm_dagster.engine.plan import Action, Plan
 from kfm_dagster.engine.planner import Planner
 from kfm_dagster.engine.source_check import remember
@@ -201,7 +202,7 @@ class Backfill:
     def _pass_over(self, plans: Sequence[Plan]) -> None:
         """Do for current slots what their steps would have done."""
         project, slots = self._project, [each.slot for each in plans]
-        project.engine.deliver(slots)
+        deliver(project.engine, map(project.declared_or_bare, {each.dataset for each in slots}), slots)
         # A temporary instance is read only by assets that are stored elsewhere.
         if not self._instance.is_ephemeral or len(self._graph.keys) > len(project.keys):
             report_heads(project, self._instance, slots)

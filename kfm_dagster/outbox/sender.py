@@ -19,7 +19,7 @@ from kfm_dagster.model.retries import Retry, aws_code, http_status, machine_faul
 from kfm_dagster.outbox import receipts
 from kfm_dagster.outbox.mirror import MIRROR
 from kfm_dagster.outbox.old_versions import OLD_VERSIONS
-from kfm_dagster.outbox.receivers import PUBLIC_COPIES, Follower, Sink
+from kfm_dagster.outbox.receivers import PUBLIC_COPIES, Follower, Sink, Waits
 from kfm_dagster.outbox.sinks.json_lines import JsonLinesSink
 from kfm_dagster.store.store import Store
 
@@ -101,6 +101,11 @@ class Sender:
         parts = [list(part) for _, part in groupby(rows, lambda row: row.slot)]
         if len(parts) > 1:
             return [row for part in parts for row in self.show(session, part, parse)]
+        if isinstance(error, Waits):
+            # Such a follower's rows only name the slot, so the last stands for all.
+            outbox.mark(session, rows[-1:], "waiting", 0, str(error))
+            self._succeeded(session, 0)
+            return rows[:-1]
         self._failed(session, rows, error, seconds)
         return []
 
