@@ -3,6 +3,7 @@
 import click
 
 from kfm_dagster.cli import options
+from kfm_dagster.cli.branch_stage import stage_command
 from kfm_dagster.cli.output import print_json, print_table, say
 from kfm_dagster.cli.workspace import Workspace
 from kfm_dagster.engine.branches import registry
@@ -12,6 +13,9 @@ from kfm_dagster.model.names import listed
 @click.group("branch")
 def branch_command() -> None:
     """List, stage and delete branches."""
+
+
+branch_command.add_command(stage_command)
 
 
 @branch_command.command("list")

@@ -310,7 +310,10 @@ class Decider:
             replace, plan, action=Action.CHECK if is_head else Action.REUSE, evaluation=evaluation
         )
         if not is_head:
-            reason = "The result for this is stored already."
+            branch = plan.operation and plan.operation.branch
+            reason = (
+                f"The result for this is stored already{f', from the branch {branch}' if branch else ''}."
+            )
         elif plan.tightens or not evaluation.is_head(state):
             reason = "Its governance changed."
         elif evaluation.unknown:
