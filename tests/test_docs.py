@@ -30,7 +30,11 @@ def test_the_readmes_example_publishes_once(lab):
         assert outcomes("materialize") == {"storms[1950]": expected, "kansas[1950]": expected}
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page) and page != "tutorial.md"])
+# Their examples have tests of their own.
+RUN_ELSEWHERE = ("tutorial.md", "airflow.md")
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page) and page not in RUN_ELSEWHERE])
 def test_a_pages_examples_run(lab, page):
     names = {
         "dg": dg,

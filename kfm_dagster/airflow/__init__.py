@@ -8,6 +8,7 @@ from kfm_dagster.model.extras import require
 require("airflow.sdk", "airflow")
 
 from kfm_dagster.airflow.decorator import task  # noqa: E402
-from kfm_dagster.airflow.manager import Manager, load  # noqa: E402
+from kfm_dagster.airflow.manager import Manager  # noqa: E402
+from kfm_dagster.airflow.plain import load  # noqa: E402
 
 __all__ = ["Manager", "load", "task"]

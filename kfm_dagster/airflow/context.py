@@ -14,7 +14,7 @@ from kfm_dagster.airflow.declaration import Declaration
 from kfm_dagster.model.flags import FORCE, REPLAY
 from kfm_dagster.model.reads import Kind
 from kfm_dagster.versioning.reads.signs import texts_in
-from kfm_dagster.versioning.reads.watch import current, note
+from kfm_dagster.versioning.reads.watch import current, note, paused
 from kfm_dagster.versioning.uses import reading
 
 # The parts of the context that are values.
@@ -27,6 +27,8 @@ VALUES = {
 # These lead only to Variables and Connections.
 _WATCHED = {"var", "conn"}
 _WHOLE = "context"
+# How the name of a read of the context begins, if it is a value and if it is not.
+OF_CONTEXT, UNSEEN = "context ", "Airflow's "
 
 
 def taken(declared: Declaration, given: Mapping[str, Any]) -> set[str]:
@@ -34,8 +36,10 @@ def taken(declared: Declaration, given: Mapping[str, Any]) -> set[str]:
     names = set(declared.parameters) & internals.KNOWN_CONTEXT_KEYS
     if declared.rest and (code := getattr(inspect.unwrap(declared.function), "__code__", None)):
         steps = [each.path[:1] for each in reading(code).uses if each.name == declared.rest]
-        names |= internals.KNOWN_CONTEXT_KEYS.intersection(texts_in(code)) if steps else set()
-        names |= set() if all(each and each[0][0] == "[" for each in steps) else {_WHOLE}
+        if all(each and each[0][0] == "[" for each in steps):
+            names |= internals.KNOWN_CONTEXT_KEYS.intersection(each[0][1] for each in steps)
+        else:
+            names |= {_WHOLE, *internals.KNOWN_CONTEXT_KEYS.intersection(texts_in(code))}
     return names - given.keys()
 
 
@@ -46,6 +50,7 @@ def value(context: Mapping[str, Any], name: str) -> Any:
     return getattr(found, "__wrapped__", found)
 
 
+@paused()
 def look_up(context: Mapping[str, Any], read: str) -> object:
     """A setting as it is now, by the name of its read. None if there is no such thing."""
     kind, _, name = read.partition(" ")
@@ -83,7 +88,7 @@ def watching(context: Mapping[str, Any]) -> Iterator[None]:
 def doubt(names: set[str]) -> None:
     """The running body was handed these parts of the context. We cannot see what it does with an object."""
     for name in names - VALUES - _WATCHED:
-        note(Kind.OPAQUE, f"Airflow's {name}")
+        note(Kind.OPAQUE, UNSEEN + name)
 
 
 def _note(kind: Kind, name: str, found: object = None) -> None:
@@ -100,9 +105,9 @@ class _Context(dict[str, Any]):
 
     def _asked(self, name: str) -> None:
         if name in VALUES:
-            _note(Kind.SETTING, f"context {name}", value(self, name))
+            _note(Kind.SETTING, OF_CONTEXT + name, value(self, name))
         elif name not in _WATCHED:
-            _note(Kind.OPAQUE, f"Airflow's {name}")
+            _note(Kind.OPAQUE, UNSEEN + name)
 
     def __getitem__(self, name: str) -> Any:
         self._asked(name)
@@ -138,11 +143,11 @@ def _asks_for(read: str) -> None:
 def _install() -> None:
     def variable(key: str, deserialize_json: bool) -> Any:
         _asks_for(f"variable {key}")
-        return internals.get_variable(key, deserialize_json)
+        return paused()(internals.get_variable)(key, deserialize_json)
 
     def variable_keys(prefix: str | None = None) -> list[str]:
         _asks_for(f"variables {prefix or ''}*")
-        return internals.get_variable_keys(prefix)
+        return paused()(internals.get_variable_keys)(prefix)
 
     def set_variable(*args: Any, **kwargs: Any) -> None:
         _note(Kind.WRITES, "")
@@ -150,7 +155,7 @@ def _install() -> None:
 
     def connection(conn_id: str) -> Any:
         _asks_for(f"connection {conn_id}")
-        return internals.get_connection(conn_id)
+        return paused()(internals.get_connection)(conn_id)
 
     async def async_connection(conn_id: str) -> Any:
         found = None

@@ -21,7 +21,11 @@ class Declaration:
 
     __kfm_opaque__ = True
 
-    def __init__(self, function: Callable[..., Any], definition: Definition, manager: Any) -> None:
+    def __init__(
+        self, function: Callable[..., Any], definition: Definition, manager: Any, options: Mapping[str, Any]
+    ) -> None:
+        """`options` are the decorator's arguments that the definition and the manager were made from."""
+        self.options = options
         self.function, self.definition, self._manager = function, definition, manager
         self.hints, self.signature = hints_of(function), inspect.signature(function)
         self.parameters = self.signature.parameters

@@ -10,7 +10,7 @@ from airflow.sdk import Asset, XComArg
 from airflow.sdk.bases.decorator import DecoratedOperator
 
 from kfm_dagster.airflow import internals
-from kfm_dagster.airflow.declaration import Declaration
+from kfm_dagster.airflow.declaration import PARTITION, Declaration
 from kfm_dagster.airflow.execution import execute
 from kfm_dagster.airflow.manager import checked
 from kfm_dagster.airflow.nodes import DIMENSIONS, Node
@@ -24,6 +24,7 @@ from kfm_dagster.sources.fetch import Fetch
 from kfm_dagster.versioning import code_version, home_of
 from kfm_dagster.versioning.reads import syntax
 
+_NOT_OPTIONS = ("python_callable", "partition", "dataset_id", "task_arguments")
 _ONLY_NAMES = "XCom only names its result."
 
 
@@ -60,6 +61,7 @@ def task(
         manager: A `Manager`. By default, the `KFM_` variables say where the ledger and the store are.
         task_arguments: Those of Airflow's `task`.
     """
+    options = {name: each for name, each in locals().items() if name not in _NOT_OPTIONS}
     body = of_body(
         source=source,
         dataset_version=dataset_version,
@@ -81,16 +83,16 @@ def task(
         if not callable(function):
             raise UsageError("task takes a function, and all else by name.")
         _check(function.__name__, definition, task_arguments)
-        declared = Declaration(function, definition, manager)
+        declared = Declaration(function, definition, manager, options)
         declared.definition = _with_code(declared, code_version)
-        ours = {"partition": partition, "dataset_id": dataset_id}
-        stated = {name: each for name, each in {**task_arguments, **ours}.items() if each is not None}
+        stated = {**task_arguments, **({} if partition is None else {"partition": partition})}
         stated.pop("multiple_outputs", None)
         return Task(
             function=function,
             multiple_outputs=False,
             operator_class=KfmOperator,
-            kwargs={**stated, "declared": declared},
+            # Even as None, dataset_id keeps out what default_args has for BigQuery's operators.
+            kwargs={**stated, "dataset_id": dataset_id, "declared": declared},
         )
 
     return decorate if python_callable is None else decorate(python_callable)
@@ -138,7 +140,7 @@ class KfmOperator(DecoratedOperator):
         dataset_id: str | None = None,
         **arguments: Any,
     ) -> None:
-        super().__init__(python_callable=declared.stand_in, **arguments)
+        super().__init__(python_callable=declared.stand_in, **{**arguments, "do_xcom_push": True})
         self.declared, self.partition, self.dataset_id = declared, partition, dataset_id
         self.outlets = _with_asset(self.outlets, dataset_id or self.task_id)
 
@@ -159,8 +161,17 @@ class Task(internals.TaskDecorator):  # type: ignore[misc]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return _added(super().__call__(*args, **kwargs))
 
+    def override(self, **kwargs: Any) -> Any:
+        options = self.kwargs["declared"].options
+        if ours := {name: kwargs.pop(name) for name in options.keys() & kwargs.keys()}:
+            kwargs["declared"] = task(self.function, **{**options, **ours}).kwargs["declared"]
+        return super().override(**kwargs)
+
     def expand(self, **kwargs: Any) -> Any:
-        return _added(super().expand(**kwargs))
+        own = self.override()
+        if PARTITION in kwargs:
+            own.kwargs.pop(PARTITION, None)
+        return _added(super(Task, own).expand(**kwargs))
 
     def expand_kwargs(self, kwargs: Any, *, strict: bool = True) -> Any:
         return _added(super().expand_kwargs(kwargs, strict=strict))
@@ -171,8 +182,6 @@ def _added(result: Any) -> Any:
     operator, node = result.operator, Node.of(result.operator)
     assert node
     of_output(node.declared.definition, dataset_id=node.dataset, gates=(), governance=None)
-    if not operator.is_mapped and not operator.do_xcom_push:
-        raise UsageError(f"{node.task_id} needs do_xcom_push, since {_ONLY_NAMES}")
     for upstream, key in XComArg.iter_xcom_references([node.written, node.expanded]):
         if Node.of(upstream) and key != "return_value":
             raise UsageError(

@@ -3,7 +3,9 @@
 import asyncio
 import copy
 import inspect
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -19,7 +21,7 @@ from kfm_dagster.airflow.hints import for_task
 from kfm_dagster.airflow.inputs import Given, joined, split
 from kfm_dagster.airflow.nodes import Edge, Node, Nodes
 from kfm_dagster.airflow.partitions import partition_of, refuse_if_shared
-from kfm_dagster.airflow.references import Claim, Reference, references_in, refuse_replaced
+from kfm_dagster.airflow.references import Claim, Reference, of_the_run, references_in, refuse_replaced
 from kfm_dagster.engine import backlog, preflight
 from kfm_dagster.engine.declare import retire_dropped
 from kfm_dagster.engine.definition import Upstream
@@ -28,12 +30,15 @@ from kfm_dagster.engine.step import Step
 from kfm_dagster.engine.watched import load_input
 from kfm_dagster.engine.work import Produced, Result, Work
 from kfm_dagster.model import flags
-from kfm_dagster.model.errors import KfmError, NoResult, NotPublished, UsageError, raise_alone
+from kfm_dagster.model.errors import KfmError, LockLost, NoResult, NotPublished, Outage, UsageError
 from kfm_dagster.model.journal import Run
 from kfm_dagster.model.keys import config_digests
 from kfm_dagster.model.labels import combined
 from kfm_dagster.model.records import Input, Slot
 from kfm_dagster.versioning.reads.watch import note_classes
+
+# One time is not taken for another, and a daily task has many.
+_DAY = re.compile(r"\d{4}-\d\d-\d\d")
 
 
 def execute(operator: Any, context: Any) -> dict[str, Any]:
@@ -50,7 +55,8 @@ def execute(operator: Any, context: Any) -> dict[str, Any]:
         failure = log.failure(work.definition, result)
     except KfmError as error:
         failure = log.refusal(error)
-    raise_alone(failure)
+    # Out here, it is not chained to an error that may quote data.
+    raise failure
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,10 +134,13 @@ class _Instance:
 
     def known_partitions(self) -> Sequence[str]:
         """The keys that a file's name might belong to instead of this one."""
-        if not (self.slot.partition and self.node.declared.definition.source):
+        node, own = self.node, self.slot.partition
+        if not own or not node.declared.definition.source or _DAY.match(own):
             return ()
-        known = self.node.partitions or versions.partitions(self.node.engine, self.node.dataset)
-        return [each for each in known if self.slot.partition in each]
+        listed = node.expanded.get(PARTITION)
+        known = listed.resolve(self.context) if isinstance(listed, XComArg) else node.partitions
+        keys = known if node.partitions else [*(known or ()), *versions.partitions(node.engine, node.dataset)]
+        return [str(each) for each in keys if own in str(each)]
 
     @property
     def _references(self) -> list[Reference]:
@@ -180,32 +189,47 @@ class _Instance:
         return values if self.inputs[name].fans_in else next(iter(values.values()), None)
 
     def succeed(self, work: Work, result: Result, log: reporting.Log) -> dict[str, Any]:
-        engine, made = self.node.engine, result.operation
+        engine = self.node.engine
         log.success(engine, result)
-        if work.definition.knows_project and work.owner and not work.replay:
-            retire_dropped(
-                engine, [self.nodes.definition(each) for each in self.nodes.beside(self.node)], work.owner
-            )
+        if not work.replay:
+            self._tidy(work)
         if work.replay or engine.branch:
             self.operator.outlets = []
         elif change := assets.announce(engine, self.operator, self.context, result):
             log.info(
                 f"The asset {self.slot.dataset} is updated, for version {change.sequence} of {self.slot}."
             )
+        made = result.operation.recipe if result.operation else None
         single = [each.references[0] for each in self.inputs.values() if not each.fans_in]
         claims = [claim for each in single for claim in each.claims]
-        varies = self.node.unknown or any(
-            each.slot.partition not in ("", self.slot.partition) for each in single
-        )
+        claims += [Claim.of(engine, made)] if made and (self._varies(single) or of_the_run(made)) else []
         return Reference(
             slot=self.slot,
             mapped=self.node.mapped,
             dag_id=self.nodes.dag.dag_id,
-            code=made.recipe.code_version if made else "",
-            claims=tuple(
-                dict.fromkeys([*claims, *([Claim.of(engine, made.recipe)] if made and varies else [])])
-            ),
+            code=made.code_version if made else "",
+            claims=tuple(dict.fromkeys(claims)),
         ).as_xcom()
+
+    def _tidy(self, work: Work) -> None:
+        """Airflow has no sensor of ours, so each task does a little of its work."""
+        engine = self.node.engine
+        if work.definition.knows_project and work.owner:
+            retire_dropped(
+                engine, [self.nodes.definition(each) for each in self.nodes.beside(self.node)], work.owner
+            )
+        # What is not delivered now stays in the outbox.
+        with suppress(Outage, LockLost):
+            engine.deliver()
+
+    def _varies(self, single: Sequence[Reference]) -> bool:
+        """Whether another run may give the same slot other arguments."""
+        gathered = (each.upstream for each in self.nodes.edges(self.node) if each.argument and each.fans_in)
+        return bool(
+            self.node.unknown
+            or any(each.slot.partition not in ("", self.slot.partition) for each in single)
+            or any(each.partitions is None for each in gathered)
+        )
 
 
 def _refuse_misuse(node: Node, operator: Any, edges: Sequence[Edge]) -> None:

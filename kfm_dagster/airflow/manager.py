@@ -1,22 +1,19 @@
 """Where tasks keep their results, and how other code reads them."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from kfm_dagster.airflow.references import Reference, references_in, refuse_replaced
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.home import calling_project
-from kfm_dagster.engine.inputs import why_waiting
-from kfm_dagster.engine.queries import versions
 from kfm_dagster.engine.settings import FROM_VARIABLES, engine_from
-from kfm_dagster.engine.watched import load_as_read, load_input
+from kfm_dagster.engine.watched import load_as_read
 from kfm_dagster.model.codec import Codec
-from kfm_dagster.model.errors import Blocked, Refused, UsageError
+from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.records import Slot
 from kfm_dagster.model.retries import Retry
 from kfm_dagster.outbox.receivers import Follower, Sink
@@ -96,31 +93,3 @@ def checked(manager: object) -> Any:
             f"manager= takes a kfm_dagster.airflow.Manager(...), not a {type(manager).__name__}."
         )
     return Manager() if manager is None else manager
-
-
-def load(
-    result: Mapping[str, Any] | Sequence[Any], *, manager: object = None, protected: bool = False
-) -> Any:
-    """In a plain task, the value of one of our tasks' results. A mapped task's are a dict by partition.
-
-    Airflow logs what a plain task returns and keeps it in XCom, so `protected` data must be asked for.
-    """
-    if not (references := references_in(result)):
-        raise UsageError(f"load takes the result of a kfm task, not a {type(result).__name__}.")
-    value = partial(_value, checked(manager).__kfm_engine__(), protected)
-    if isinstance(result, Mapping):
-        return value(references[0])
-    return {each.slot.partition: value(each) for each in references}
-
-
-def _value(engine: Engine, protected: bool, reference: Reference) -> Any:
-    [read] = versions.as_inputs(engine, [reference.slot])
-    refuse_replaced(engine, [reference])
-    if reason := why_waiting([read]):
-        raise Blocked(reason)
-    if (read.protection.guarded or read.protection.takedowns) and not protected:
-        raise Refused(
-            f"{read.slot} is protected, and Airflow keeps what a plain task returns or logs. Make this a "
-            "kfm task or, if no value will leave it, write load(..., protected=True)."
-        )
-    return load_input(engine, read)

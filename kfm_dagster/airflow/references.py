@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kfm_dagster.airflow.context import OF_CONTEXT, UNSEEN
 from kfm_dagster.airflow.internals import LazyXComSequence
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.queries import versions
 from kfm_dagster.model.errors import Blocked
+from kfm_dagster.model.reads import Kind
 from kfm_dagster.model.records import Recipe, Slot
 
 MARK = "kfm/dataset"
@@ -23,7 +25,17 @@ class Claim:
     @classmethod
     def of(cls, engine: Engine, recipe: Recipe) -> "Claim":
         inputs = sorted([each.slot.dataset, each.slot.partition] for each in recipe.inputs)
-        return cls(recipe.slot, engine.store.keyed_digest([dict(recipe.config), inputs], create=True))
+        given = [dict(recipe.config), inputs, of_the_run(recipe)]
+        return cls(recipe.slot, engine.store.keyed_digest(given, create=True))
+
+
+def of_the_run(recipe: Recipe) -> list[str]:
+    """What the body took from its run's context. Where that could not be seen, the result stands for it."""
+    return [
+        each.digest if each.kind is Kind.SETTING else recipe.result or ""
+        for each in recipe.reads or ()
+        if each.kind in (Kind.SETTING, Kind.OPAQUE) and each.name.startswith((OF_CONTEXT, UNSEEN))
+    ]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -52,7 +52,9 @@ class Log:
             return kind(self._shown(errors.withheld(attempt.slot, error)))
         if error and not isinstance(error, KfmError):
             return error
-        return self.refusal(error, f"{attempt.slot}: {attempt.outcome.value}. {errors.reason(result)}")
+        reason = errors.reason(result)
+        named = reason.startswith(f"{attempt.slot} ")
+        return self.refusal(error, reason if named else f"{attempt.slot}: {attempt.outcome.value}. {reason}")
 
     def refusal(self, error: Exception | None, message: str = "") -> Exception:
         """Airflow tries again only what may pass by itself."""

@@ -68,18 +68,30 @@ active: dict[int, "Watch"] = {}
 started_by: WeakKeyDictionary[threading.Thread, int] = WeakKeyDictionary()
 # The watch that threads which Python did not start report to, while a lazy result is collected.
 lent: list["Watch"] = []
+# The threads that are doing the orchestrator's work for a body.
+_paused: list[int] = []
 # What each caching function has ever read in this process.
 _cached: WeakKeyDictionary[FunctionType, dict[Place, Any]] = WeakKeyDictionary()
 
 
 def current() -> "Watch | None":
-    if not active:
+    if not active or (_paused and threading.get_ident() in _paused):
         return None
     if watch := active.get(threading.get_ident()):
         return watch
     if isinstance(thread := threading.current_thread(), threading._DummyThread):
         return next(iter(lent), None)
     return active.get(started_by.get(thread, 0))
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    """Nothing that this thread reads inside this is the body's read."""
+    _paused.append(thread := threading.get_ident())
+    try:
+        yield
+    finally:
+        _paused.remove(thread)
 
 
 def note(kind: Kind, name: str, value: Any = None) -> None:
