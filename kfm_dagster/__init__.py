@@ -3,6 +3,7 @@
 The names in `__all__` and those in `kfm_dagster.testing` are public, and nothing else is.
 """
 
+import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -101,8 +102,23 @@ def __getattr__(name: str) -> Any:
         return import_module(f"{__name__}.testing")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = found = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    globals()[name] = found = getattr(_imported(f"{__name__}.{_HOMES[name]}"), name)
     return found
+
+
+def _imported(module: str) -> Any:
+    """Our classes last, so the collector need not walk them. It would take a tenth of a step's process."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        return import_module(module)
+    finally:
+        if collects:
+            # This files all objects as old, where they stay collectable. Another's freeze must not be undone.
+            if not gc.get_freeze_count():
+                gc.freeze()
+                gc.unfreeze()
+            gc.enable()
 
 
 def __dir__() -> list[str]:
