@@ -23,14 +23,20 @@ class RowChanges:
 def row_changes(old: Any, new: Any, key: Sequence[str] = ()) -> RowChanges:
     """Rows count as equal if the columns that both tables have are, wherever the rows stand.
 
-    Without a `key`, it is the column that tells all rows apart and matches the most, if there is one.
+    Without a `key`, they are matched by a column that tells all rows apart, or by their content,
+    whichever shows fewer differences.
     """
     before, after = (_with_named_index(plain_frame(each)) for each in (old, new))
-    if not key:
-        codes = {name: cell_codes(before[name], after[name]) for name in before.columns if name in after}
-        key = _best_key({name: each for name, each in codes.items() if before[name].dtype.kind != "f"})
-        if not key:
-            return _by_content(table_diff(before, after, []), codes)
+    if key:
+        return _by_key(before, after, key)
+    codes = {name: cell_codes(before[name], after[name]) for name in before.columns if name in after}
+    likely = _best_key({name: each for name, each in codes.items() if before[name].dtype.kind != "f"})
+    found = [_by_key(before, after, likely)] if likely else []
+    found.append(_by_content(table_diff(before, after, []), codes))
+    return min(found, key=lambda each: each.added + each.removed + each.changed)
+
+
+def _by_key(before: Any, after: Any, key: Sequence[str]) -> RowChanges:
     table = table_diff(before, after, list(key))
     return RowChanges(
         table=table,
@@ -70,8 +76,8 @@ def _by_content(table: TableDiff, codes: dict[str, tuple[Any, Any]]) -> RowChang
     gone, come = np.flatnonzero(_unmatched(was, now)), np.flatnonzero(_unmatched(now, was))
     if len(gone) == len(come):
         differs = {name: old[gone] != new[come] for name, (old, new) in codes.items()}
-        # Rows that have no cell in common are different rows, unless there is only one column.
-        paired = ~np.logical_and.reduce(list(differs.values())) | (len(codes) == 1)
+        # Rows that differ in most of their cells are different rows.
+        paired = np.sum(list(differs.values()), axis=0) <= max(len(codes) // 2, 1)
         counts = ((name, int((each & paired).sum())) for name, each in differs.items())
         others = int((~paired).sum())
         return RowChanges(

@@ -59,12 +59,13 @@ def test_it_gives_partitions_schema_rows_and_verdicts_and_users_text_stays_text(
         "removed": [["Abilene"]],
         "changed": [["Wichita"]],
     }
+    assert counts["details"][1]["keys"] is None
     [one] = run("--branch fix diff counts --partition 2020 --key n --json")["datasets"]
     assert one["rows"] == {"added": 1, "removed": 1, "changed": 1}
 
     html = MarkdownIt("commonmark").enable("table").render(run("--branch fix diff --format markdown"))
     as_text = "<code>a|b `c` &lt;img src=x&gt; \\| [d](http://e) @f\\n# g</code>"
-    assert html.count(as_text) == html.count("@f") == 4
+    assert html.count(as_text) == html.count("@f") == 3
     assert html.count("<td") == 2 * 7
     assert "only on a branch" in run("diff counts --format markdown", code=2)
     assert "--from" in run("--branch fix diff counts --from 1", code=2)

@@ -18,7 +18,8 @@ def counts(found):
         (OLD, {"state": ["NE", "KS", "IA"], "id": [3, 2, 9], "n": [7, 6, 1]}, (("id",), 1, 1, 1, {"n": 1})),
         (OLD, {name: cells[::-1] for name, cells in OLD.items()}, (("id",), 0, 0, 0, {})),
         (OLD, {**OLD, "more": [1, 2, 3]}, (("id",), 0, 0, 0, {})),
-        # A column that tells the rows apart, and has changed throughout, is no key.
+        # A column that tells the rows apart is no key if it is what changed.
+        (OLD, {**OLD, "id": [1, 2, 30]}, ((), 0, 0, 1, {"id": 1})),
         (OLD, {**OLD, "id": [10, 20, 30]}, ((), 0, 0, 3, {"id": 3})),
         ({"a": [1, 1, 2], "b": [0, 0, 0]}, {"a": [2, 1, 1, 1], "b": [0] * 4}, ((), 1, 0, 0, {})),
         ({"a": [1, 1, 2], "b": [0, 0, 0]}, {"a": [1, 1, 3], "b": [0, 0, 9]}, ((), 1, 1, 0, {})),
@@ -32,7 +33,7 @@ def test_rows_are_matched_with_no_key_given(table, old, new, expected):
 
 def test_a_named_index_is_data_and_a_table_may_be_empty():
     old = pd.DataFrame(OLD).set_index("id")
-    assert counts(row_changes(old, old.rename(index={3: 4}))) == (("id",), 1, 1, 0, {})
+    assert counts(row_changes(old, old.rename(index={3: 4}))) == ((), 0, 0, 1, {"id": 1})
     assert counts(row_changes(old, old.iloc[:0])) == ((), 0, 3, 0, {})
     assert counts(row_changes(old.iloc[:0], old.iloc[:0].assign(more=1))) == ((), 0, 0, 0, {})
     assert counts(row_changes(old, old.assign(n=5), ["state", "id"])) == (("state", "id"), 0, 0, 1, {"n": 1})

@@ -102,6 +102,11 @@ class _Side:
         return combined(each.protection for each in (state.latest, state.waiting, *state.marks) if each)
 
     @property
+    def is_public(self) -> bool:
+        """A gate may have rejected a result just because it shows too much."""
+        return self.protection.label is Label.PUBLIC and not (self.state.waiting or self.state.fails_gates)
+
+    @property
     def is_protected(self) -> bool:
         waiting = self.state.waiting
         held = waiting and (waiting.grounds or waiting.outcome is Outcome.HELD)
@@ -232,7 +237,7 @@ class Comparison:
                 f"The key does not fit {slot.dataset}." if hidden else f"{slot}: {error}"
             ) from None
         table, rows = changes.table, Rows(changes.added, changes.removed, changes.changed)
-        public = not hidden and theirs.protection.label is ours.protection.label is Label.PUBLIC
+        public = not hidden and theirs.is_public and ours.is_public
         keys = {name: getattr(table, name)[:_KEYS_SHOWN] for name in ("added", "removed", "changed")}
         was, now = dict(old.profile.columns), dict(new.profile.columns)
         schema = (

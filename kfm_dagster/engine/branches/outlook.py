@@ -8,7 +8,7 @@ from kfm_dagster.engine.branches.staging import Handed
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.plan import Action, Block, Plan
-from kfm_dagster.engine.reads import Reads
+from kfm_dagster.engine.reads import Reads, unwatched
 from kfm_dagster.ledger.reader import Reader
 from kfm_dagster.model.changes import changes
 from kfm_dagster.model.errors import KfmError, Outage, describe
@@ -119,12 +119,19 @@ def _why_not(reads: Reads, made: Operation, plan: Plan) -> list[str]:
     if plan.recipe is None:
         return list(plan.reasons)
     try:
-        changed = reads.compare(made, plan.recipe).changed
+        comparison = reads.compare(made, plan.recipe)
     except Outage:
         raise
     except KfmError as error:
         return [describe(error)]
-    causes = [*changes(made, plan.recipe, reads.definition.code_parts), *reads.in_words(made, changed)]
+    causes = [
+        *changes(made, plan.recipe, reads.definition.code_parts),
+        *reads.in_words(made, comparison.changed),
+    ]
+    if comparison.doubts:
+        return [f"{unwatched(comparison.doubts)}, so every step runs it."]
+    if reads.lasts_until_next_body(made):
+        return ["It may stand for work that is done elsewhere. If it only reads, add read_only=True."]
     if not causes:
         return list(plan.reasons)
     found = [f"From the branch to production, {listed(list(dict.fromkeys(causes)))}."]

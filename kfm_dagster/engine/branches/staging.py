@@ -66,7 +66,7 @@ class _Staging:
         if erased_since:
             erase_leftovers(self.engine)
         # The WAL hears of it now, so that a restore has it.
-        self.engine.deliver({each.operation.recipe.slot for each in found if each.latest}, seconds=None)
+        self.engine.deliver({each.operation.recipe.slot for each in wanted})
         erased |= erased_since
         return [
             Handed(each.operation, each.operation.key in new, _left_out(each, theirs, erased))
