@@ -7,7 +7,7 @@ three files with a short entry for each dataset.
 import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 
 from kfm_dagster.ledger import slots
@@ -82,9 +82,13 @@ class Catalogues:
 
     def follow(self, entries: Sequence[Sealed], session: Session, store: Store) -> None:
         # The ledger is read under this lock, so a slow writer cannot put back what was withdrawn meanwhile.
-        with session.locked(["the catalogues"], _LOCK_WAIT):
+        with catalogues_locked(session):
             # The entries' own slots are always looked at, since an update of theirs may have been cut short.
             _Update(self, session, store, {each.entry.slot for each in entries}).run()
+
+
+def catalogues_locked(session: Session) -> AbstractContextManager[None]:
+    return session.locked(["the catalogues"], _LOCK_WAIT)
 
 
 class _Update:

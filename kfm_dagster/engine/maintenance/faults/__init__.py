@@ -6,7 +6,18 @@ from typing import Literal
 from kfm_dagster.model.records import Slot
 
 Kind = Literal[
-    "pair", "chain", "state", "key", "lineage", "artifact", "mirror", "public", "purge", "approval"
+    "pair",
+    "chain",
+    "state",
+    "key",
+    "lineage",
+    "artifact",
+    "mirror",
+    "public",
+    "purge",
+    "approval",
+    "schema",
+    "catalogue",
 ]
 
 REPAIR = "kfm verify --deep --repair"

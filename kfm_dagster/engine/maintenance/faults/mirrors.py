@@ -1,6 +1,5 @@
 """Whether the store's WAL and key records hold all that the ledger has delivered to them."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -13,7 +12,6 @@ from kfm_dagster.model.journal import Sealed, Settled
 from kfm_dagster.model.records import Operation, Slot
 from kfm_dagster.outbox import list_files
 from kfm_dagster.outbox.mirror import (
-    KEYS_PREFIX,
     MIRROR,
     WAL_PREFIX,
     key_file,
@@ -21,6 +19,8 @@ from kfm_dagster.outbox.mirror import (
     write_key,
     write_wal,
 )
+from kfm_dagster.provenance import json_schemas
+from kfm_dagster.provenance.json_schemas import InvalidDocument
 from kfm_dagster.store.store import Store
 
 
@@ -34,9 +34,8 @@ class _Lack:
 class Mirrors:
     """It is shown each sound slot, and answers at the end, when it can tell what was merely under way."""
 
-    def __init__(self, session: Session, store: Store, wal: Wal, *, deep: bool) -> None:
-        self._session, self._store, self._wal, self._deep = session, store, wal, deep
-        self._keys = {blob.key for blob in store.private.list(KEYS_PREFIX)}
+    def __init__(self, session: Session, store: Store, wal: Wal) -> None:
+        self._session, self._store, self._wal = session, store, wal
         self._suspects: list[_Lack] = []
 
     def see(self, reading: Reading) -> None:
@@ -47,7 +46,7 @@ class Mirrors:
             event = sealed.entry.event
             key = event.operation.key if isinstance(event, Settled) and event.operation else ""
             operation = first.pop(key, None)
-            if operation and (key_file(key) not in self._keys or (self._deep and not self._has(operation))):
+            if operation and self._wrong(operation):
                 self._suspects.append(_Lack(sealed, operation))
 
     def faults(self) -> Iterator[Fault]:
@@ -55,7 +54,7 @@ class Mirrors:
         for lack in self._lacking():
             entry = lack.sealed.entry
             if lack.operation:
-                problem = f"The key record {key_file(lack.operation.key)} is missing or wrong."
+                problem = f"The key record {key_file(lack.operation.key)} {self._wrong(lack.operation)}."
                 yield Fault("mirror", entry.slot, problem, REPAIR)
             else:
                 positions.setdefault(entry.slot, []).append(entry.position)
@@ -98,13 +97,17 @@ class Mirrors:
 
     def _arrived(self, lack: _Lack) -> bool:
         if lack.operation:
-            return self._has(lack.operation)
+            return not self._wrong(lack.operation)
         return lack.sealed.hash in self._wal.links[lack.sealed.entry.slot]
 
-    def _has(self, operation: Operation) -> bool:
+    def _wrong(self, operation: Operation) -> str | None:
+        """What is the matter with the operation's key record, if anything is."""
         try:
-            record = json.loads(self._store.private.read(key_file(operation.key)))
-            named = (record["idempotency_key"], record["artifact_checksum"])
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
-            return False
-        return named == (operation.key, operation.artifact.checksum)
+            record = json_schemas.parsed("key-record", self._store.private.read(key_file(operation.key)))
+        except FileNotFoundError:
+            return "is missing"
+        except InvalidDocument as error:
+            return f"is not valid: {error}"
+        named = (record["idempotency_key"], record["event_key"], record["artifact_checksum"])
+        right = named == (operation.key, operation.event_key, operation.artifact.checksum)
+        return None if right else "names another key or result"
