@@ -21,6 +21,8 @@ OFFLINE = [
     *("--disable-background-networking", "--disable-component-update", "--disable-quic"),
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
+# Without a screen, an emulated GPU only costs time.
+NO_GPU = ["--disable-gpu", "--disable-software-rasterizer"]
 INSTANCE = "telemetry: {enabled: false}\nnux: {enabled: false}\nrun_queue: {dequeue_interval_seconds: 1}"
 _EDITOR = "[...document.querySelectorAll('.CodeMirror')].pop().CodeMirror"
 
@@ -155,7 +157,7 @@ def dagster_dev(folder, *files):
             servers.wait_for(lambda: urllib.request.urlopen(f"{address}/server_info"), "the UI", PATIENCE)
             with sync_playwright() as playwright:
                 browser = playwright.chromium.launch(
-                    executable_path=servers.program("chromium"), args=OFFLINE
+                    executable_path=servers.program("chromium"), args=[*OFFLINE, *NO_GPU]
                 )
                 page = browser.new_page(
                     base_url=address, viewport={"width": 1600, "height": 900}, reduced_motion="reduce"

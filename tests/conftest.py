@@ -24,6 +24,11 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 
+FIRST = [
+    *("test_ui", "airflow/", "plugin/test_sensors_recipes", "plugin/test_sensors_daemon"),
+    *("test_deployment", "plugin/test_component", "adoption/"),
+]
+
 
 def needs(program):
     if not servers.program(program):
@@ -130,8 +135,14 @@ def _quick_instances():
 
 
 def pytest_collection_modifyitems(items):
-    """The browser's tests come first, so that one worker has them all and none is left for the end."""
-    items.sort(key=lambda each: each.path.name != "test_ui.py")
+    """One worker starts with the longest tests. So their servers start once, and none is left for the end."""
+
+    def rank(item):
+        return next(
+            (at for at, name in enumerate(FIRST) if item.nodeid.startswith(f"tests/{name}")), len(FIRST)
+        )
+
+    items.sort(key=rank)
 
 
 def pytest_collection_finish():

@@ -85,7 +85,7 @@ def test_a_scaffolded_project_switches_over_as_the_manual_says(tmp_path, monkeyp
     (tmp_path / "dagster.yaml").write_text("telemetry: {enabled: false}\n")
     monkeypatch.setenv("DAGSTER_HOME", str(tmp_path))
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "shop/src"))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "shop/src"), prepend=os.pathsep)
     monkeypatch.chdir(tmp_path)
     call("create-dagster", "project", "shop", "--no-uv-sync")
     monkeypatch.chdir("shop")

@@ -81,7 +81,7 @@ def multiprocess_job():
 
 def test_keys_agree_between_the_multiprocess_and_in_process_executors(lab, monkeypatch):
     monkeypatch.setenv("TEST_HOME", str(lab.engine.home))
-    monkeypatch.setenv("PYTHONPATH", str(servers.ROOT))
+    monkeypatch.setenv("PYTHONPATH", str(servers.ROOT), prepend=":")
     with dg.instance_for_test() as instance:
         assert dg.execute_job(dg.reconstructable(multiprocess_job), instance, run_config=SILENT).success
     [_, again] = multiprocess_job().execute_in_process(run_config=SILENT).get_asset_materialization_events()
