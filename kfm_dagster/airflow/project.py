@@ -81,7 +81,8 @@ class DagProject(BaseProject):
                 if _terms(other) != _terms(found[name]):
                     raise UsageError(
                         f"The tasks {_name(tasks[0])} and {_name(task)} are both the dataset {name}, with "
-                        "other code, gates or governance. Give one a dataset_id= of its own."
+                        "other code, gates or governance. Give one a dataset_id= of its own, or name a file "
+                        "that has only one."
                     )
         return found
 

@@ -8,7 +8,7 @@ import kfm_dagster as kfm
 
 INCOMING = Path(__file__).parent.with_name("incoming")
 # NOAA puts the year after `d`, and the date of the revision after `c`.
-FILES = kfm.Source("incoming/StormEvents_details-ftp_v1.0_d{partition}_c{revision}.csv.gz")
+FILES = kfm.Source(INCOMING / "StormEvents_details-ftp_v1.0_d{partition}_c{revision}.csv.gz")
 OPEN_DATA = kfm.Governance(care_label="public", license="CC0-1.0", steward="Example data office")
 
 
