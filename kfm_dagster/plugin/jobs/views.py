@@ -74,12 +74,14 @@ def history(call: Call, form: Selection) -> None:
 
 def verify(call: Call, form: _Verify) -> None:
     """Check the ledger and the store against each other. Without `repair`, it changes nothing."""
+    from kfm_dagster.engine.maintenance.faults.catalogues import undeclared_publishers
+    from kfm_dagster.engine.maintenance.verify import repair
+
     dataset = call.dataset(form.dataset) if form.dataset else None
     if form.repair:
-        from kfm_dagster.engine.maintenance.verify import repair
-
         repair(call.engine, dataset=dataset, deep=form.deep)
     faults = call.project.verify(dataset, deep=form.deep)
+    call.say(*undeclared_publishers(call.engine.store, dataset))
     for each in faults:
         call.context.log.error(call.with_jobs(f"{each.slot or each.kind}: {each.problem} {each.repair}"))
     if faults:
