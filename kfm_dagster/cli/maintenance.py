@@ -8,6 +8,7 @@ import click
 from kfm_dagster.cli import options
 from kfm_dagster.cli.output import print_json, print_table, say
 from kfm_dagster.cli.workspace import Workspace
+from kfm_dagster.engine.maintenance.faults.catalogues import undeclared_publishers
 from kfm_dagster.engine.maintenance.gc import Collected, collect
 from kfm_dagster.engine.maintenance.restore import adopt_new_store, restore
 from kfm_dagster.engine.maintenance.verify import repair
@@ -21,17 +22,20 @@ from kfm_dagster.model.names import counted
 @options.as_json
 @options.workspace
 def verify_command(workspace: Workspace, dataset: str | None, deep: bool, mend: bool, as_json: bool) -> None:
-    """Check the hash chains, heads, lineage, mirrors and public copies."""
+    """Check the hash chains, heads, lineage, mirrors, public copies, catalogues and records."""
     dataset = None if dataset is None else workspace.dataset(dataset)
     if mend:
         repair(workspace.engine, dataset=dataset, deep=deep)
     faults = workspace.project.verify(dataset, deep=deep)
+    notes = list(undeclared_publishers(workspace.engine.store, dataset))
     if as_json:
-        print_json({"ok": not faults, "deep": deep, "faults": faults})
+        print_json({"ok": not faults, "deep": deep, "faults": faults, "notes": notes})
     else:
         for fault in faults:
             say(f"{fault.kind}: {f'{fault.slot}: ' if fault.slot else ''}{fault.problem}")
             say(f"  Repair: {fault.repair}")
+        for note in notes:
+            say(f"note: {note}")
         say(f"Faults found: {len(faults)}." if faults else "No fault found.")
     workspace.context.exit(1 if faults else 0)
 
