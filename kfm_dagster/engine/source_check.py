@@ -96,10 +96,14 @@ def check_source(
     with engine.session() as session:
         for each in revisions.of_dataset(session, dataset):
             on_record[each.revision.slot].append(each)
+        # A file that no step has read gives a new result, unless a branch has read it.
+        states = {} if quick else slots.states(session, dataset, staged=True)
+        staged = {slot for slot, each in states.items() if each.offers}
     known |= {slot.partition for slot in on_record if discover and slot.partition}
     deadline = time.monotonic() + QUICK_SECONDS if quick else math.inf
     checks = {
-        name: _PartCheck(engine, each, None if names_only else deadline) for name, each in sources.items()
+        name: _PartCheck(engine, each, None if names_only else deadline, staged)
+        for name, each in sources.items()
     }
     files = {}
     for slot in (Slot(dataset, each) for each in random.sample(sorted(known), len(known))):
@@ -160,13 +164,15 @@ def _joined(found: Mapping[str, SourceFile]) -> SourceFile:
 class _PartCheck:
     """Checks one source for slot after slot. Without a `deadline`, it only chooses each one's file."""
 
-    def __init__(self, engine: Engine, source: Part, deadline: float | None) -> None:
-        self._engine, self._source, self._deadline = engine, source, deadline
+    def __init__(
+        self, engine: Engine, source: Part, deadline: float | None, staged: Collection[Slot]
+    ) -> None:
+        self._engine, self._source, self._deadline, self._staged = engine, source, deadline, staged
         self._answers: dict[object, SourceFile] = {}
         self.restamped: list[Revision] = []
 
     def check(self, slot: Slot, on_record: Sequence[OnRecord], listed: Sequence[Revision]) -> SourceFile:
-        source = self._source
+        source, read_new = self._source, slot in self._staged
         try:
             if isinstance(source, Files):
                 chosen = snapshots.files_on_record(source, slot, on_record)
@@ -180,12 +186,12 @@ class _PartCheck:
             # A file that all partitions read is asked about once.
             shared = isinstance(source, Located) and source.is_shared
             question = (
-                (chosen.uri, chosen.stamp, chosen.snapshot, chosen.validator, chosen.files)
+                (chosen.uri, chosen.stamp, chosen.snapshot, chosen.validator, chosen.files, read_new)
                 if shared
                 else slot
             )
             if question not in self._answers:
-                self._answers[question] = look(self._deadline)
+                self._answers[question] = look(self._deadline, read_new)
             file = self._answers[question]
             assert file.revision
             now = file.revision
@@ -243,7 +249,12 @@ def remember(engine: Engine, check: SourceCheck) -> None:
 
 
 def _check(
-    engine: Engine, source: SourceKind, chosen: Revision, listed: Sequence[Revision], deadline: float
+    engine: Engine,
+    source: SourceKind,
+    chosen: Revision,
+    listed: Sequence[Revision],
+    deadline: float,
+    read_new: bool,
 ) -> SourceFile:
     web, in_time = on_the_web(chosen), time.monotonic() < deadline
     # A URL that was made from a pattern is only a guess, until the server has answered.
@@ -254,7 +265,9 @@ def _check(
             raise SourceGone
         if guess and not in_time:
             raise NoSource(f"There was no time to ask for {chosen.uri}.")
-        if chosen.snapshot is None:
+        if chosen.snapshot is None and read_new:
+            chosen = replace(chosen, stamp=None)
+        elif chosen.snapshot is None:
             stamp = stamp or (source.probe(chosen, engine.s3_client) if in_time else None)
             return SourceFile(chosen, seen=without_place(stamp))
         if not in_time or (stamp and stamp == chosen.stamp):
@@ -283,13 +296,13 @@ def _check(
 
 
 def _check_files(
-    engine: Engine, source: Files, on_record: Revision, listed: Revision, deadline: float
+    engine: Engine, source: Files, on_record: Revision, listed: Revision, deadline: float, read_new: bool
 ) -> SourceFile:
     """Only the files that are new, or whose stamps have changed, are read."""
     seen, place = listing_digest(listed), source.place(engine.s3_client)
-    if not on_record.files:
+    if not (on_record.files or read_new):
         return SourceFile(listed, seen=seen)
-    known, found = {each.name: each for each in on_record.files}, []
+    known, found = {each.name: each for each in on_record.files or ()}, []
     same_listing = seen == on_record.validator and len(known) == len(listed.files or ())
     if deadline < math.inf and through_fsspec(listed.uri) and same_listing:
         return SourceFile(on_record, unproven=not all(each.stamp for each in known.values()), seen=seen)
