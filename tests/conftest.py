@@ -2,6 +2,7 @@ import gc
 import os
 import uuid
 from contextlib import nullcontext
+from functools import cache
 
 import pytest
 from hypothesis import settings
@@ -131,6 +132,16 @@ def text_as_in_pandas_3():
 def _quick_instances():
     with pytest.MonkeyPatch.context() as patch:
         instances.quicken(patch)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_clients():
+    """Each new AWS client would read its service's description from disk again."""
+    from botocore import session
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(session, "create_loader", cache(session.create_loader))
         yield
 
 

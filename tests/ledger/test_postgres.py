@@ -55,14 +55,14 @@ def test_the_servers_time_outs_end_neither_a_body_nor_a_commit(postgres, tmp_pat
     elsewhere = f"{url.rpartition('/')[0]}/postgres"
     open_database(url).dialect.engine.dispose()
     for name in ("idle_session_timeout", "idle_in_transaction_session_timeout", "statement_timeout"):
-        sql(elsewhere, f"ALTER DATABASE {url.rpartition('/')[2]} SET {name} = 250")
+        sql(elsewhere, f"ALTER DATABASE {url.rpartition('/')[2]} SET {name} = 1000")
 
     def body():
-        ran.append(sql(elsewhere, "SELECT pg_sleep(0.4)"))
+        ran.append(sql(elsewhere, "SELECT pg_sleep(1.2)"))
 
     def on_publish(ledger, _):
-        sql(elsewhere, "SELECT pg_sleep(0.4)")
-        ledger.exec_driver_sql("SELECT pg_sleep(0.4)")
+        sql(elsewhere, "SELECT pg_sleep(1.2)")
+        ledger.exec_driver_sql("SELECT pg_sleep(1.2)")
 
     result = step(Engine(home=tmp_path, ledger_url=url), body, on_publish=on_publish)
     assert (result.attempt.outcome, len(ran)) == ("published", 1)

@@ -76,7 +76,13 @@ def on_record(lab):
         return revisions.of_dataset(session, None), dead_letters.messages(session)
 
 
-def test_a_thousand_shuffled_messages_end_in_the_right_heads_and_no_key_runs_twice(lab, queue):
+def test_a_thousand_shuffled_messages_end_in_the_right_heads_and_no_key_runs_twice(lab, queue, monkeypatch):
+    # Each tick would wait a second on the empty queue, and moto has no other server to ask.
+    client = default_client("sqs")
+    client.meta.events.register(
+        "provide-client-params.sqs.ReceiveMessage", lambda params, **_: params.update(WaitTimeSeconds=0)
+    )
+    monkeypatch.setattr("kfm_dagster.plugin.sensing.queue.default_client", lambda *_: client)
     shuffler, keys, versions = random.Random(4), "abcdefghij", range(1, 13)
     distinct = [envelope(key, version) for key in keys for version in versions]
     for each in distinct:
