@@ -11,8 +11,10 @@ from airflow.sdk.exceptions import AirflowNotFoundException, AirflowRuntimeError
 
 from kfm_dagster.airflow import internals
 from kfm_dagster.airflow.declaration import Declaration
+from kfm_dagster.model.errors import Blocked
 from kfm_dagster.model.flags import FORCE, REPLAY
 from kfm_dagster.model.reads import Kind
+from kfm_dagster.model.records import Slot
 from kfm_dagster.versioning.reads.signs import texts_in
 from kfm_dagster.versioning.reads.watch import current, note, paused
 from kfm_dagster.versioning.uses import reading
@@ -29,6 +31,8 @@ _WATCHED = {"var", "conn"}
 _WHOLE = "context"
 # How the name of a read of the context begins, if it is a value and if it is not.
 OF_CONTEXT, UNSEEN = "context ", "Airflow's "
+# The slot whose body is running on a branch, and may write nowhere else.
+_on_a_branch: list[Slot] = []
 
 
 def taken(declared: Declaration, given: Mapping[str, Any]) -> set[str]:
@@ -83,6 +87,24 @@ def watching(context: Mapping[str, Any]) -> Iterator[None]:
     spied: Any = _Context(context)
     with internals.set_current_context(spied):
         yield
+
+
+@contextmanager
+def without_connections(slot: Slot) -> Iterator[None]:
+    """On a branch, a Connection leads to production, as a Dagster resource does."""
+    _on_a_branch.append(slot)
+    try:
+        yield
+    finally:
+        _on_a_branch.pop()
+
+
+def _refuse_on_a_branch(what: str) -> None:
+    if _on_a_branch and current():
+        raise Blocked(
+            f"{_on_a_branch[-1]} is blocked on a branch, since its body {what}. If it writes nothing "
+            "elsewhere, add read_only=True."
+        )
 
 
 def doubt(names: set[str]) -> None:
@@ -150,14 +172,17 @@ def _install() -> None:
         return paused()(internals.get_variable_keys)(prefix)
 
     def set_variable(*args: Any, **kwargs: Any) -> None:
+        _refuse_on_a_branch("sets a Variable")
         _note(Kind.WRITES, "")
         internals.set_variable(*args, **kwargs)
 
     def connection(conn_id: str) -> Any:
+        _refuse_on_a_branch(f"gets the Connection {conn_id}")
         _asks_for(f"connection {conn_id}")
         return paused()(internals.get_connection)(conn_id)
 
     async def async_connection(conn_id: str) -> Any:
+        _refuse_on_a_branch(f"gets the Connection {conn_id}")
         found = None
         try:
             return (found := await internals.async_get_connection(conn_id))

@@ -5,7 +5,7 @@ import copy
 import inspect
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -129,7 +129,7 @@ class _Instance:
             replay=flags.is_set(given, flags.REPLAY),
             retried_outside=bool(self.operator.retries),
             warn=cache(log.warn),
-            fetch=fetch and (lambda step: fetch.function(**({fetch.step: step} if fetch.step else {}))),
+            fetch=partial(fetch.call, {}) if fetch else None,
         )
 
     def known_partitions(self) -> Sequence[str]:
@@ -138,8 +138,8 @@ class _Instance:
         if not own or not node.declared.definition.source or _DAY.match(own):
             return ()
         listed = node.expanded.get(PARTITION)
-        known = listed.resolve(self.context) if isinstance(listed, XComArg) else node.partitions
-        keys = known if node.partitions else [*(known or ()), *versions.partitions(node.engine, node.dataset)]
+        known = listed.resolve(self.context) if isinstance(listed, XComArg) else None
+        keys = node.partitions or [*(known or ()), *versions.partitions(node.engine, node.dataset)]
         return [str(each) for each in keys if own in str(each)]
 
     @property
@@ -175,9 +175,11 @@ class _Instance:
             if name not in declared.parameters or name in self.taken
         } | joined(copy.deepcopy(rest), values)
         contexts.doubt(self.taken)
+        sealed = bool(engine.branch) and not declared.definition.read_only
         try:
-            value = declared.call(arguments | ({declared.step: step} if declared.step else {}))
-            value = asyncio.run(value) if inspect.iscoroutine(value) else value
+            with contexts.without_connections(self.slot) if sealed else nullcontext():
+                value = declared.call(arguments | ({declared.step: step} if declared.step else {}))
+                value = asyncio.run(value) if inspect.iscoroutine(value) else value
         except AirflowSkipException:
             raise NoResult("The body skipped its task, so nothing was published.") from None
         return Produced(value=value, borrowed=values)

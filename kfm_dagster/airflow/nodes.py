@@ -157,7 +157,7 @@ class Nodes:
         return self._edges[node]
 
     def _given(self, node: Node) -> list[Edge]:
-        found = []
+        found: list[Edge] = []
 
         def take(place: str, value: Any) -> Any:
             whole = isinstance(value, internals.PlainXComArg) and name not in node.expanded

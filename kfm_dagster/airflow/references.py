@@ -81,7 +81,7 @@ def references_in(value: object) -> list[Reference]:
 def refuse_replaced(engine: Engine, references: Sequence[Reference]) -> None:
     """A newer head is welcome, unless it answers another question than the one that this run asked."""
     claims = {claim for each in references for claim in each.claims}
-    heads = versions.heads(engine, {each.slot for each in (*references, *claims)})
+    heads = versions.heads(engine, {each.slot for each in references} | {each.slot for each in claims})
     for claim in claims:
         if claim.slot in heads and Claim.of(engine, heads[claim.slot][1].recipe) != claim:
             raise Blocked(

@@ -52,6 +52,9 @@ class Probe:
     step: str | None = None
     resources: Sequence[str] = ()
 
+    def call(self, resources: Mapping[str, Any], step: object) -> Any:
+        return self.function(**resources, **({self.step: step} if self.step else {}))
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Resource:

@@ -181,9 +181,7 @@ class Reads:
             if again or asked not in self._answers:
                 try:
                     arguments = {each: self._resource(each) for each in probe.resources}
-                    answer = probe.function(
-                        **arguments, **({probe.step: Step.of(recipe)} if probe.step else {})
-                    )
+                    answer = probe.call(arguments, Step.of(recipe) if probe.step else None)
                 except Exception as error:
                     raise SourceError(
                         f"The probe {name} of {recipe.slot} failed: {describe(error)}"

@@ -13,6 +13,7 @@ from kfm_dagster.engine import configs
 from kfm_dagster.engine.definition import CHECK_SPECS, TIME_WINDOWS
 from kfm_dagster.engine.queries import versions
 from kfm_dagster.model.attempt import Attempt
+from kfm_dagster.model.config_records import GIVEN, WITHHELD
 from kfm_dagster.model.errors import ArtifactDamaged, UsageError
 from kfm_dagster.model.keys import config_digests
 from kfm_dagster.model.records import Operation, Slot
@@ -24,7 +25,7 @@ from kfm_dagster.plugin.steps import config
 Given = Mapping[str, Any]
 # A shorter partition key is in other text by chance.
 _TELLING = 4
-_LOST = {config.WITHHELD: False}
+_LOST = {WITHHELD: False}
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,8 +88,8 @@ class Carrier:
         known = self._known(slot.dataset)
         head, last = known.heads[slot], known.attempts.get(slot)
         record = self._record(head)
-        if config.GIVEN in record or not record:
-            return dict(record.get(config.GIVEN, {}))
+        if GIVEN in record or not record:
+            return dict(record.get(GIVEN, {}))
         # An earlier release has recorded only what the body got, or the record is lost.
         last = last if last and last.key == head.key else None
         if last and last.default_config:
@@ -109,7 +110,7 @@ class Carrier:
     def _why_not(self, origin: Slot, value: Any, *, unseen: bool) -> str | None:
         if value == _LOST:
             return ", and the record of that is missing from the store"
-        if config.WITHHELD in json.dumps(value):
+        if WITHHELD in json.dumps(value):
             return " as text that may be a secret. That is not kept, though the name of a dg.EnvVar would be"
         if not unseen or self._instance.is_ephemeral:
             return None
@@ -180,7 +181,7 @@ class Carrier:
 def _fields(given: Given) -> Iterator[tuple[str, str | None, Any]]:
     """Each part's fields. A part that is one value has the field None."""
     for part, value in given.items():
-        whole = not isinstance(value, Mapping) or set(value) in ({"env"}, {config.WITHHELD})
+        whole = not isinstance(value, Mapping) or set(value) in ({"env"}, {WITHHELD})
         yield from [(part, None, value)] if whole else [(part, name, each) for name, each in value.items()]
 
 

@@ -113,7 +113,7 @@ def _materialize(declared: Declaration, steps: Sequence["_Step"], values: Mappin
 
 def _fetch(fetch: Probe, context: dg.AssetExecutionContext, step: Step) -> Any:
     resources = {name: getattr(context.resources, name) for name in fetch.resources}
-    return fetch.function(**resources, **({fetch.step: step} if fetch.step else {}))
+    return fetch.call(resources, step)
 
 
 def _as_in_step(definition: Definition, context: dg.AssetExecutionContext) -> dict[str, Resource]:

@@ -9,6 +9,7 @@ import pytest
 import kfm_dagster as kfm
 from kfm_dagster.engine import configs
 from kfm_dagster.engine.queries import versions
+from kfm_dagster.model.config_records import GIVEN
 from kfm_dagster.plugin.steps import config as step_config
 from tests.cli.shell import define, outcomes, run
 from tests.lab import SILENT
@@ -204,9 +205,7 @@ def test_a_head_whose_record_does_not_say_what_was_given_keeps_its_config_too(la
         released.setattr(step_config, "GIVEN", "trees")
         released.setattr(step_config, "given_to", lambda _: 500)
         lab.run(*(assets := [reader("in/{revision}.txt"), model_of()]), config={"model": {"trees": 500}})
-    assert step_config.GIVEN not in configs.of(
-        lab.engine, versions.operation(lab.engine, lab.state("model").head)
-    )
+    assert GIVEN not in configs.of(lab.engine, versions.operation(lab.engine, lab.state("model").head))
     if not run_is_known:
         forget_dagster(lab)
     drop(lab, "2")

@@ -12,6 +12,7 @@ from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.definition import Definition, Upstream
 from kfm_dagster.engine.queries import versions
 from kfm_dagster.engine.work import Produced, Work
+from kfm_dagster.model.config_records import GIVEN
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.records import Input, Outcome, Slot
 from kfm_dagster.plugin import internals, tags
@@ -75,7 +76,7 @@ def publish(engine: Engine, context: dg.OutputContext, value: Any, reads: Reads)
                 partition=partition,
                 body=partial(_give, item),
                 upstreams=partial(_as_read, upstreams, partition, read),
-                recorded_config={config.GIVEN: given} if given else {},
+                recorded_config={GIVEN: given} if given else {},
                 run=tags.run_of(run),
                 owner=engine.owner(manager, tags.location_of(run)),
                 replay=tags.is_set(run, tags.REPLAY),

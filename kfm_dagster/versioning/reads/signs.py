@@ -17,7 +17,7 @@ WRITING_SQL = re.compile(
     r"|(create|drop|alter)\s+(or\s+replace\s+)?(table|view|schema|index))\b",
     re.IGNORECASE | re.MULTILINE,
 )
-WRITING_METHODS = {"to_sql", "write_database", "to_postgis", "to_gbq"}
+WRITING_METHODS = {"to_sql", "write_database", "to_postgis", "to_gbq", "insert_rows", "bulk_load"}
 # Calls whose text can name a global: a pandas query, SQL over the caller's tables, a model's formula.
 EVALUATES_TEXT = {"query", "eval", "evaluate", "sql", "execute", "SQLContext", "sqldf", "from_query"}
 TAKES_A_FORMULA = {
