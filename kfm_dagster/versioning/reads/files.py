@@ -23,7 +23,7 @@ DATABASES = (".db", ".sqlite", ".sqlite3", ".duckdb", ".ddb")
 _CHUNK = 1 << 20
 _PYTHON = {sys.prefix, sys.base_prefix}
 _SYSTEM = (
-    *("/proc/", "/sys/", "/dev/", "/run/secrets/", "/var/run/", "/lib/", "/bin/", "/sbin/"),
+    *("/proc/", "/sys/", "/run/secrets/", "/var/run/", "/lib/", "/bin/", "/sbin/"),
     *("/etc/ssl/", "/etc/pki/", "/etc/fonts/", "/etc/localtime", "/etc/hosts", "/etc/resolv.conf"),
     *(f"{each}/{part}/" for each in ("/usr", *_PYTHON) for part in ("bin", "lib", "lib64", "share", "ssl")),
 )
@@ -32,7 +32,10 @@ _OF_THE_USER = (
     *(".cache/", ".config/matplotlib/", ".dagster/", ".duckdb/"),
 )
 _OF_THE_HOME = ("scratch/", "store/", "ledger.db", "events.jsonl", "openlineage.jsonl")
-_NEVER = re.compile(r"/(?:site-packages|dist-packages|__pycache__|\.kfm|\.git)/")
+# /dev/shm holds ordinary files, and the scratch folders of joblib, which scikit-learn uses.
+_NEVER = re.compile(
+    r"/(?:site-packages|dist-packages|__pycache__|\.kfm|\.git)/|^/dev/(?!shm/)|^/dev/shm/joblib_memmapping_"
+)
 # Taken before any spy is put on it.
 _stat = os.stat
 
