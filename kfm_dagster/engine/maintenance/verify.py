@@ -8,6 +8,8 @@ from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.maintenance.faults import Fault
 from kfm_dagster.engine.maintenance.faults.artifacts import Artifacts, erase_purged
+from kfm_dagster.engine.maintenance.faults.catalogues import Listed
+from kfm_dagster.engine.maintenance.faults.exports import invalid_records
 from kfm_dagster.engine.maintenance.faults.ledger import readings
 from kfm_dagster.engine.maintenance.faults.lineage import Links
 from kfm_dagster.engine.maintenance.faults.mirrors import Mirrors
@@ -44,20 +46,21 @@ def verify(
     with engine.session(guarded=False) as session:
         wal = Wal(store)
         lineage, artifacts = Links(session), Artifacts(session, store, deep=deep)
-        mirrors, copies = Mirrors(session, store, wal, deep=deep), Copies(session, store, deep=deep)
-        signatures, sound = Signatures(session), True
+        mirrors, copies = Mirrors(session, store, wal), Copies(session, store, deep=deep)
+        signatures, catalogues, sound = Signatures(session), Listed(session, store), True
         for reading in readings(session, wal, dataset):
             faults += reading.faults
+            catalogues.see(reading)
             # A slot whose own records are wrong is no measure for anything else.
             if reading.faults:
                 sound = False
                 continue
             mirrors.see(reading)
-            faults += signatures.check(reading)
+            faults += [*signatures.check(reading), *invalid_records(reading)]
             if reading.slot.dataset:
                 lineage.see(reading)
                 faults += [*artifacts.check(reading), *copies.check(reading)]
-        faults += [*lineage.faults(), *mirrors.faults()]
+        faults += [*lineage.faults(), *mirrors.faults(), *catalogues.faults()]
         if dataset is None:
             faults += copies.stray_faults()
         if sound:
@@ -91,7 +94,7 @@ def repair(engine: Engine, *, dataset: str | None = None, deep: bool = False, fo
         with suppress(StoreBehind):
             engine.check_pair(session)
         wal = Wal(store)
-        mirrors, copies = Mirrors(session, store, wal, deep=deep), Copies(session, store, deep=deep)
+        mirrors, copies = Mirrors(session, store, wal), Copies(session, store, deep=deep)
         for reading in readings(session, wal, dataset):
             if reading.faults:
                 sound = False
