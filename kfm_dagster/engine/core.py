@@ -95,6 +95,11 @@ class Engine:
     def ledger(self) -> str:
         return self.ledger_url or f"sqlite:///{self.home / 'ledger.db'}"
 
+    @property
+    def outer_home(self) -> Path:
+        """The project's home, which a branch's lies in."""
+        return self.home
+
     @cached_property
     def embedded(self) -> bool:
         return is_embedded(self.ledger)
@@ -152,7 +157,9 @@ class Engine:
         project = reaches[0].project
         return Surroundings(
             reaches=reaches,
-            files=Files(project.root, project.package_folder, self.home, writes=writes),
+            files=Files(
+                project.root, project.package_folder, self.home, writes=writes, outer_home=self.outer_home
+            ),
             keyed=partial(self.store.keyed_digest, create=writes),
             ledger=self.ledger,
             head=head,

@@ -48,14 +48,14 @@ _REVISION = sa.text(
 class Record:
     """`production` is the id of the store that it was made against, and `seen` that ledger's progress.
 
-    It is `unswept` while a body that began before an erasure may still store its result.
+    The steps of the `unswept` slots began before an erasure, and may still store what they made.
     """
 
     name: str
     id: str
     production: str
     seen: str = ""
-    unswept: bool = False
+    unswept: tuple[Slot, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

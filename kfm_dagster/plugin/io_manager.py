@@ -123,7 +123,7 @@ class IdempotentIOManager(dg.ConfigurableIOManager):
 
     def setup_for_execution(self, context: dg.InitResourceContext) -> None:
         if context.run and (_setting(self.branch) or os.environ.get("KFM_BRANCH")):
-            engine_of(self)
+            on_branch.refuse_run(engine_of(self), IdempotentIOManager)
 
     def handle_output(self, context: dg.OutputContext, obj: Any) -> None:
         if isinstance(obj, plain.AlreadyPublished):

@@ -27,15 +27,16 @@ def refuse_run(engine: Engine, ours: type) -> None:
         return
     job, running = starting
     graph = Graph.of_job(job)
-    makers = {key: internals.resource_parts(each, {})[0] for key, each in job.resource_defs.items()}
-    managers = {key for key, each in makers.items() if isinstance(each, type) and issubclass(each, ours)}
+
+    def is_ours(key: dg.AssetKey) -> bool:
+        manager = job.resource_defs.get(graph.io_manager_key(key) or "")
+        maker = manager and internals.resource_parts(manager, {})[0]
+        return isinstance(maker, type) and issubclass(maker, ours)
 
     def asks_us_first(assets: dg.AssetsDefinition) -> bool:
         own = {each.name for each in assets.node_def.input_defs if not each.input_manager_key}
         return isinstance(assets.node_def, dg.OpDefinition) and any(
-            edge.argument in own
-            and edge.key not in assets.keys
-            and graph.io_manager_key(edge.key) in managers
+            edge.argument in own and edge.key not in assets.keys and is_ours(edge.key)
             for key in assets.keys
             for edge in graph.edges(key)
         )
@@ -45,7 +46,7 @@ def refuse_run(engine: Engine, ours: type) -> None:
     ]
     if keys := {key.to_user_string() for each in unwatched if not asks_us_first(each) for key in each.keys}:
         raise dg.Failure(
-            f"The run selects {listed(sorted(keys))}, so nothing was started. {blocks.plain(engine.branch)} "
+            f"The run selects {listed(sorted(keys))}, so no step starts here. {blocks.plain(engine.branch)} "
             "Select the other assets, or run kfm materialize, which passes over it.",
             allow_retries=False,
         )

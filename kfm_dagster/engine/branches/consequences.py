@@ -1,7 +1,7 @@
 """Carry production's rollbacks, purges, takedowns and labels on to what a branch has made itself."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -26,6 +26,8 @@ from kfm_dagster.model.text import from_text
 from kfm_dagster.outbox.old_versions import erase_old_versions
 from kfm_dagster.outbox.public import error_key
 
+_LOCKS_AT_ONCE = 200
+
 
 def erases(news: News) -> bool:
     return bool(news.purged) or any("erase" in each.grounds for each in news.takedowns)
@@ -44,17 +46,25 @@ def apply(engine: Engine, session: Session, inheritance: Inheritance, news: News
     if erases(news):
         doomed: Bytes = {}
         if touched:
-            roots = _erased(engine, session, holdings, touched, news)
-            doomed = merged(roots, holdings.derived(roots))
+            erased = _erased(engine, session, holdings, touched, news)
+            doomed = merged(erased, holdings.derived(erased))
             _take_back(engine, session, inheritance, doomed, "erased")
         _erase(engine, holdings, touched, doomed)
-        if running := slots.running(session):
-            for slot in running:
-                slots.raise_fence(session, slot)
-            sweep(engine, session)
+        for slot in slots.running(session):
+            slots.raise_fence(session, slot)
 
 
-def sweep(engine: Engine, session: Session) -> None:
+def under_way(session: Session, worked_on: Sequence[Slot]) -> tuple[Slot, ...]:
+    """Those that a step has locked. Its attempt may have been ended for it, so the journal cannot tell."""
+    busy: list[Slot] = []
+    for start in range(0, len(worked_on), _LOCKS_AT_ONCE):
+        some = worked_on[start : start + _LOCKS_AT_ONCE]
+        with session.locked_if_free([str(each) for each in some]) as free:
+            busy += [slot for slot, is_free in zip(some, free, strict=True) if not is_free]
+    return tuple(busy)
+
+
+def sweep(engine: Engine, session: Session, *, temporaries: bool) -> None:
     """Remove what no result or revision names. A step whose bytes go before its commit starts again."""
     store, holdings = engine.store, Holdings(session, Derivations(session, {}))
     purged = {each.subject for each in slots.controls(session).standing if each.action == "purge"}
@@ -64,7 +74,7 @@ def sweep(engine: Engine, session: Session) -> None:
     _remove(engine, [checksum for checksum, _ in store.artifacts() if checksum not in named])
     for blob in list(store.private.list(op_outputs.PREFIX)):
         store.private.delete(blob.key)
-    if not slots.running(session):
+    if temporaries:
         for temporary in list(store.temporaries(clock.now())):
             store.discard(temporary)
     store.sweep_copies()

@@ -8,12 +8,11 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from kfm_dagster.engine.branches import consequences, identity, places
+from kfm_dagster.engine.branches import consequences, identity, own, places
 from kfm_dagster.engine.branches.inherit import Inheritance, Rewound
-from kfm_dagster.engine.branches.own import OWN
 from kfm_dagster.engine.branches.places import Place, UnusableBranch
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.ledger import following, read_only, slots
+from kfm_dagster.ledger import following, read_only
 from kfm_dagster.ledger.database import open_database, safe_url
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import failpoints
@@ -46,13 +45,16 @@ class BranchEngine(Engine):
         """It does no I/O. The branch begins at its first session."""
         place = place or Place.as_set(production, places.checked(name))
         shared = {each.name: getattr(production, each.name) for each in fields(Engine)}
-        own = {
-            "home": places.folder(production, name),
-            "ledger_url": place.ledger_url,
-            "store_url": place.store_url,
-        }
-        silent = {"public_url": None, "sinks": (), "objectives": ()}
-        return cls(**shared | own | silent | {"branch": name}, production=production)
+        return replace(
+            cls(**shared, production=production),
+            branch=name,
+            home=places.folder(production, name),
+            ledger_url=place.ledger_url,
+            store_url=place.store_url,
+            public_url=None,
+            sinks=(),
+            objectives=(),
+        )
 
     @cached_property
     def store(self) -> BranchStore:
@@ -72,6 +74,10 @@ class BranchEngine(Engine):
     @property
     def place(self) -> Place:
         return Place(self.ledger_url, self.store_url)
+
+    @property
+    def outer_home(self) -> Path:
+        return self.production.home
 
     @property
     def has_ledger(self) -> bool:
@@ -132,7 +138,7 @@ class BranchEngine(Engine):
     ) -> SlotState:
         if isinstance(event, Decided) and event.action in _FOR_PRODUCTION:
             self.require_production(f"A decision to {event.action}")
-        return super().append(session, slot, before, event, pipeline, group=OWN)
+        return super().append(session, slot, before, event, pipeline, group=own.OWN)
 
     def dispatch(self, *_: object, **__: object) -> int:
         return 0
@@ -156,7 +162,7 @@ class BranchEngine(Engine):
         with session.transaction(exclusive=True), self.production_session() as production:
             record, seen = following.record(session), following.progress(production)
             assert record
-            unswept = record.unswept
+            unswept, erased = record.unswept, False
             if seen != record.seen:
                 inheritance = Inheritance(self, session, production)
                 try:
@@ -168,9 +174,10 @@ class BranchEngine(Engine):
                         f"or begin the branch again after: kfm branch delete {self.branch}"
                     ) from None
                 consequences.apply(self, session, inheritance, news)
-                unswept |= consequences.erases(news)
-            if unswept and not slots.running(session):
-                consequences.sweep(self, session)
-                unswept = False
+                erased = consequences.erases(news)
+            if erased or unswept:
+                unswept = consequences.under_way(session, own.slots(session) if erased else unswept)
+                if erased or not unswept:
+                    consequences.sweep(self, session, temporaries=not unswept)
             following.update(session, replace(record, seen=seen, unswept=unswept))
             failpoints.reached("branch.before_commit")

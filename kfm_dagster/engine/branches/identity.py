@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from kfm_dagster.engine import pairing
 from kfm_dagster.engine.branches import places
-from kfm_dagster.engine.branches.places import Place, UnusableBranch, damaged
+from kfm_dagster.engine.branches.places import RECORD_KEY, Place, UnusableBranch, damaged
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.ledger import following, journal, pair, read_only
 from kfm_dagster.ledger.database import Database, database_exists, safe_url
@@ -22,7 +22,6 @@ from kfm_dagster.store.local import LocalBlobs
 
 T = TypeVar("T")
 
-RECORD_KEY = "branch.json"
 UNTORN = Retry(8, initial=0.01, maximum=0.5, classify=lambda error: isinstance(error, read_only.Torn))
 
 
@@ -74,9 +73,11 @@ def check_place(branch: Engine, production: Engine) -> None:
         )
     if not branch.embedded:
         following.make_schema(branch.ledger)
+    # In the opposite order of their making, since another process may be beginning the branch.
+    found = in_store(branch)
     if not database_exists(branch.ledger):
-        if in_store(branch):
-            raise damaged(name, "its ledger has gone")
+        if found and found.name == name:
+            raise damaged(name, f"its ledger is not at {safe_url(branch.ledger)}")
     elif in_ledger(branch) is None and reading(branch.ledger, _is_in_use):
         raise UsageError(
             f"The branch {name} would write to the ledger at {safe_url(branch.ledger)}, which is not a "

@@ -13,10 +13,13 @@ from kfm_dagster.ledger.database import is_embedded, safe_url
 from kfm_dagster.model.errors import LedgerError, UsageError
 from kfm_dagster.model.text import from_text, to_text
 from kfm_dagster.store.local import LocalBlobs, make_home
+from kfm_dagster.store.locations import place_at
 
 _NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]{0,48}[A-Za-z0-9])?")
 # In KFM_BRANCH_LEDGER_URL and KFM_BRANCH_STORE_URL, this stands for the name.
 PLACEHOLDER = "{branch}"
+# The file in a branch's private store that says whose that is.
+RECORD_KEY = "branch.json"
 _NOTE = "place.json"
 
 
@@ -70,6 +73,20 @@ def names(production: Engine) -> list[str]:
     """The branches that have been used from this home."""
     found = (production.home / "branches").glob("*/")
     return sorted(each.name for each in found if _NAME.fullmatch(each.name))
+
+
+def in_shared_store(production: Engine) -> list[str]:
+    """The branches that have a store where KFM_BRANCH_STORE_URL puts them, whoever made them."""
+    before, placeholder, after = production.branch_store_url.partition(PLACEHOLDER)
+    parent, _, start = before.rpartition("/")
+    # A bucket for each branch cannot be listed from here.
+    if not placeholder or parent in ("", "s3:/"):
+        return []
+    key = re.compile(
+        f"{re.escape(start)}({_NAME.pattern}){re.escape(after.rstrip('/'))}/private/{RECORD_KEY}"
+    )
+    found = (key.fullmatch(each.key) for each in place_at(parent, production.s3_client).list(start))
+    return [each[1] for each in found if each]
 
 
 def noted(production: Engine, name: str) -> Place | None:

@@ -14,7 +14,7 @@ def on_branch(terms: Terms, plan: Plan) -> Plan:
     if not branch or plan.action is Action.ABSENT or plan.blocked_by in (Block.INPUT, Block.BRANCH):
         return plan
     reason = blocks.why_fetch_is_blocked(branch, definition)
-    if plan.runs_body and not reason:
+    if not reason and (plan.runs_body or (plan.action is Action.MAYBE and plan.after)):
         waiting = plan.state.waiting.operation if plan.state.waiting else None
         reason = blocks.why_body_is_blocked(branch, definition, plan.head, waiting)
     if not reason:

@@ -5,14 +5,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from kfm_dagster.engine import pairing
 from kfm_dagster.engine.branches import identity, own, places
 from kfm_dagster.engine.branches.engine import BranchEngine
 from kfm_dagster.engine.branches.places import Place, UnusableBranch, damaged
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.ledger import following, slots
-from kfm_dagster.ledger.database import open_database
+from kfm_dagster.ledger import following
+from kfm_dagster.ledger.database import open_database, safe_url
 from kfm_dagster.model.errors import KfmError, describe
 from kfm_dagster.model.names import listed
+from kfm_dagster.store.local import LocalBlobs
 from kfm_dagster.store.s3 import S3Blobs
 
 
@@ -35,9 +37,9 @@ def production_of(engine: Engine) -> Engine:
 def existing(engine: Engine, name: str) -> BranchEngine:
     """A branch that has been used, caught up with production. `engine` is production's, or any branch's."""
     branch = _located(production_of(engine), name)
-    record = identity.in_ledger(branch)
-    if record is None and identity.in_store(branch):
-        raise damaged(name, "its ledger has gone")
+    found, record = identity.in_store(branch), identity.in_ledger(branch)
+    if record is None and found and found.name == name:
+        raise damaged(name, f"its ledger is not at {safe_url(branch.ledger)}")
     if record is None or record.name != name:
         raise _unknown(branch)
     with branch.session():
@@ -45,14 +47,14 @@ def existing(engine: Engine, name: str) -> BranchEngine:
 
 
 def names(engine: Engine) -> list[str]:
-    """Those that were used from this home, and the one that the settings name."""
+    """Those that were used from this home, and those in the places that the settings name."""
     production = production_of(engine)
     found = set(places.names(production))
     if production.branch_ledger_url and places.PLACEHOLDER not in production.branch_ledger_url:
         with suppress(KfmError):
             record = identity.in_ledger(BranchEngine.of(production, "any"))
             found |= {record.name} if record else set()
-    return sorted(found)
+    return sorted(found | set(places.in_shared_store(production)))
 
 
 def every(engine: Engine) -> list[Listed]:
@@ -62,14 +64,20 @@ def every(engine: Engine) -> list[Listed]:
 def catch_up_all(production: Engine) -> list[str]:
     """Apply production's decisions to its branches now. Gives a phrase for each that could not be reached."""
     missed = []
-    for name in names(production):
+    try:
+        found = names(production)
+    except Exception as error:
+        found, missed = (
+            places.names(production),
+            [f"the branches that are kept elsewhere ({describe(error)})"],
+        )
+    for name in found:
         try:
             with existing(production, name).session() as session:
-                record, running = following.record(session), slots.running(session)
+                record = following.record(session)
             if record and record.unswept:
-                missed.append(
-                    f"what {listed(running)} may yet store on the branch {name}, until that is next used"
-                )
+                busy = listed(record.unswept)
+                missed.append(f"what {busy} may yet store on the branch {name}, until that is next used")
         # Whatever is wrong with one branch, the others must be reached.
         except Exception as error:
             missed.append(f"the branch {name} ({describe(error)})")
@@ -77,7 +85,7 @@ def catch_up_all(production: Engine) -> list[str]:
 
 
 def delete(engine: Engine, name: str) -> None:
-    """It removes nothing that does not say that it is this branch's, and it is safe to repeat."""
+    """It removes only what is known to be this branch's, and it is safe to repeat."""
     production = production_of(engine)
     branch = _located(production, name)
     ledger = store = None
@@ -88,6 +96,10 @@ def delete(engine: Engine, name: str) -> None:
     has_ledger, has_store = (each is not None and each.name == name for each in (ledger, store))
     if not (has_ledger or has_store or branch.home.is_dir()):
         raise _unknown(branch)
+    # Its note in the home was made only once the place had been found to be its own.
+    with suppress(UnusableBranch):
+        if places.noted(production, name) == branch.place.shown:
+            has_store |= store is None and bool(branch.store_url) and not pairing.of_store(branch.store)
     if has_store:
         _empty(branch)
     if has_ledger:
@@ -133,11 +145,13 @@ def _empty(branch: BranchEngine) -> None:
     private = branch.store.private
     for temporary in list(private.temporaries()):
         private.discard(temporary)
-    keys = [each.key for each in private.list("") if each.key != identity.RECORD_KEY]
-    for key in (*keys, identity.RECORD_KEY):
+    keys = [each.key for each in private.list("") if each.key != places.RECORD_KEY]
+    for key in (*keys, places.RECORD_KEY):
         private.delete(key)
         if isinstance(private, S3Blobs):
             private.erase_old_versions(key)
+    if isinstance(private, LocalBlobs) and private.root.exists():
+        shutil.rmtree(private.root)
 
 
 def _drop(branch: BranchEngine) -> None:
