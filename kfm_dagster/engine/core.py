@@ -157,9 +157,7 @@ class Engine:
         project = reaches[0].project
         return Surroundings(
             reaches=reaches,
-            files=Files(
-                project.root, project.package_folder, self.home, writes=writes, outer_home=self.outer_home
-            ),
+            files=Files(project.root, project.package_folder, self.home, writes=writes),
             keyed=partial(self.store.keyed_digest, create=writes),
             ledger=self.ledger,
             head=head,
