@@ -36,6 +36,7 @@ defs = dg.Definitions(ASSETS, resources={"io_manager": IO, **RESOURCES}, sensors
 class Project:
     def __init__(self, folder):
         self.folder, self.cursor, self.instance = folder, None, dg.DagsterInstance.ephemeral()
+        self._earlier = dict(sys.modules)
         self.write({"seed.txt": "10"})
 
     def define(self, source):
@@ -54,6 +55,8 @@ class Project:
 
     def unload(self):
         for name, module in list(sys.modules.items()):
+            if module is self._earlier.get(name):
+                continue
             if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(self.folder)):
                 del sys.modules[name]
         importlib.invalidate_caches()
