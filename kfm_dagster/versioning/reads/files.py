@@ -31,7 +31,7 @@ _OF_THE_USER = (
     *(".aws/", ".azure/", ".ssh/", ".gnupg/", ".kube/", ".docker/", ".config/gcloud/", ".netrc", ".pgpass"),
     *(".cache/", ".config/matplotlib/", ".dagster/", ".duckdb/"),
 )
-_OF_THE_HOME = ("scratch/", "store/", "ledger.db", "events.jsonl", "openlineage.jsonl")
+_OF_THE_HOME = ("scratch/", "store/", "ledger.db", "events.jsonl", "openlineage.jsonl", "branches/")
 # /dev/shm holds ordinary files, and the scratch folders of joblib, which scikit-learn uses.
 _NEVER = re.compile(
     r"/(?:site-packages|dist-packages|__pycache__|\.kfm|\.git)/|^/dev/(?!shm/)|^/dev/shm/joblib_memmapping_"
@@ -62,14 +62,18 @@ def is_file(stamp: str) -> bool:
 class Files:
     """`package` is the folder of the own code, if that is installed. Only one that `writes` keeps notes."""
 
-    def __init__(self, root: str, package: str | None, home: Path, *, writes: bool) -> None:
+    def __init__(
+        self, root: str, package: str | None, home: Path, *, writes: bool, outer_home: Path | None = None
+    ) -> None:
+        # A branch's home lies inside production's, whose files are no reads either.
+        self._outer_home = (outer_home or home).absolute()
         self._root, self._package, self._home, self._writes = root, package, home.absolute(), writes
 
     @cached_property
     def _left_out(self) -> tuple[str, ...]:
         user = os.path.expanduser("~")
         others = [*_SYSTEM, *(f"{user}/{each}" for each in _OF_THE_USER)]
-        ours = [f"{self._home}/{each}" for each in _OF_THE_HOME]
+        ours = [f"{self._outer_home}/{each}" for each in _OF_THE_HOME]
         return (*ours, *(each for each in others if not f"{self._root}/".startswith(each)))
 
     def counts(self, path: str) -> bool:
