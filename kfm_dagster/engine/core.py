@@ -157,7 +157,9 @@ class Engine:
         project = reaches[0].project
         return Surroundings(
             reaches=reaches,
-            files=Files(project.root, project.package_folder, self.home, writes=writes),
+            files=Files(
+                project.root, project.package_folder, self.home, writes=writes, outer_home=self.outer_home
+            ),
             keyed=partial(self.store.keyed_digest, create=writes),
             ledger=self.ledger,
             head=head,

@@ -299,3 +299,14 @@ def test_sensors_ask_for_the_branchs_runs_and_jobs_take_none_of_productions_deci
 def test_our_own_manager_as_fallback_points_to_branches(lab):
     with pytest.raises(UsageError, match="KFM_BRANCH"):
         kfm.IdempotentIOManager(home="staging", fallback=lab.io)
+
+
+def test_a_home_inside_a_folder_that_an_asset_depends_on_changes_no_key(lab):
+    @kfm.asset(depends_on=[lab.folder])
+    def counted():
+        return 1
+
+    lab.write("data.csv", "1")
+    lab.run(counted)
+    assert Lab(lab.folder, branch="x").run(counted).outcomes == {"counted": "duplicate"}
+    assert lab.run(counted).outcomes == {"counted": "duplicate"}
