@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 
+from tests.branches.homes import made_once
 from tests.cli.shell import PIPELINE, define, deliver, run
 
 NASTY = "a|b `c` <img src=x> \\| [d](http://e) @f\n# g"
@@ -19,17 +20,18 @@ CHANGED = PIPELINE.replace(
 ).replace('"n must be positive"', repr(NASTY))
 
 
-@pytest.fixture
-def tried(lab):
+def try_a_change():
     define(PIPELINE)
     for file, n in {"2020_1": 5, "2021_1": 2, "2022_1": 7}.items():
         deliver(file, n)
-    run("materialize")
+    run("materialize raw counts")
     assert run("--branch fix diff --json") == {"branch": "fix", "datasets": []}
     define(CHANGED)
     deliver("2023_1", 9)
     run("--branch fix materialize raw counts", code=1)
-    return lab
+
+
+tried = made_once(try_a_change)
 
 
 def shown():

@@ -13,6 +13,7 @@ from click.testing import CliRunner
 from kfm_dagster.cli.main import main
 from kfm_dagster.model import clock, failpoints
 from kfm_dagster.model.records import Artifact
+from tests.branches.homes import made_once
 from tests.cli.shell import PIPELINE, define, deliver, name, outcomes, run
 from tests.plugin.launching import ASKED, Launchpad
 from tests.servers import ROOT
@@ -21,15 +22,16 @@ STAGE = "branch stage fix --reason merged"
 DOUBLED = PIPELINE.replace("    return raw\n", "    return raw.assign(n=raw.n * 2)\n")
 
 
-@pytest.fixture
-def tried(lab):
+def try_doubling():
     """Production has a year, and the branch `fix` doubles its counts. The code is the branch's."""
     define(PIPELINE)
     deliver("2020_1", 2)
     run("materialize")
     define(DOUBLED)
     run("--branch fix materialize")
-    return lab
+
+
+tried = made_once(try_doubling)
 
 
 def stage(line=STAGE):
@@ -107,6 +109,17 @@ def test_a_damaged_or_unknown_branch_stages_nothing(tried):
     assert why_not(stage()) == {}
 
 
+def test_a_late_repeat_renews_and_what_a_branch_only_accepted_is_left_out(tried, monkeypatch):
+    stage()
+    later = clock.now() + timedelta(days=2)
+    monkeypatch.setattr(clock, "now", lambda: later)
+    assert [each["staged"] for each in stage().values()] == [True, True]
+    define(DOUBLED.replace("raw.n * 2", "raw.n * 30"))
+    run("--branch fix accept counts --verify 0 --reason same")
+    assert "accepted on the branch" in why_not(stage())["counts[2020]"]
+    assert ran("materialize counts") == {"counts[2020]"}
+
+
 READING = """
 import os
 
@@ -135,6 +148,10 @@ def after_always(always):
 @kfm.asset(source=kfm.Source("in/2020_1.csv"))
 def running(step: kfm.Step):
     return (step.previous or 0) + 1
+
+@kfm.asset(source={"one": kfm.Source("in/2020_1.csv"), "all": kfm.Files("in/*.csv")})
+def unread(step: kfm.Step):
+    return step.sources["one"].read_text()
 
 @kfm.multi_asset(outs={"left": dg.AssetOut(), "right": dg.AssetOut()})
 def pair(running):
@@ -176,11 +193,13 @@ def test_it_says_which_results_production_will_not_reuse(lab, monkeypatch):
     }.items():
         assert cause in reasons[slot]
     assert "hunter2" not in str(results)
+    assert results.keys() - reasons.keys() == {"unread"}
 
     monkeypatch.setenv("UNIT", "hunter2")
     run("branch delete fix")
     assert ran(code=1) == {"by_resource", "always", "running", "bad"}
-    assert {*outcomes("replay by_variable").values(), *outcomes("replay left").values()} == {"replayed"}
+    for each in ("by_variable", "left", "unread"):
+        assert set(outcomes(f"replay {each}").values()) == {"replayed"}
     run("verify --deep")
 
 

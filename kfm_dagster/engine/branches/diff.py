@@ -209,7 +209,7 @@ class Comparison:
         self, slot: Slot, theirs: _Side, ours: _Side, *, hidden: bool, is_new: bool
     ) -> PartitionDiff:
         old, new, waiting = theirs.operation, ours.operation, ours.state.waiting
-        same = new.artifact.same_content(old and old.artifact) if new else old is None
+        same = new.artifact.same_content(old.artifact if old else None) if new else old is None
         found = PartitionDiff(
             partition=slot.partition or None,
             change="unchanged" if same else "changed" if old and new else "added" if new else "removed",
