@@ -20,6 +20,7 @@ from kfm_dagster.engine.plan import Plan
 from kfm_dagster.engine.queries import versions
 from kfm_dagster.model.attempt import Attempt
 from kfm_dagster.model.commands import verbatim
+from kfm_dagster.model.config_records import restored
 from kfm_dagster.model.records import Outcome, Slot
 from kfm_dagster.model.state import SlotState
 from kfm_dagster.plugin import tags
@@ -161,7 +162,7 @@ class Launcher:
         operation = versions.operation(engine, versions.state(engine, slot).head)
         today = (given or {}).get("config")
         record = configs.of(engine, operation) if operation else {}
-        return {"config": config.restored(record.get("", record), today)}
+        return {"config": restored(record.get("", record), today)}
 
     def _endings(self, result: dg.ExecuteInProcessResult, wanted: Sequence[Slot]) -> list[Ending]:
         found = versions.attempts_of_run(self.workspace.engine, result.run_id)
