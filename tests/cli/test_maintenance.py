@@ -65,6 +65,7 @@ def valid(name, records):
     assert records
     for record in records:
         optional = {"before", "after"} if name == "audit" and record["action"] != "rules" else set()
+        optional |= {"idempotency_key", "artifact_checksum"} if name == "audit" else set()
         validator(name).validate(record)
         assert set(record) | optional == set(validator(name).schema["properties"])
     return records
@@ -148,7 +149,10 @@ def test_with_the_ledger_deleted_restore_gives_the_same_answers(kfm, tmp_path):
     assert "kfm restore" in kfm("verify", code=1)
     assert "Restored 9 journal entries" in kfm("restore")
     assert [kfm("status", "--json"), kfm("history", "words", "--json")] == before
-    assert kfm("verify", "--deep", "--json") == {"ok": True, "deep": True, "faults": []}
+    verified = kfm("verify", "--deep", "--json")
+    of_words, of_all = verified.pop("notes")
+    assert ("No publisher is declared for words" in of_words, "as a whole" in of_all) == (True, True)
+    assert verified == {"ok": True, "deep": True, "faults": []}
     kfm("materialize", "words")
     assert (tmp_path / "bodies").read_text() == "xxxx"
 

@@ -25,6 +25,7 @@ from kfm_dagster.model.errors import Refused, UsageError
 from kfm_dagster.model.keys import sha256
 from kfm_dagster.model.records import Slot
 from kfm_dagster.outbox.mirror import key_file
+from kfm_dagster.plugin.io_manager import engine_of
 from tests.cli import shell
 from tests.maintenance import ASKED, pipeline
 from tests.outbox.sending import holding_back, publish, roll_back, rows
@@ -244,3 +245,27 @@ def test_a_wrong_url_is_refused_and_not_quoted(wrong):
     with pytest.raises(UsageError, match="dynamodb://TABLE") as raised:
         kfm.KeyRegistry(wrong)
     assert "hunter2" not in str(raised.value)
+
+
+def test_the_component_takes_a_registry_as_a_template_variable(dynamodb, tmp_path):
+    from dagster.components.testing import create_defs_folder_sandbox
+
+    with create_defs_folder_sandbox() as sandbox:
+        attributes = {"home": str(tmp_path), "sinks": "{{ sinks }}", "sensors": False, "jobs": False}
+        folder = sandbox.scaffold_component(
+            kfm.KfmComponent,
+            defs_yaml_contents={
+                "type": "kfm_dagster.KfmComponent",
+                "template_vars_module": ".objects",
+                "attributes": attributes,
+            },
+        )
+        (folder / "objects.py").write_text(
+            "import dagster as dg, kfm_dagster as kfm\n"
+            f"@dg.template_var\ndef sinks():\n    return [kfm.KeyRegistry({dynamodb!r})]\n"
+        )
+        with sandbox.load_component_and_build_defs(folder) as (_, defs):
+            engine = engine_of(defs.resources["io_manager"])
+    head = publish(engine, {"n": 1})
+    drain(engine)
+    assert kfm.KeyRegistry(dynamodb).seen(head.key)["artifact_checksum"] == head.artifact.checksum
