@@ -35,7 +35,7 @@ BY_TASK = {
         "freeze": ("controls", "Stop new publications of one dataset, or of all."),
         "unfreeze": ("controls", "Lift the freeze on one dataset, or the one on all."),
         "takedown": ("erasure", "Take a dataset, and all that was built from it, out of public view."),
-        "purge": ("erasure", "Erase an artifact's bytes for good, and keep the record of it."),
+        "purge": ("erasure", "Erase an artifact's bytes permanently, and keep the record of it."),
     },
     "Try a change": {
         "branch": ("branch", "List, stage and delete branches."),
@@ -47,7 +47,7 @@ BY_TASK = {
         "override": ("controls", "Let a pipeline publish for a while with a red budget."),
     },
     "Maintain": {
-        "outbox": ("outbox", "See and deliver what is owed to the sinks."),
+        "outbox": ("outbox", "See and deliver the events that the sinks have not had."),
         "places": (
             "erasure",
             "List where public copies go, and the former places that could not be cleared.",

@@ -20,7 +20,7 @@ from kfm_dagster.plugin.jobs.erasure import BEYOND_US, erasures, purged_except
 @options.dataset
 @options.partition
 @click.option("--earlier", is_flag=True, help="Only the versions before the published one.")
-@click.option("--erase", is_flag=True, help="Also erase the bytes for good, with their snapshots.")
+@click.option("--erase", is_flag=True, help="Also erase the bytes permanently, with their snapshots.")
 @click.option("--dry-run", is_flag=True, help="Only show what it would reach.")
 @click.option("--lift", is_flag=True, help="Let runs make public copies again.")
 @signing.options
@@ -104,7 +104,7 @@ def purge_command(
     yes: bool,
     as_json: bool,
 ) -> None:
-    """Erase an artifact's bytes for good, and keep the record of it."""
+    """Erase an artifact's bytes permanently, and keep the record of it."""
     engine, decision, slot = workspace.engine, workspace.asked(reason), workspace.slot(dataset, partition)
     if downstream and only:
         raise UsageError("Give --downstream or --only, not both.")

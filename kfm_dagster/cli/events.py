@@ -79,7 +79,7 @@ def list_revisions(workspace: Workspace, dataset: str | None, partition: str | N
 @options.as_json
 @options.workspace
 def withdraw(workspace: Workspace, name: str, reason: str, as_json: bool) -> None:
-    """Take an envelope or a file off the record, for good.
+    """Take an envelope or a file off the record permanently.
 
     ID is its id, the start of that, or its event_id. The next run takes the greatest revision that is left.
     """

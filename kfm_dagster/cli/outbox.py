@@ -1,4 +1,4 @@
-"""`kfm outbox`: seeing and delivering what is owed to the sinks."""
+"""`kfm outbox`: seeing and delivering the events that the sinks have not had."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ _sink = click.option("--sink", metavar="NAME", help="Only this sink.")
 
 @click.group("outbox")
 def outbox_command() -> None:
-    """See and deliver what is owed to the sinks."""
+    """See and deliver the events that the sinks have not had."""
 
 
 @outbox_command.command("list")
@@ -115,7 +115,7 @@ def skip_command(
 @options.as_json
 @options.workspace
 def forget_command(workspace: Workspace, sink: str, as_json: bool) -> None:
-    """Drop what is still owed to a sink that is no longer in the definitions."""
+    """Drop the undelivered entries of a sink that is no longer in the definitions."""
     engine = workspace.engine
     sinks.require_known(engine, sink)
     forgotten = forget(engine, sink)

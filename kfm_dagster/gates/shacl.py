@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from kfm_dagster.gates.base import GateError, document, gate_name, muted, quotable, read_json, read_rules
-from kfm_dagster.model.extras import require
 from kfm_dagster.model.gate import Candidate
 from kfm_dagster.model.keys import digest
 from kfm_dagster.model.records import Verdict
@@ -39,7 +38,7 @@ class Shacl:
         return digest(["shacl", read_rules(self._shapes), contexts])
 
     def check(self, candidate: Candidate) -> Verdict:
-        pyshacl = require("pyshacl", "shacl")
+        import pyshacl
         from rdflib import SH
 
         value = candidate.value

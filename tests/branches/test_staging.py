@@ -321,7 +321,7 @@ def test_the_manuals_recipe_for_ci_works(lab, monkeypatch):
     [posted] = re.findall(r"--body-file (\S+)", push)
     assert "| `counts` | 1 changed | 0 | 0 | 2 |  | passed |" in Path(posted).read_text()
     assert lab.io.load("total") == 3
-    assert "production reuses 2 of its 2" in execute(merge)
+    assert "production will reuse 2 of 2" in execute(merge)
     execute(deploy)
     assert (lab.io.load("total"), lab.journal("total")[-1].outcome) == (6, "reused")
     assert "pr-7" not in run("branch list")

@@ -45,7 +45,7 @@ class Outlook:
         staged, reused = (sum(getattr(each, name) for each in self.results) for name in ("staged", "reuse"))
         found = [
             f"Staged {counted(staged, 'new result')} from the branch {self.branch}. No head has moved.",
-            f"With these definitions, production reuses {reused:,} of its {len(self.results):,}.",
+            f"With these definitions, production will reuse {reused:,} of {len(self.results):,}.",
         ]
         groups: dict[tuple[bool, str, tuple[str, ...]], list[Slot]] = {}
         for each in (each for each in self.results if each.reasons):

@@ -10,7 +10,6 @@ import dagster as dg
 from pydantic_core import to_jsonable_python
 
 from kfm_dagster.model.config_records import ENVIRONMENT, GIVEN, WITHHELD, hide
-from kfm_dagster.model.config_records import restored as restored
 from kfm_dagster.model.errors import KfmError, UsageError
 from kfm_dagster.model.keys import MAX_DEPTH, config_digests
 from kfm_dagster.model.nesting import is_deeper

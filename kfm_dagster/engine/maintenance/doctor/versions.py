@@ -9,7 +9,7 @@ from kfm_dagster.engine.maintenance.doctor import Finding
 
 _NAME = "kfm-dagster"
 # The extra that each class needs. They are named, since importing some of them is slow.
-_EXTRAS = {"H3Mask": "geo", "Bias": "bias", "Shacl": "shacl", "LakeFSSink": "lakefs"}
+_EXTRAS = {"H3Mask": "geo", "Bias": "bias", "LakeFSSink": "lakefs"}
 
 
 def check_versions(used: Iterable[object]) -> Iterator[Finding]:
