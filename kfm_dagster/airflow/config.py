@@ -5,6 +5,7 @@ from dataclasses import asdict, is_dataclass
 from datetime import date
 from typing import Any
 
+from airflow.sdk import ObjectStoragePath
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
@@ -51,6 +52,8 @@ def _spreads(declared: Declaration, found: Mapping[str, Any]) -> bool:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, ObjectStoragePath):
+        return str(value)
     if isinstance(value, BaseModel):
         return value.model_dump()
     return asdict(value) if is_dataclass(value) and not isinstance(value, type) else value
@@ -83,6 +86,8 @@ def replayed(
 def _like(today: Any, value: Any) -> Any:
     if isinstance(today, date) and isinstance(value, str):
         return type(today).fromisoformat(value)
+    if isinstance(today, ObjectStoragePath) and isinstance(value, str):
+        return ObjectStoragePath(value)
     if value is None or isinstance(today, str | int | float | list | dict | None):
         return value
     return TypeAdapter(type(today)).validate_python(value)

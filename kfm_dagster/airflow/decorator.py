@@ -86,7 +86,9 @@ def task(
         declared = Declaration(function, definition, manager, options)
         declared.definition = _with_code(declared, code_version)
         stated = {**task_arguments, **({} if partition is None else {"partition": partition})}
+        # XCom and the log never get the value, so these two change nothing.
         stated.pop("multiple_outputs", None)
+        stated.pop("show_return_value_in_logs", None)
         return Task(
             function=function,
             multiple_outputs=False,
@@ -101,6 +103,8 @@ def task(
 def _check(name: str, definition: Definition, arguments: dict[str, Any]) -> None:
     if arguments.get("multiple_outputs"):
         raise UsageError(f"{name} cannot have multiple_outputs, since {_ONLY_NAMES} Write a task for each.")
+    for each in arguments.keys() & {"templates_dict", "templates_exts"}:
+        raise UsageError(f"{name} cannot have {each}. Give it each template as an argument of its own.")
     if "copy_to" in arguments:
         raise UsageError(f"{name}: copy_to needs Dagster. Give the result to a task that loads it.")
     for each in named.patterns(named.partitioned(definition.source, DIMENSIONS)):

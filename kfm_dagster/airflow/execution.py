@@ -14,17 +14,24 @@ from airflow.sdk import XComArg
 from airflow.sdk.configuration import conf
 from airflow.sdk.exceptions import AirflowSkipException
 
-from kfm_dagster.airflow import assets, config, ordering, reporting
+from kfm_dagster.airflow import assets, config, lineage, namesakes, ordering, reporting
 from kfm_dagster.airflow import context as contexts
 from kfm_dagster.airflow.declaration import PARTITION
 from kfm_dagster.airflow.hints import for_task
 from kfm_dagster.airflow.inputs import Given, joined, split
 from kfm_dagster.airflow.nodes import Edge, Node, Nodes
 from kfm_dagster.airflow.partitions import partition_of, refuse_if_shared
-from kfm_dagster.airflow.references import Claim, Reference, of_the_run, references_in, refuse_replaced
+from kfm_dagster.airflow.references import (
+    Claim,
+    Reference,
+    content_of,
+    of_the_run,
+    references_in,
+    refuse_replaced,
+)
 from kfm_dagster.engine import backlog, preflight
 from kfm_dagster.engine.declare import retire_dropped
-from kfm_dagster.engine.definition import Upstream
+from kfm_dagster.engine.definition import Definition, Upstream
 from kfm_dagster.engine.queries import versions
 from kfm_dagster.engine.step import Step
 from kfm_dagster.engine.watched import load_input
@@ -115,11 +122,14 @@ class _Instance:
         # Two DAGs' runs have the same id if they have the same schedule.
         run, fetch = Run(f"{dag_run.dag_id}/{dag_run.run_id}", dag_run.dag_id), declared.definition.fetch
         before = [each for edge in self.nodes.edges(node) if not edge.argument for each in self._before(edge)]
+        loaded = lineage.loaded_before(self.nodes, node, self.context["ti"])
+        before += lineage.indirect(node.engine, self.nodes, node, loaded)
+        definition = replace(self.nodes.definition(node), look_up=partial(contexts.look_up, self.context))
         return Work(
-            definition=replace(self.nodes.definition(node), look_up=partial(contexts.look_up, self.context)),
+            definition=definition,
             partition=self.slot.partition,
             body=self._body,
-            upstreams=partial(self._upstreams, before),
+            upstreams=partial(self._upstreams, definition, keyed, before),
             config=keyed,
             default_config=bool(keyed) and not node.unknown,
             recorded_config=config.recorded(keyed),
@@ -146,7 +156,9 @@ class _Instance:
     def _references(self) -> list[Reference]:
         return [each for given in self.inputs.values() for each in given.references]
 
-    def _upstreams(self, before: Sequence[Upstream]) -> list[Upstream]:
+    def _upstreams(
+        self, definition: Definition, keyed: Mapping[str, Any], before: Sequence[Upstream]
+    ) -> list[Upstream]:
         refuse_replaced(self.node.engine, self._references)
         tasks = {each.upstream.dataset: each.upstream for each in self.nodes.edges(self.node)}
         declared = {dataset: self.nodes.declared([each]) for dataset, each in tasks.items()}
@@ -155,6 +167,7 @@ class _Instance:
             for name in sorted(self.inputs)
             for each in self.inputs[name].references
         ]
+        namesakes.refuse_to_overwrite(self.node, definition, self.slot, keyed, [*before, *given])
         return [*before, *given]
 
     def _before(self, edge: Edge) -> list[Upstream]:
@@ -209,7 +222,7 @@ class _Instance:
             slot=self.slot,
             mapped=self.node.mapped,
             dag_id=self.nodes.dag.dag_id,
-            code=made.code_version if made else "",
+            content=content_of(engine, result.head),
             claims=tuple(dict.fromkeys(claims)),
         ).as_xcom()
 

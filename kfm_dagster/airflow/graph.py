@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
+from kfm_dagster.airflow import lineage
 from kfm_dagster.airflow.declaration import CONFIG, PARTITION
 from kfm_dagster.airflow.hints import task_of
 from kfm_dagster.airflow.nodes import Edge, Node
@@ -91,9 +92,16 @@ class DagGraph:
                 self._along(node, edge, {each: heads.get(Slot(dataset, each)) for each in own})
                 for edge in self._project.nodes(node).edges(node)
             ]
+            edges.append(self._indirect(node, {each: heads.get(Slot(dataset, each)) for each in own}))
             together = cache(Dependencies.together)
             found |= {each: together(tuple(edge[each] for edge in edges)) for each in own}
         return found
+
+    def _indirect(self, node: Node, heads: Mapping[str, Operation | None]) -> dict[str, Dependencies]:
+        """Plain tasks are taken to load what they did in each slot's last run."""
+        nodes = self._project.nodes(node)
+        of = cache(lambda loaded: Dependencies(lineage.indirect(self._engine, nodes, node, dict(loaded))))
+        return {partition: of(lineage.loaded_for(head)) for partition, head in heads.items()}
 
     def _along(
         self, node: Node, edge: Edge, heads: Mapping[str, Operation | None]

@@ -11,12 +11,13 @@ import pendulum
 from airflow.sdk import DAG, XComArg
 
 from kfm_dagster.airflow import config, context, internals
-from kfm_dagster.airflow.declaration import PARTITION, Declaration
+from kfm_dagster.airflow.declaration import CONFIG, PARTITION, Declaration
 from kfm_dagster.airflow.inputs import PLACE, replacing
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.definition import Definition, made_from
+from kfm_dagster.engine.definition import Definition, Feed, made_from
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.labels import Protection, combined
+from kfm_dagster.model.reads import OF_PATHS, Kind
 from kfm_dagster.model.rules import Owner
 from kfm_dagster.sources.dimensions import BETWEEN, Dimension
 from kfm_dagster.sources.named import partitioned
@@ -28,6 +29,8 @@ def _start(key: str) -> Any:
 
 # Airflow has no list of a task's partitions. Any key may be a time.
 DIMENSIONS = [Dimension(name=PARTITION, start=_start)]
+# The reads in which a plain task may leave data for a later task.
+_HANDED_OVER = {*OF_PATHS, Kind.SETTING} - {Kind.WRITTEN}
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +52,10 @@ class Node:
     @cached_property
     def dataset(self) -> str:
         return str(_setting(self.operator, "dataset_id") or self.task_id)
+
+    @property
+    def states_dataset(self) -> bool:
+        return bool(_setting(self.operator, "dataset_id"))
 
     @property
     def engine(self) -> Engine:
@@ -172,14 +179,21 @@ class Nodes:
             replacing(name, value, take)
         return found
 
-    def _before(self, node: Node, given: Sequence[Edge]) -> Iterator[Edge]:
-        """A plain task may pass on anything that came before it."""
-        direct = set(node.operator.upstream_task_ids)
-        seen = set(waiting := list(direct - self.all.keys()))
+    def plain_before(self, node: Node) -> set[str]:
+        """The plain tasks that lead to a task with none of ours between."""
+        return (self._by_plain_tasks(node) - self.all.keys()) & self.dag.task_dict.keys()
+
+    def _by_plain_tasks(self, node: Node) -> set[str]:
+        seen = set(waiting := list(node.operator.upstream_task_ids - self.all.keys()))
         while waiting:
             if (task_id := waiting.pop()) not in self.all and task_id in self.dag.task_dict:
                 waiting += (new := self.dag.task_dict[task_id].upstream_task_ids - seen)
                 seen |= new
+        return seen
+
+    def _before(self, node: Node, given: Sequence[Edge]) -> Iterator[Edge]:
+        """A plain task may pass on anything that came before it."""
+        direct, seen = set(node.operator.upstream_task_ids), self._by_plain_tasks(node)
         only_before = direct - {each.upstream.task_id for each in given}
         for upstream in (self.all[each] for each in sorted((seen | only_before) & self.all.keys())):
             fans_in, by_plain_tasks = _gathers(node, upstream), upstream.task_id in seen
@@ -199,6 +213,19 @@ class Nodes:
             find_made_from=lambda: self._made_from[node],
             find_project=lambda: {each.dataset: self._made_from[each] for each in self.beside(node)},
             knows_project=not self.dag.partial,
+            feed=self._feed(node),
+        )
+
+    def _feed(self, node: Node) -> Feed:
+        """Templates, the context and plain tasks bring data where a Dagster asset would have an input."""
+        unnamed, plain = bool(node.unknown & {"", CONFIG}), map(self.dag.get_task, self.plain_before(node))
+        after_plain = any(each.operator_name != "EmptyOperator" for each in plain)
+        return Feed(
+            by_field=lambda name: name in node.unknown or (unnamed and name not in node.config),
+            by_read=lambda read: (
+                read.name.startswith((context.OF_CONTEXT, context.UNSEEN))
+                or (after_plain and read.kind in _HANDED_OVER)
+            ),
         )
 
     def beside(self, node: Node) -> list[Node]:

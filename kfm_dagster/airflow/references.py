@@ -10,9 +10,10 @@ from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.queries import versions
 from kfm_dagster.model.errors import Blocked
 from kfm_dagster.model.reads import Kind
-from kfm_dagster.model.records import Recipe, Slot
+from kfm_dagster.model.records import Outcome, Publication, Recipe, Slot
 
 MARK = "kfm/dataset"
+_BY_ITS_TASK = (Outcome.PUBLISHED, Outcome.UNCHANGED, Outcome.REUSED)
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,12 +41,12 @@ def of_the_run(recipe: Recipe) -> list[str]:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Reference:
-    """`claims` are those of the slot and of what it was built from. `code` is the head's code version."""
+    """`claims` are those of the slot and of what it was built from. `content` stands for the head's bytes."""
 
     slot: Slot
     mapped: bool = False
     dag_id: str = ""
-    code: str = ""
+    content: str = ""
     claims: tuple[Claim, ...] = ()
 
     def as_xcom(self) -> dict[str, Any]:
@@ -53,7 +54,7 @@ class Reference:
             MARK: self.slot.dataset,
             "kfm/partition": self.slot.partition,
             "kfm/mapped": self.mapped,
-            "kfm/made_by": [self.dag_id, self.code],
+            "kfm/made_by": [self.dag_id, self.content],
             "kfm/claims": [[each.slot.dataset, each.slot.partition, each.arguments] for each in self.claims],
         }
 
@@ -61,14 +62,26 @@ class Reference:
     def of(cls, value: object) -> "Reference | None":
         if not (isinstance(value, Mapping) and MARK in value):
             return None
-        dag_id, code = value["kfm/made_by"]
+        dag_id, content = value["kfm/made_by"]
         return cls(
             slot=Slot(value[MARK], value["kfm/partition"]),
             mapped=value["kfm/mapped"],
             dag_id=dag_id,
-            code=code,
+            content=content,
             claims=tuple(Claim(Slot(*slot), arguments) for *slot, arguments in value["kfm/claims"]),
         )
+
+
+def dag_of(engine: Engine, head: Publication) -> str | None:
+    """The DAG whose task made the head. A run of any other may have relabelled it since."""
+    found = [head] if head.outcome in _BY_ITS_TASK else versions.publications(engine, head.slot)
+    runs = [each.run_id or "" for each in found if each.key == head.key and each.outcome in _BY_ITS_TASK]
+    return runs[-1].partition("/")[0] if runs and "/" in runs[-1] else None
+
+
+def content_of(engine: Engine, head: Publication | None) -> str:
+    """A checksum in XCom would let anyone test a guess at protected data."""
+    return engine.store.keyed_digest(head.artifact.checksum, create=True) if head and head.artifact else ""
 
 
 def references_in(value: object) -> list[Reference]:
@@ -89,10 +102,11 @@ def refuse_replaced(engine: Engine, references: Sequence[Reference]) -> None:
                 'partition= that tells those runs apart, such as "{{ ds }}", or clear that task too.'
             )
     for each in (each for each in references if each.slot in heads):
-        head, operation = heads[each.slot]
-        dag_id, in_airflow, _ = (head.run_id or "").partition("/")
-        if in_airflow and dag_id != each.dag_id and operation.recipe.code_version != each.code:
+        head, _ = heads[each.slot]
+        if content_of(engine, head) == each.content:
+            continue
+        if (dag_id := dag_of(engine, head)) not in (None, each.dag_id):
             raise Blocked(
-                f"{each.slot} now holds what the DAG {dag_id} made with other code. Give one of the two "
-                "tasks a dataset_id= of its own."
+                f"{each.slot} now holds what the DAG {dag_id} made, and not this run's result. Give one of "
+                "the two tasks a dataset_id= of its own, or clear that task too."
             )

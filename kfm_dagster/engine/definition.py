@@ -16,6 +16,7 @@ from kfm_dagster.model.errors import KfmError
 from kfm_dagster.model.gate import Gate
 from kfm_dagster.model.keys import config_digests, sha256
 from kfm_dagster.model.labels import Protection
+from kfm_dagster.model.reads import Read
 from kfm_dagster.model.records import (
     About,
     Input,
@@ -65,6 +66,14 @@ class Resource:
     # Those that are not at their defaults. None if it cannot be configured without a run.
     settings: Mapping[str, Any] | None
     open: Callable[[], AbstractContextManager[Any]]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Feed:
+    """Which config fields and reads bring an incremental body a batch, as its source and inputs do."""
+
+    by_field: Callable[[str], bool] = lambda _: False
+    by_read: Callable[[Read], bool] = lambda _: False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,6 +132,7 @@ class Definition:
     copy_to: str | None = None
     find_target: Callable[[], Mapping[str, Any] | None] = dict
     fetch: Probe | None = None
+    feed: Feed = Feed()
     source: AnySource | None = None
     gates: Sequence[Gate] = ()
     # The orchestrator's own checks that `gates=` lists. It makes gates of them, and finds their reaches.

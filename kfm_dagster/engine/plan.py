@@ -235,7 +235,7 @@ class Decider:
             plan = replace(
                 plan, action=Action.ALWAYS, reasons=reasons, doubts=doubts, due=self._is_due(plan, key)
             )
-        if unknown := previous.why_unknown(found.operation, doubts):
+        if unknown := previous.why_unknown(found.operation, doubts, self.reads.definition.feed):
             return plan.blocked(Block.DOUBT, unknown)
         if not self.reads.is_effect(found.operation):
             return replace(plan, reasons=(*plan.reasons, choices)) if doubts else plan

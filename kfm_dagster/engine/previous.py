@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from kfm_dagster.engine.core import Engine
-from kfm_dagster.engine.definition import Upstream
+from kfm_dagster.engine.definition import Feed, Upstream
 from kfm_dagster.engine.inputs import as_input
 from kfm_dagster.engine.reads import Reads
 from kfm_dagster.ledger.reader import Reader
@@ -42,7 +42,9 @@ def base(
             "not take the later one out of it. Take that back first: "
             f"{recipe.slot.command('rollback')} --reason REASON"
         )
-    polls = volatile and not recipe.source
+    definition = reads.definition
+    is_fed = definition.volatile is None and any(map(definition.feed.by_field, recipe.config))
+    polls = volatile and not recipe.source and not is_fed
     if polls or _batch(recipe) != _batch(head.recipe) or _brings_its_own_batch(reads, head, recipe):
         return _as_base(state, state.head)
     if head.recipe.reads is not None:
@@ -66,13 +68,13 @@ def marked(state: SlotState, version: Input | None) -> Input | None:
     )
 
 
-def why_unknown(head: Operation, doubts: Sequence[Read]) -> str | None:
+def why_unknown(head: Operation, doubts: Sequence[Read], feed: Feed) -> str | None:
     """Built on the head, it might merge a batch twice. Built on the version before, it might lose one."""
     recipe = head.recipe
     if (
         is_used_by(head)
         and (recipe.source or recipe.inputs)
-        and any(each.kind in _OUTWARD for each in doubts)
+        and any(each.kind in _OUTWARD or feed.by_read(each) for each in doubts)
     ):
         every_run = "" if recipe.source else "volatile=True if every run adds, or "
         return (
@@ -111,9 +113,13 @@ def _batch(recipe: Recipe) -> object:
 
 
 def _brings_its_own_batch(reads: Reads, head: Operation, recipe: Recipe) -> bool:
-    """With no source and no inputs, a body's config and reads are all the data that it has."""
+    """Its feed is data. With no source and no inputs, so are all its config and reads."""
+    feed, then = reads.definition.feed, head.recipe
+    if any(feed.by_field(name) and then.config.get(name) != each for name, each in recipe.config.items()):
+        return True
     if recipe.source or recipe.inputs:
-        return False
+        feeding = [each for each in then.reads or () if feed.by_read(each)]
+        return any(reads.moved(feeding, recipe))
     found = reads.compare(head, recipe)
     data = [now for _, now in found.changed if now.kind not in {*OF_CODE, Kind.LIBRARY}]
     return bool(data or found.doubts or found.unrecorded) or recipe.config != head.recipe.config

@@ -27,6 +27,8 @@ ELSEWHERE = "another ledger"
 # For each body that is running, by its watch: its own slots' bases, and its inputs.
 _bases: dict[int, Mapping[Slot, Input | None]] = {}
 _declared: dict[int, set[Slot]] = {}
+# How an orchestrator hears of a load outside our bodies, so that the protection can pass on.
+told_of_loads: list[Callable[[Engine, Slot], None]] = []
 
 
 def watched(
@@ -102,7 +104,10 @@ def not_published(slot: Slot) -> NotPublished:
 def load_as_read(engine: Engine, slot: Slot, sequence: int | None, as_of: datetime | None) -> Any:
     """Load a version. In a body, the slot's head becomes a read, and passes on its protection."""
     if (watch := current()) is None:
-        return engine.load(engine.artifact(slot, sequence, as_of))
+        artifact = engine.artifact(slot, sequence, as_of)
+        for tell in told_of_loads:
+            tell(engine, slot)
+        return engine.load(artifact)
     if (
         sequence is None
         and as_of is None

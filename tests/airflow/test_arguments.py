@@ -94,7 +94,7 @@ def test_a_task_never_takes_the_result_of_a_namesake_in_another_dag(project):
     project.define(NAMESAKES)
     ran = project.test("namesakes")
     assert ran.states["report"] == "failed"
-    assert "extract now holds what the DAG sales made with other code" in ran.log
+    assert "extract now holds what the DAG sales made, and not this run's result" in ran.log
     remote = project.test("namesakes", AIRFLOW__CORE__EXECUTOR="KubernetesExecutor")
     assert "The executor KubernetesExecutor may run steps on other machines" in remote.log
 

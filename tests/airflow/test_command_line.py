@@ -14,21 +14,6 @@ from tests.airflow.command_line import CommandLine
 from tests.cli.shell import name
 
 
-@pytest.fixture(scope="module")
-def command_line(airflow, tmp_path_factory):
-    started = CommandLine(airflow.environment, tmp_path_factory.mktemp("kfm"))
-    yield started
-    started.close()
-
-
-@pytest.fixture
-def kfm(command_line, project):
-    def kfm(line, code=0, file=project.file):
-        return command_line.run(project, f"-f {file} {line}", code)
-
-    return kfm
-
-
 def needs(kfm, line="plan"):
     """What each slot needs, unless it is current."""
     slots = kfm(f"{line} --json")["slots"]
