@@ -209,6 +209,7 @@ class Nodes:
             source=partitioned(found.source, [] if node.partitions == [""] else DIMENSIONS),
             find_declared_upstream=lambda: self.declared([each.upstream for each in self.edges(node)]),
             find_ancestors=lambda: [self.definition(each) for each in self._governed_ancestors(node)],
+            find_fillers=lambda: self._fillers(node),
             find_beyond=lambda: self._beyond(node),
             find_made_from=lambda: self._made_from[node],
             find_project=lambda: {each.dataset: self._made_from[each] for each in self.beside(node)},
@@ -249,6 +250,11 @@ class Nodes:
             for each in self.beside(node)
             if each.task_id in before and each.declared.definition.governance
         ]
+
+    def _fillers(self, node: Node) -> list[str]:
+        before = node.operator.get_flat_relative_ids(upstream=True)
+        upstream = (each for each in self.beside(node) if each.task_id in before)
+        return [each.dataset for each in upstream if each.declared.definition.on_publish]
 
     def _beyond(self, node: Node) -> list[str]:
         built, found = {node}, []

@@ -111,6 +111,8 @@ class Definition:
     find_declared_upstream: Callable[[], Protection] = Protection
     # The governed datasets that it is built from, upstream first.
     find_ancestors: Callable[[], Sequence["Definition"]] = tuple
+    # The datasets upstream that fill a table elsewhere, through `copy_to` or `on_publish`.
+    find_fillers: Callable[[], Sequence[str]] = tuple
     # The datasets that are built from it by way of an asset that is stored elsewhere.
     find_beyond: Callable[[], Sequence[str]] = tuple
     # A digest of its source and of what its inputs are made from, which renames leave alone.
