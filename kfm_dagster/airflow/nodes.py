@@ -211,6 +211,7 @@ class Nodes:
             find_ancestors=lambda: [self.definition(each) for each in self._governed_ancestors(node)],
             find_fillers=lambda: self._fillers(node),
             find_beyond=lambda: self._beyond(node),
+            find_feeds=lambda: node in self._feeding,
             find_made_from=lambda: self._made_from[node],
             find_project=lambda: {each.dataset: self._made_from[each] for each in self.beside(node)},
             knows_project=not self.dag.partial,
@@ -228,6 +229,18 @@ class Nodes:
                 or (after_plain and read.kind in _HANDED_OVER)
             ),
         )
+
+    @cached_property
+    def _feeding(self) -> set[Node]:
+        """The tasks whose values an incremental task is given, directly or by way of others."""
+        found, waiting = set[Node](), [each for each in self.all.values() if self._adds_inputs(each)]
+        while waiting:
+            waiting += (new := {each.upstream for each in self.edges(waiting.pop()) if each.argument} - found)
+            found |= new
+        return found
+
+    def _adds_inputs(self, node: Node) -> bool:
+        return any(each.argument for each in self.edges(node)) and node.declared.definition.is_incremental
 
     def beside(self, node: Node) -> list[Node]:
         """The tasks that have the same ledger."""

@@ -115,6 +115,8 @@ class Definition:
     find_fillers: Callable[[], Sequence[str]] = tuple
     # The datasets that are built from it by way of an asset that is stored elsewhere.
     find_beyond: Callable[[], Sequence[str]] = tuple
+    # Whether an incremental body takes it as an input, directly or by way of other bodies.
+    find_feeds: Callable[[], bool] = bool
     # A digest of its source and of what its inputs are made from, which renames leave alone.
     find_made_from: Callable[[], str] = str
     # All the datasets that its project declares, and what each is made from.
@@ -158,6 +160,15 @@ class Definition:
     @cached_property
     def target(self) -> Mapping[str, Any] | None:
         return self.find_target()
+
+    @cached_property
+    def feeds(self) -> bool:
+        return self.find_feeds()
+
+    @property
+    def is_incremental(self) -> bool:
+        """Whether its code looks at `step.previous`. Only a run shows whether it loads its own head."""
+        return "previous" in self.reaches[0].mentions
 
     @cached_property
     def made_from(self) -> str:
