@@ -2,16 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from kfm_dagster.engine import outputs, snapshots
+from kfm_dagster.engine import outputs, snapshots, watched
 from kfm_dagster.engine.step import Step
 from kfm_dagster.engine.work import Work
 from kfm_dagster.engine.writer import Writer
 from kfm_dagster.ledger import history, slots
 from kfm_dagster.model import failpoints, keys
-from kfm_dagster.model.errors import NoResult, SourceError
+from kfm_dagster.model.errors import NoResult, SourceError, UsageError
 from kfm_dagster.model.names import path_segment
 from kfm_dagster.model.records import Input, Operation, Revision, Slot
 from kfm_dagster.model.retries import Retry
@@ -61,7 +62,23 @@ class Fetching:
             previous=self._previous,
             scratch=outputs.scratch_of(self.writers[0]),
         )
-        return self.work.fetch(step)
+        token = watched.check_load.set(self._check_load)
+        try:
+            return self.work.fetch(step)
+        finally:
+            watched.check_load.reset(token)
+
+    def _check_load(self, slot: Slot) -> None:
+        """Nobody watches a `Fetch`, so only what is declared upstream can pass on its protection."""
+        if slot not in self.heads and slot not in self._upstream and Slot(slot.dataset) not in self._upstream:
+            raise UsageError(
+                f"The Fetch of {self.work.slot} loads {slot}, whose protection would not reach the result. "
+                "Name it in deps= or, in Airflow, in inlets=."
+            )
+
+    @cached_property
+    def _upstream(self) -> set[Slot]:
+        return {slot for each in self.work.upstreams() for slot in (each.slot, *each.behind)}
 
     def _staged(self, given: object) -> Staged | None:
         cleanup, store = self.writers[0].cleanup, self.writers[0].engine.store

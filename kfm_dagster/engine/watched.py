@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
@@ -29,6 +30,8 @@ _bases: dict[int, Mapping[Slot, Input | None]] = {}
 _declared: dict[int, set[Slot]] = {}
 # How an orchestrator hears of a load outside our bodies, so that the protection can pass on.
 told_of_loads: list[Callable[[Engine, Slot], None]] = []
+# While a `Fetch` runs, this raises for a slot that it may not load.
+check_load: ContextVar[Callable[[Slot], None]] = ContextVar("check_load", default=lambda _: None)
 
 
 def watched(
@@ -104,6 +107,7 @@ def not_published(slot: Slot) -> NotPublished:
 def load_as_read(engine: Engine, slot: Slot, sequence: int | None, as_of: datetime | None) -> Any:
     """Load a version. In a body, the slot's head becomes a read, and passes on its protection."""
     if (watch := current()) is None:
+        check_load.get()(slot)
         artifact = engine.artifact(slot, sequence, as_of)
         for tell in told_of_loads:
             tell(engine, slot)

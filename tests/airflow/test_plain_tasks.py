@@ -66,12 +66,19 @@ def shown(name):
 def kept(name):
     return name
 
+def poll(step):
+    return Manager().load("patients")[0].encode()
+
+@task(source=kfm.Fetch(poll))
+def polled(step: kfm.Step):
+    return step.source.read_text()
+
 with DAG("clinic"):
     patients()
 
 with DAG("site"):
     shown(name := fetch()), kept(name)
-    kept.override(task_id="queried", inlets=[Asset("patients"), Asset("s3://bucket/key")])("Ann")
+    polled(), polled.override(task_id="queried", inlets=[Asset("patients"), Asset("s3://bucket/key")])()
 """
 
 
@@ -79,8 +86,9 @@ def test_protection_follows_inlets_and_what_a_plain_task_loads(project, kfm):
     project.define(LOADED)
     project.test("clinic")
     ran = project.test("site")
-    assert ran.outcomes == {"shown": "held", "kept": "published", "queried": "published"}, ran.log
-    assert {each["action"] for each in kfm("plan kept queried --json")["slots"]} == {"current"}
+    assert ran.outcomes == {"shown": "held", "kept": "published", "polled": "failed", "queried": "published"}
+    assert "The Fetch of polled loads patients, whose protection would not reach the result" in ran.log
+    assert [each["action"] for each in kfm("plan kept --json")["slots"]] == ["current"]
     kfm("takedown patients --reason asked --yes")
     for dataset in ("kept", "queried"):
         state = versions.state(project.engine, Slot(dataset))
