@@ -17,8 +17,10 @@ from kfm_dagster.engine.current import record_current
 from kfm_dagster.engine.delivery import deliver
 from kfm_dagster.engine.plan import Action, Plan
 from kfm_dagster.engine.planner import Planner
+from kfm_dagster.engine.queries import pages
 from kfm_dagster.engine.source_check import remember
 from kfm_dagster.model.errors import NotPublished, UsageError
+from kfm_dagster.model.names import listed
 from kfm_dagster.model.records import Outcome, Slot
 from kfm_dagster.plugin import tags
 from kfm_dagster.plugin.carrying import Given
@@ -208,6 +210,10 @@ class Backfill:
             report_heads(project, self._instance, slots)
         for each in (each for each in plans if each.warning):
             click.echo(f"Warning: {printable(each.warning or '')}", err=True)
+        absent = pages.absent_copies(project.engine, [each.state.head for each in plans if each.state.head])
+        for why in dict.fromkeys(absent.values()):
+            names = listed([str(slot) for slot in absent if absent[slot] == why])
+            click.echo(f"Warning: {printable(f'{names}: published in the private store. {why}')}", err=True)
 
     def _partitions(self, key: dg.AssetKey) -> list[str]:
         return self._project.graph.partition_keys(key, self._instance)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -15,6 +16,7 @@ from kfm_dagster.gates.suites import Rule, declared_rules
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.gate import Candidate
 from kfm_dagster.model.keys import sha256
+from kfm_dagster.model.names import listed
 from kfm_dagster.model.records import Verdict
 
 _ABOUT_NULLS = ("null", "to_exist")
@@ -47,10 +49,17 @@ class Expectations:
     def check(self, candidate: Candidate) -> Verdict:
         frame = table(candidate.value, self.name)
         rules = self._rules()
-        if frame.empty and not any(map(_allows_no_rows, rules)):
-            blocks = any(rule["severity"] == "critical" for rule in rules)
-            return Verdict(False, "the table has no rows to check", "reject" if blocks else "warn")
-        failures = [
+        failures = []
+        if frame.empty:
+            # A suite that allows an empty table speaks only for its own rules.
+            allowing = {rule.get("suite") for rule in rules if _allows_no_rows(rule)}
+            if unmet := [rule for rule in rules if rule.get("suite") not in allowing]:
+                blocks = any(rule["severity"] == "critical" for rule in unmet)
+                empty = Verdict(False, "the table has no rows to check", "reject" if blocks else "warn")
+                if blocks or not allowing:
+                    return empty
+                failures, rules = [empty], [rule for rule in rules if rule not in unmet]
+        failures += [
             replace(
                 verdict,
                 message=verdict.message + (f" (suite {rule['suite']})" if "suite" in rule else ""),
@@ -68,7 +77,24 @@ class Expectations:
         return Verdict(False, message, "reject" if blocking else "warn", max(counts, default=None))
 
     def _rules(self) -> list[Rule]:
-        return [each | {"parameters": {**each["parameters"], **self._parameters}} for each in self._read()]
+        rules = self._read()
+        used = {name for each in rules for name in _parameter_names(each["kwargs"])}
+        own = {name for each in rules for name in each["parameters"]}
+        # A misspelt name would leave the suite's own value in force.
+        if (unused := self._parameters.keys() - used) and (left := (used & own) - self._parameters.keys()):
+            raise UsageError(
+                f"No expectation uses the parameter {listed(sorted(map(str, unused)))}, and the suite's own "
+                f"value of {listed(sorted(left))} would apply. Correct the name, or leave it out."
+            )
+        return [each | {"parameters": {**each["parameters"], **self._parameters}} for each in rules]
+
+
+def _parameter_names(kwargs: Mapping[str, Any]) -> Iterator[str]:
+    """`$PARAMETER` is a name, or a sum that has names in it."""
+    for value in kwargs.values():
+        if isinstance(value, dict) and "$PARAMETER" in value:
+            text = str(value["$PARAMETER"])
+            yield from (text, *re.findall(r"\w+", text))
 
 
 def _as_text(value: Any) -> str:

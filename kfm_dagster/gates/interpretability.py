@@ -1,7 +1,7 @@
 """A gate that requires an explanation for each of a model's predictions."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from numbers import Real
 from typing import Any
@@ -63,8 +63,8 @@ class Interpretability:
         predicted = _floats(frame[self._prediction], _number)
         base = _floats(frame[self._base], _number) if isinstance(self._base, str) else self._base
         with np.errstate(all="ignore"):
-            explained = sum(_floats(frame[name], _total) for name in self._parts)
-            close = abs(explained + base - predicted) <= self._tolerance + _ROUNDING * abs(predicted)
+            explained, lost = _sum(_floats(frame[name], _total) for name in self._parts)
+            close = abs(explained + base - predicted + lost) <= self._tolerance + _ROUNDING * abs(predicted)
         rule = f"add up to {self._prediction} within {self._tolerance:g}"
         faults = {
             f"have no finite number in {self._prediction}": ~np.isfinite(predicted),
@@ -81,6 +81,16 @@ class Interpretability:
         if said:
             return Verdict(False, "; ".join(said), failed_rows=int(failed.sum()))
         return Verdict(True, f"the attributions of {len(frame)} rows {rule}")
+
+
+def _sum(columns: Iterable[Any]) -> tuple[Any, Any]:
+    """Each row's sum, and what rounding left out of it, as when large parts cancel around a small one."""
+    total = lost = 0.0
+    for column in columns:
+        before, total = total, total + column
+        added = total - before
+        lost = lost + (before - (total - added)) + (column - added)
+    return total, lost
 
 
 def _floats(column: Any, of_cell: Callable[[Any], float]) -> Any:

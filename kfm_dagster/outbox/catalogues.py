@@ -6,12 +6,14 @@ three files with a short entry for each dataset.
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
+from functools import cache, partial
 
 from kfm_dagster.ledger import slots
 from kfm_dagster.ledger.session import Session
+from kfm_dagster.model.errors import LedgerError
 from kfm_dagster.model.journal import Entry, Sealed, Settled
 from kfm_dagster.model.keys import sha256
 from kfm_dagster.model.labels import Label
@@ -160,25 +162,16 @@ class _Update:
             for name in {read.dataset for each in items for read, _ in each.inputs}:
                 self._open(name)
         for listing in items:
-            from kfm_dagster.provenance import stac
-
-            parents = [
-                read
-                for read, version in listing.inputs
-                if (parent := self._listed[read.dataset].get(read)) and parent.checksum == version
-            ]
-            item = stac.item(listing, operation_of(self._session, listing.key), parents)
-            self._put(item_key(listing.slot), json.dumps(item))
+            self._put(item_key(listing.slot), _item(self._session, listing, self._listed.__getitem__))
         return {each.slot for each in items}
 
     def _write_dataset(self, name: str) -> _Summary:
-        from kfm_dagster.provenance import dcat, stac
+        from kfm_dagster.provenance import dcat
 
         listings, owner = list(self._listed[name].values()), self._owner
         publisher = latest_about(listings).publisher or owner.publisher
-        self._put(collection_key(name), json.dumps(stac.collection(listings, owner.publisher)))
-        if own_file := dcat.distributions(listings):
-            self._put(distributions_key(name), own_file)
+        for key, text in _of_dataset(owner, name, listings):
+            self._put(key, text)
         return _Summary(
             _stamp({each.slot: each.changed_at for each in listings}),
             tuple(sorted({read.dataset for each in listings for read, _ in each.inputs})),
@@ -191,12 +184,8 @@ class _Update:
             for key in (CATALOG_KEY, DCAT_KEY):
                 self._store.public.delete(key)
             return
-        from kfm_dagster.provenance import dcat, stac
-
-        publishers = {name: each.publisher for name, each in datasets.items()}
-        top = dcat.catalog(publishers, self._owner.publisher, self._owner.contact)
-        self._put(DCAT_KEY, "\n".join([top, *(each.turtle for each in datasets.values())]))
-        self._put(CATALOG_KEY, json.dumps(stac.catalog(datasets)))
+        for key, text in _top(self._owner, datasets):
+            self._put(key, text)
 
     def _remove(self, changed: set[str]) -> None:
         public = self._store.public
@@ -228,6 +217,54 @@ class _Update:
             if self._store.public.read(key) == data:
                 return
         self._store.public.put(key, data, overwrite=True)
+
+
+def as_written(
+    session: Session, store: Store, datasets: Iterable[str]
+) -> Iterator[tuple[str, Slot | None, str]]:
+    """The key, slot and text of the top documents and of these datasets', as the last update left them."""
+    index, listed = _read_index(store), cache(partial(_read_listings, store))
+    edition, *settings = json.loads(index.settings or "[null]")
+    if edition != _EDITION:
+        return
+    owner = Catalogues(*settings)
+    yield from ((key, None, text) for key, text in _top(owner, index.datasets))
+    for name in datasets:
+        if name in index.datasets and (listings := list(listed(name).values())):
+            yield from ((key, Slot(name), text) for key, text in _of_dataset(owner, name, listings))
+            for each in listings:
+                # The listings of an input may have been deleted, and its link cannot be told without them.
+                if all(listed(read.dataset) for read, _ in each.inputs if read.dataset in index.datasets):
+                    with suppress(LedgerError):
+                        yield item_key(each.slot), each.slot, _item(session, each, listed)
+
+
+def _item(session: Session, listing: Listing, listed: Callable[[str], Mapping[Slot, Listing]]) -> str:
+    from kfm_dagster.provenance import stac
+
+    parents = [
+        read
+        for read, version in listing.inputs
+        if (parent := listed(read.dataset).get(read)) and parent.checksum == version
+    ]
+    return json.dumps(stac.item(listing, operation_of(session, listing.key), parents))
+
+
+def _of_dataset(owner: Catalogues, name: str, listings: Sequence[Listing]) -> Iterator[tuple[str, str]]:
+    from kfm_dagster.provenance import dcat, stac
+
+    yield collection_key(name), json.dumps(stac.collection(listings, owner.publisher))
+    if own_file := dcat.distributions(listings):
+        yield distributions_key(name), own_file
+
+
+def _top(owner: Catalogues, datasets: Mapping[str, _Summary]) -> Iterator[tuple[str, str]]:
+    from kfm_dagster.provenance import dcat, stac
+
+    publishers = {name: each.publisher for name, each in datasets.items()}
+    top = dcat.catalog(publishers, owner.publisher, owner.contact)
+    yield DCAT_KEY, "\n".join([top, *(each.turtle for each in datasets.values())])
+    yield CATALOG_KEY, json.dumps(stac.catalog(datasets))
 
 
 def _stamp(changes: Mapping[Slot, float]) -> str:

@@ -138,3 +138,19 @@ def test_a_suite_that_is_damaged_emptied_or_gone_passes_nothing(team):
                 judge(gate, WELLS)
     with pytest.raises(UsageError, match="would pass anything"):
         kfm.Expectations(gx.Checkpoint(name="empty", validation_definitions=[]))
+
+
+def test_a_suite_that_allows_an_empty_table_does_not_speak_for_the_others(team):
+    path = team.folder / "checkpoints/nightly.json"
+    team.context.suites.get("names").add_expectation(gxe.ExpectTableRowCountToBeBetween(min_value=0))
+    no_rows = "the table has no rows to check"
+    assert judge(kfm.Expectations(path), WELLS[:0]) == kfm.Verdict(False, no_rows, "reject")
+    edit(team, lambda suite: suite["expectations"][0].update(severity="warning"))
+    assert judge(kfm.Expectations(path), WELLS[:0]) == kfm.Verdict(False, f"warning: {no_rows}", "warn")
+
+
+def test_a_misspelt_parameter_does_not_leave_the_suites_own_value_in_force(team):
+    path = team.folder / "validation_definitions/deep.json"
+    with pytest.raises(UsageError, match="uses the parameter tpo, and the suite's own value of top"):
+        kfm.Expectations(path, parameters={"tpo": 10}).fingerprint()
+    assert judge(kfm.Expectations(path, parameters={"top": 10, "for_another": 1}), WELLS).failed_rows == 1

@@ -125,3 +125,9 @@ def test_a_linear_model_is_published_with_its_explanations_and_judged_again_unde
     ran = lab.run(scores(tolerance=1e-7), ok=False)
     assert "do not add up to yield within 1e-07" in ran.checks["ethics"].description
     assert (ran.attempts[0].body_ran, lab.public()) == (False, [])
+
+
+def test_large_attributions_that_cancel_do_not_hide_a_small_one():
+    table = pd.DataFrame({"score": [0.0, 5.0], "a": 1e17, "b": 5.0, "c": -1e17})
+    gate = Interpretability("score", attributions=["a", "b", "c"])
+    assert [judge(gate, table[row : row + 1]).passed for row in (0, 1)] == [False, True]

@@ -269,3 +269,25 @@ def test_the_component_takes_a_registry_as_a_template_variable(dynamodb, tmp_pat
     head = publish(engine, {"n": 1})
     drain(engine)
     assert kfm.KeyRegistry(dynamodb).seen(head.key)["artifact_checksum"] == head.artifact.checksum
+
+
+def test_a_registry_that_comes_with_a_stricter_label_is_filled_under_that_label(
+    dynamodb, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    shell.define(shell.PIPELINE)
+    shell.deliver("1950_v1", 5)
+    shell.run("materialize raw")
+    file = Path("definitions.py")
+    guarded = (
+        'governance=kfm.Governance(care_label="restricted", license="MIT", steward="A council"), source='
+    )
+    text = file.read_text().replace('"home")', f'"home", sinks=[kfm.KeyRegistry("{dynamodb}")])')
+    file.write_text(
+        text.replace("source=", guarded).replace("    return pd.r", '    "Sites."\n    return pd.r')
+    )
+    shell.run("verify --repair")
+    shell.run("outbox drain")
+    found = boto3.client("dynamodb").scan(TableName=dynamodb.partition("//")[2])["Items"]
+    shown = [(each["care_label"], each["source_uri"]) for each in found]
+    assert shown == [({"S": "restricted"}, {"NULL": True})] * 2

@@ -202,3 +202,27 @@ def test_our_dcat_shapes_agree_with_dcat_us(small, shared):
     ]
     assert (ours[0], 0 in refused, len(refused) > 40) == (True, False, True)
     assert {cases[number][0] for number in refused if ours[number]} == {(DCTERMS.publisher, 0)}
+
+
+def test_a_valid_document_with_an_untrue_field_is_a_fault(tmp_path):
+    engine = Engine(home=tmp_path, publisher="Office")
+    public, table = engine.store.public.root, TABLE.astype({"lat": int, "at": "datetime64[ns]"})
+    publish(engine, table.assign(at=table["at"] + pd.Timedelta(1)), label="public")
+    assert verify(engine) == []
+    (record,) = engine.store.private.root.glob("keys/*")
+    edits = {
+        public / ITEM: ('"file:size": ', '"file:size": 1'),
+        public / "stac/storms/collection.json": ("CC0-1.0", "MIT"),
+        public / "dcat.ttl": ("CC0-1.0", "MIT"),
+        record: ('"public"', '"restricted"'),
+    }
+    whole = {path: path.read_text() for path in edits}
+    for path, (old, new) in edits.items():
+        path.write_text(whole[path].replace(old, new))
+    changed = "The public file {} is not as it was written.".format
+    assert {each.problem for each in verify(engine)} == {
+        *map(changed, (ITEM, "stac/storms/collection.json", "dcat.ttl")),
+        f"The key record keys/{record.name} differs from the journal in care_label.",
+    }
+    repair(engine)
+    assert {path: path.read_text() for path in edits} == whole

@@ -8,6 +8,7 @@ from functools import cache
 
 from kfm_dagster.engine import delivery
 from kfm_dagster.engine.core import QUICKLY, Engine
+from kfm_dagster.engine.declare import declare
 from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.project import BaseProject
 from kfm_dagster.engine.promotion_checks import Checks
@@ -16,6 +17,7 @@ from kfm_dagster.ledger import outbox, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import clock
 from kfm_dagster.model.errors import LockBusy, UsageError
+from kfm_dagster.model.journal import Run
 from kfm_dagster.outbox import filling
 from kfm_dagster.outbox.dispatcher import due_at
 from kfm_dagster.outbox.sender import BACKOFF
@@ -46,7 +48,7 @@ def drain(
     """Deliver all that is due, waiting out short backoffs but no open breaker, for at most `seconds`.
 
     With `end_pauses`, every sink whose breaker is open is tried once more. The definitions of `project`
-    judge the heads that are to be promoted.
+    apply first to the datasets that are owed anything, and judge the heads that are to be promoted.
     """
 
     @cache
@@ -60,6 +62,8 @@ def drain(
             outbox.end_pauses(session)
         interrupted = _close_dead(engine, session)
         delivery.fill_registries(engine, session, gaps=True)
+        if project:
+            _declare_owed(engine, session, project)
         checks = Checks(engine, lookup)
         delivered = _deliver_all(checks, session, deadline)
         if resumed := delivery.resume(checks, session, None, gates_until=deadline):
@@ -73,6 +77,13 @@ def drain(
         failed=sum(each.failed for each in queues),
         waiting=sum(each.waiting for each in queues),
     )
+
+
+def _declare_owed(engine: Engine, session: Session, project: BaseProject) -> None:
+    """What is sent cannot be taken back, so it must not go out under looser rules than today's."""
+    if owed := {each.slot.dataset for each in outbox.queues(session)} & project.keys.keys():
+        named = owed | project.ancestors(owed)
+        declare(engine, session, [project.definition(each) for each in project.keys if each in named], Run())
 
 
 def _deliver_all(checks: Checks, session: Session, deadline: float) -> int:

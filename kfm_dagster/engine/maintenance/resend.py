@@ -38,7 +38,7 @@ def owe_again(engine: Engine, session: Session, slot: Slot, after: int) -> int:
 
 
 def show_heads_again(engine: Engine, session: Session, datasets: Collection[str]) -> None:
-    """Make the catalogues, and the sinks that hold heads or keys, match the ledger."""
+    """Make the catalogues and the sinks that hold heads match the ledger, and queue every key again."""
     for receiver in engine.receivers:
         if isinstance(receiver, HeadSink):
             for dataset in datasets:
@@ -50,7 +50,12 @@ def show_heads_again(engine: Engine, session: Session, datasets: Collection[str]
             own = (slot for slot in slots.states(session) if slot.dataset in datasets)
             named = (next(journal.entries(session, slot), None) for slot in own)
             receiver.follow([sealed for sealed in named if sealed], session, engine.store)
-    outside = [each for each in engine.receivers if each.name not in IN_THE_STORE]
+    # A key record is never changed, so it waits for a delivery that applies today's declarations first.
+    outside = [
+        each
+        for each in engine.receivers
+        if each.name not in IN_THE_STORE and not isinstance(each, KeyRegistry)
+    ]
     dispatch(session, engine.store, outside, seconds=QUICKLY)
 
 

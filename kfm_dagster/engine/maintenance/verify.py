@@ -60,7 +60,7 @@ def verify(
             if reading.slot.dataset:
                 lineage.see(reading)
                 faults += [*artifacts.check(reading), *copies.check(reading)]
-        faults += [*lineage.faults(), *mirrors.faults(), *catalogues.faults()]
+        faults += [*lineage.faults(), *mirrors.faults(), *catalogues.faults(whole=dataset is None)]
         if dataset is None:
             faults += copies.stray_faults()
         if sound:

@@ -1,4 +1,4 @@
-"""Whether the STAC and DCAT files fit their schemas and shapes, and list exactly the public heads."""
+"""Whether the STAC and DCAT files fit their schemas and shapes, and tell the truth of the public heads."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -10,10 +10,11 @@ from kfm_dagster.engine.maintenance.faults import REPAIR, Fault
 from kfm_dagster.engine.maintenance.faults.ledger import Reading
 from kfm_dagster.ledger import maintenance, slots
 from kfm_dagster.ledger.session import Session
+from kfm_dagster.model.keys import sha256
 from kfm_dagster.model.names import listed, path_segment
 from kfm_dagster.model.records import Slot
 from kfm_dagster.model.state import SlotState
-from kfm_dagster.outbox.catalogues import Catalogues, catalogues_locked
+from kfm_dagster.outbox.catalogues import Catalogues, as_written, catalogues_locked
 from kfm_dagster.outbox.public import public_key
 from kfm_dagster.provenance import json_schemas
 from kfm_dagster.provenance.json_schemas import InvalidDocument
@@ -47,8 +48,9 @@ class Listed:
         if reading.slot.dataset:
             self._heads[reading.slot.dataset][reading.slot] = self._copy(reading.state)
 
-    def faults(self) -> list[Fault]:
-        if not (found := _Files(self._store).faults(self._heads, self._unsound)):
+    def faults(self, *, whole: bool) -> list[Fault]:
+        """`whole` says that it was shown every dataset."""
+        if not (found := _Files(self._session, self._store).faults(self._heads, self._unsound, whole)):
             return []
         named = {each.slot.dataset for each in found if each.slot}
         again = named if all(each.slot for each in found) else set(self._heads)
@@ -56,7 +58,7 @@ class Listed:
         with catalogues_locked(self._session):
             heads = {name: self._heads[name] if name in self._unsound else self._now(name) for name in again}
             owed = {slot.dataset for slot, _ in maintenance.pending(self._session, Catalogues.name)}
-            return _Files(self._store).faults(heads, self._unsound | owed)
+            return _Files(self._session, self._store).faults(heads, self._unsound | owed, whole)
 
     def _now(self, dataset: str) -> Heads:
         return {slot: self._copy(state) for slot, state in slots.states(self._session, dataset).items()}
@@ -71,14 +73,15 @@ class Listed:
 class _Files:
     """One look at the public place. Each file is read once, and has one fault at most."""
 
-    def __init__(self, store: Store) -> None:
-        self._public = store.public
+    def __init__(self, session: Session, store: Store) -> None:
+        self._session, self._store, self._public = session, store, store.public
+        self._digests: dict[str, str] = {}
         self._there = {
             each.key for prefix in ("data/", "stac/", "dcat") for each in store.public.list(prefix)
         }
         self._faults: dict[str, Fault] = {}
 
-    def faults(self, datasets: Mapping[str, Heads], unsettled: Collection[str]) -> list[Fault]:
+    def faults(self, datasets: Mapping[str, Heads], unsettled: Collection[str], whole: bool) -> list[Fault]:
         """The files of the `unsettled` datasets are validated, but not compared with their heads."""
         children = self._read(CATALOG_KEY, None, partial(_links, "catalog", "child")) or set()
         inline = self._read(DCAT_KEY, None, partial(_downloads, DCAT_KEY)) or {}
@@ -99,11 +102,19 @@ class _Files:
             keys, apart = set(copies.values()), len(copies) > MOST_INLINE
             self._compare(own, whole, more and more.get(segment), keys if apart else None)
             self._compare(DCAT_KEY, None, inline.get(segment, set()), set() if apart else keys)
+        # An update that was cut short may have written any dataset's files.
+        for key, about, text in () if unsettled else as_written(self._session, self._store, datasets):
+            if (about or whole) and key in self._digests and self._digests[key] != sha256(text):
+                problem = f"The public file {key} is not as it was written."
+                self._faults.setdefault(key, Fault("catalogue", about, problem, REPAIR))
         return list(self._faults.values())
 
     def _read(self, key: str, slot: Slot | None, parse: Callable[[bytes], T]) -> T | None:
         try:
-            return parse(self._public.read(key)) if key in self._there else None
+            if key in self._there:
+                found = parse(data := self._public.read(key))
+                self._digests[key] = sha256(data.decode(errors="replace"))
+                return found
         except FileNotFoundError:
             self._there.discard(key)
         except InvalidDocument as error:

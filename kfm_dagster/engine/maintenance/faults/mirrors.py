@@ -9,6 +9,7 @@ from kfm_dagster.engine.maintenance.wal import Wal
 from kfm_dagster.ledger import maintenance
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.journal import Sealed, Settled
+from kfm_dagster.model.names import listed
 from kfm_dagster.model.records import Operation, Slot
 from kfm_dagster.outbox import list_files
 from kfm_dagster.outbox.mirror import (
@@ -21,7 +22,11 @@ from kfm_dagster.outbox.mirror import (
 )
 from kfm_dagster.provenance import json_schemas
 from kfm_dagster.provenance.json_schemas import InvalidDocument
+from kfm_dagster.provenance.records import key_record
 from kfm_dagster.store.store import Store
+
+# Not `artifact_uri`, since a store may have been moved.
+_FACTS = ("pipeline_id", "dataset_id", "partition", "version", "source_uri", "care_label")
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +51,7 @@ class Mirrors:
             event = sealed.entry.event
             key = event.operation.key if isinstance(event, Settled) and event.operation else ""
             operation = first.pop(key, None)
-            if operation and self._wrong(operation):
+            if operation and self._wrong(sealed, operation):
                 self._suspects.append(_Lack(sealed, operation))
 
     def faults(self) -> Iterator[Fault]:
@@ -54,7 +59,8 @@ class Mirrors:
         for lack in self._lacking():
             entry = lack.sealed.entry
             if lack.operation:
-                problem = f"The key record {key_file(lack.operation.key)} {self._wrong(lack.operation)}."
+                wrong = self._wrong(lack.sealed, lack.operation)
+                problem = f"The key record {key_file(lack.operation.key)} {wrong}."
                 yield Fault("mirror", entry.slot, problem, REPAIR)
             else:
                 positions.setdefault(entry.slot, []).append(entry.position)
@@ -97,10 +103,10 @@ class Mirrors:
 
     def _arrived(self, lack: _Lack) -> bool:
         if lack.operation:
-            return not self._wrong(lack.operation)
+            return not self._wrong(lack.sealed, lack.operation)
         return lack.sealed.hash in self._wal.links[lack.sealed.entry.slot]
 
-    def _wrong(self, operation: Operation) -> str | None:
+    def _wrong(self, sealed: Sealed, operation: Operation) -> str | None:
         """What is the matter with the operation's key record, if anything is."""
         try:
             record = json_schemas.parsed("key-record", self._store.private.read(key_file(operation.key)))
@@ -109,5 +115,8 @@ class Mirrors:
         except InvalidDocument as error:
             return f"is not valid: {error}"
         named = (record["idempotency_key"], record["event_key"], record["artifact_checksum"])
-        right = named == (operation.key, operation.event_key, operation.artifact.checksum)
-        return None if right else "names another key or result"
+        if named != (operation.key, operation.event_key, operation.artifact.checksum):
+            return "names another key or result"
+        right = key_record(sealed.entry, self._store.uri) or {}
+        untrue = [name for name in _FACTS if record.get(name) != right[name]]
+        return f"differs from the journal in {listed(untrue)}" if untrue else None
