@@ -42,6 +42,8 @@ class Backfill:
         self._project, self._instance = self._workspace.dagster.project, self._workspace.instance
         self._graph = ProjectGraph(self._project, self._instance, launcher.run_config)
         self._endings: dict[Slot, Ending] = {}
+        # Slots whose `copy_to` resource still has data that was erased or rolled back, with no head left.
+        self._to_empty: set[Slot] = set()
 
     def materialize(self, names: Sequence[str] = (), span: Span | None = None) -> list[Ending]:
         """With no names, every asset. With no span, every partition that has something to build from."""
@@ -119,6 +121,7 @@ class Backfill:
             remember(engine, source)
             if source.error:
                 self._endings[Slot(dataset)] = failed(Slot(dataset), str(source.error))
+        self._to_empty.update(each.slot for each in plans if each.copies and each.state.head is None)
         edges = self._edges_to_failures(key)
         if asked is None:
             plans = [
@@ -257,8 +260,11 @@ class Backfill:
     def _blocked(self, key: dg.AssetKey, partition: str, edges: Sequence[Edge]) -> bool:
         if (cause := self._failed_input(key, partition, edges)) is None:
             return False
-        for each in self._project.graph.inseparable(key):
-            slot = Slot(self._project.graph.dataset(each), partition)
+        graph = self._project.graph
+        slots = [Slot(graph.dataset(each), partition) for each in graph.inseparable(key)]
+        if self._to_empty.intersection(slots):
+            return False
+        for slot in slots:
             self._endings[slot] = failed(slot, f"It depends on {cause}, which did not succeed.", SKIPPED)
         return True
 

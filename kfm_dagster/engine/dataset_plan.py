@@ -98,11 +98,13 @@ class DatasetPlan:
 
     def _given_backlog(self, plan: Plan) -> Plan:
         """An incremental body is given each version of its inputs, so the latest do not tell all."""
-        if plan.blocked_by or self._definition.fetch or not (plan.head and previous.is_used_by(plan.head)):
+        if plan.blocked_by or self._definition.fetch or plan.head is None:
+            return plan
+        if not ((feeds := self._definition.feeds) or previous.is_used_by(plan.head)):
             return plan
         outputs = [Slot(each.dataset, plan.slot.partition) for each in self._definition.find_outputs()]
         upstreams = self._dependencies[plan.slot.partition].upstreams
-        reason = unseen.named(unseen.at_next(self._session, outputs or [plan.slot], upstreams))
+        reason = unseen.named(unseen.at_next(self._session, outputs or [plan.slot], upstreams, feeds=feeds))
         if (reason := reason or self._unseen_revision(plan, outputs or [plan.slot])) is None:
             return plan
         reasons = (*(plan.reasons if plan.runs_body else ()), reason)
@@ -115,7 +117,8 @@ class DatasetPlan:
         source, latest = self._definition.source, plan.recipe and plan.recipe.source
         if not (source and latest and latest.revision and plan.runs_body):
             return None
-        found = unseen_revisions.at_next(self._session, outputs, self._engine.anchored(source), latest)
+        kind, feeds = self._engine.anchored(source), self._definition.feeds
+        found = unseen_revisions.at_next(self._session, outputs, kind, latest, feeds=feeds)
         return None if found == latest else unseen_revisions.named(found, latest)
 
     def _given_fetch(self, plan: Plan) -> Plan:

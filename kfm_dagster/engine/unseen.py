@@ -1,6 +1,6 @@
 """The versions of its inputs that an incremental body has yet to be given."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import cache, partial
@@ -11,33 +11,98 @@ from kfm_dagster.engine.inputs import as_input
 from kfm_dagster.ledger import history, journal, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.journal import Decided
-from kfm_dagster.model.records import Input, Outcome, Publication, Slot
+from kfm_dagster.model.records import Artifact, Input, Operation, Outcome, Publication, Slot
 
 
-def at_next(session: Session, outputs: Collection[Slot], upstreams: Sequence[Upstream]) -> Sequence[Upstream]:
-    """Each upstream is `read` at the first version that the body has not had, unless that is its latest."""
+def at_next(
+    session: Session,
+    outputs: Collection[Slot],
+    upstreams: Sequence[Upstream],
+    *,
+    feeds: bool = False,
+    again: bool = False,
+    from_first: Callable[[Artifact], bool] | None = None,
+) -> Sequence[Upstream]:
+    """Each upstream is `read` at the first version that the body has not had, unless that is its latest.
+
+    A body that `feeds` an incremental one takes turns as that does. With `again`, a version whose result
+    was rejected has another turn. With no head, it starts at the first version that `from_first` accepts.
+    """
     heads = history.head_operations(session, outputs)
     # An optional output may have been left out of the last run.
-    slot, head = max(heads.items(), key=lambda each: each[1].at, default=(None, None))
-    if slot is None or head is None or not previous.is_used_by(head):
+    slot, head = max(heads.items(), key=lambda each: each[1].at, default=(next(iter(outputs)), None))
+    if not (feeds or previous.is_used_by(head) if head else from_first):
         return upstreams
-    waiting = slots.state(session, slot).waiting
-    # A version whose result was rejected has had its turn.
-    last = waiting.operation if waiting and waiting.outcome is Outcome.REJECTED else head
-    seen = {(each.argument, each.slot): each for each in last.recipe.inputs}
-    arguments = {argument for argument, _ in seen if argument}
+    seen = _by_place(head)
+    for place, each in _by_place(rejected(session, slot)).items():
+        before = seen.get(place) or Input(argument=each.argument, slot=each.slot)
+        seen[place] = replace(before, sequence=max(before.sequence, each.sequence - 1)) if again else each
+    arguments = {argument for argument, _ in seen} if head else {each.argument for each in upstreams}
     asked = [
         each
         for each in upstreams
-        if each.argument in arguments and each.in_ledger and each.slot.dataset != slot.dataset
+        if each.argument and each.argument in arguments and each.in_ledger
+        if each.slot.dataset != slot.dataset
     ]
     latest, found = history.latest(session, (each.slot for each in asked)), {}
     since = cache(partial(_turned_down, session, slot))
+    recent = cache(partial(_since_last_body, session, slot))
     for each in asked:
         had = seen.get((each.argument, each.slot)) or Input(argument=each.argument, slot=each.slot)
         if each.slot in latest and latest[each.slot].sequence > had.sequence + 1:
-            found[each] = _after(session, had, since())
+            if head and not previous.is_used_by(head):
+                had = replace(had, sequence=max(had.sequence, _reached(session, had, recent())))
+            found[each] = _after(session, had, since(), None if head else from_first)
     return [replace(each, read=found[each]) if found.get(each) else each for each in upstreams]
+
+
+def rejected(session: Session, slot: Slot) -> Operation | None:
+    """The slot's last result, if a gate rejected it."""
+    waiting = slots.state(session, slot).waiting
+    return waiting.operation if waiting and waiting.outcome is Outcome.REJECTED else None
+
+
+def _since_last_body(session: Session, slot: Slot) -> list[tuple[Operation, datetime]]:
+    """The last result that was computed here, and those that were reused after it, with when."""
+    kept: list[Publication] = []
+    for each in history.of_slot(session, slot):
+        back = each.outcome is Outcome.ROLLED_BACK
+        same = [at for at, one in enumerate(kept) if one.key == each.key] if back else []
+        if same:
+            del kept[same[-1] + 1 :]
+        else:
+            kept.append(each)
+    firsts = {each.key: each for each in reversed(kept)}
+    found = []
+    for each in reversed(kept):
+        if operation := history.operation(session, each.key) if each.artifact else None:
+            found.append((operation, each.at))
+            if firsts[each.key] is each and not operation.branch:
+                break
+    return found[::-1]
+
+
+def _reached(session: Session, had: Input, recent: Sequence[tuple[Operation, datetime]]) -> int:
+    """The version of an input that the head stands for. A reused result names the one it was first made of."""
+    versions, place = history.of_slot(session, had.slot), (had.argument, had.slot)
+    reached = 0
+    for at, (operation, when) in enumerate(recent):
+        if (read := _by_place(operation).get(place)) is None or read.artifact is None:
+            continue
+        if at == 0 and not operation.branch:
+            reached = read.sequence
+            continue
+        same = (
+            each.sequence
+            for each in versions
+            if each.sequence >= reached and each.at <= when and read.artifact.same_content(each.artifact)
+        )
+        reached = next(same, reached)
+    return reached
+
+
+def _by_place(operation: Operation | None) -> dict[tuple[str, Slot], Input]:
+    return {(each.argument, each.slot): each for each in operation.recipe.inputs} if operation else {}
 
 
 def named(upstreams: Sequence[Upstream]) -> str | None:
@@ -62,7 +127,9 @@ def _turned_down(session: Session, slot: Slot) -> datetime | None:
     return max(own, default=None)
 
 
-def _after(session: Session, had: Input, since: datetime | None) -> Input | None:
+def _after(
+    session: Session, had: Input, since: datetime | None, from_first: Callable[[Artifact], bool] | None
+) -> Input | None:
     versions, state = history.of_slot(session, had.slot), slots.state(session, had.slot)
     bad = {each.artifact.checksum for each in versions if each.artifact and each.rejected} | set(
         state.revoked
@@ -72,6 +139,8 @@ def _after(session: Session, had: Input, since: datetime | None) -> Input | None
         for each in _standing(versions)
         if each.sequence > had.sequence and each.artifact and not (since and each.at < since)
         if each.artifact.checksum not in bad and not state.decisions("purge", each.artifact.checksum)
+        # A new table does not start with what was taken down or removed before it was made.
+        if not from_first or (from_first(each.artifact) and not state.marked(each.sequence).takedowns)
     ]
     first = next(
         (each for each in good if each.artifact and not each.artifact.same_content(had.artifact)), None

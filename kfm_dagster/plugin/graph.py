@@ -66,6 +66,7 @@ class Graph:
         self._specs: dict[dg.AssetKey, dg.AssetSpec] = {}
         self._places: dict[dg.AssetKey, dict[str, int]] = {}
         self._origins: dict[dg.AssetKey, str] = {}
+        self._incremental: dict[dg.AssetKey, bool] = {}
 
     @classmethod
     def of_job(cls, job: dg.JobDefinition, step: internals.StepInfo | None = None) -> "Graph":
@@ -191,6 +192,7 @@ class Graph:
             find_declared_upstream=lambda: self.declared(self.readable(key) - {key}),
             find_ancestors=lambda: [self.definition(each) for each in self._governed_ancestors(key)],
             find_beyond=partial(self._beyond, key),
+            find_feeds=partial(self._feeds, key),
             find_made_from=partial(self._made_from, key),
             find_pipeline=partial(cadences, self, key),
             knows_project=self._whole,
@@ -271,6 +273,36 @@ class Graph:
                 ):
                     found.append(self.dataset(each))
         return found
+
+    def _feeds(self, key: dg.AssetKey) -> bool:
+        """Whether an incremental body is given the asset's value, directly or by way of our other bodies."""
+        seen = set(waiting := [key])
+        while waiting:
+            given = waiting.pop()
+            for child in self._node(given).child_keys - seen:
+                if self._takes(child, given):
+                    if self._is_incremental(child):
+                        return True
+                    seen.add(child)
+                    waiting.append(child)
+        return False
+
+    def _takes(self, key: dg.AssetKey, upstream: dg.AssetKey) -> bool:
+        if not (self._node(key).is_materializable and declaration_of(assets := self.assets(key))):
+            return False
+        inputs = assets.node_def.input_dict
+        return upstream not in assets.keys and any(
+            each == upstream and not inputs[name].dagster_type.is_nothing
+            for name, each in assets.node_keys_by_input_name.items()
+        )
+
+    def _is_incremental(self, key: dg.AssetKey) -> bool:
+        if key not in self._incremental:
+            declared = declaration_of(assets := self.assets(key))
+            self._incremental[key] = bool(
+                declared and declared.step_argument and definition_of(assets, self.spec(key)).is_incremental
+            )
+        return self._incremental[key]
 
     def refuse_shared_dataset(self, key: dg.AssetKey) -> None:
         dataset, manager = self.dataset(key), self.io_manager_key(key)

@@ -387,10 +387,8 @@ def location_of(context: dg.SensorEvaluationContext) -> str | None:
     return origin.location_name if origin else None
 
 
-def kept_in_duckdb(manager: object, output: dg.OutputContext) -> Any:
-    """What one of dagster-duckdb's IO managers holds for an output, in pandas. None for any other manager."""
-    if not isinstance(manager, DbIOManager) or type(manager._db_client).__name__ != "DuckDbClient":
+def database_of(manager: object, output: dg.OutputContext) -> tuple[Any, Callable[[], Any]] | None:
+    """The client of an IO manager that fills tables, and what finds an output's slice of its table."""
+    if not isinstance(manager, DbIOManager):
         return None
-    rows = manager._get_table_slice(output, output)
-    with manager._db_client.connect(output, rows) as connection:
-        return connection.sql(manager._db_client.get_select_statement(rows)).df()
+    return manager._db_client, lambda: manager._get_table_slice(output, output)

@@ -7,8 +7,8 @@ import dagster as dg
 
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.plugin import internals
+from kfm_dagster.plugin.steps import warehouse
 from kfm_dagster.plugin.windows import typed_key
-from kfm_dagster.store.codecs import table_library
 
 
 def require_io_manager(context: dg.AssetExecutionContext, key: dg.AssetKey, resource: str) -> None:
@@ -49,21 +49,7 @@ def copy(
             asset_spec=spec,
         ) as given,
     ):
-        # An IO manager may yield events, and then does its work only as they are asked for.
-        list((manager := getattr(context.resources, resource)).handle_output(given, value) or ())
-        if table_library(value) and len(value):
-            _require_same(spec, value, internals.kept_in_duckdb(manager, given))
-
-
-def _require_same(spec: dg.AssetSpec, value: Any, kept: Any) -> None:
-    """DuckDB's IO managers insert by position into the table as it was first made, and DuckDB casts."""
-    if kept is None:
-        return
-    from kfm_dagster.store.casts import changed_columns
-
-    if changed := changed_columns(value, kept):
-        raise UsageError(
-            f"The table there has other columns or types, so it has other values in {', '.join(changed)}. "
-            "Alter that table or drop it, and fill it again: "
-            f"kfm materialize {spec.key.to_user_string()} --force"
-        )
+        manager = getattr(context.resources, resource)
+        with warehouse.guarded(manager, given, spec, value) as fitted:
+            # An IO manager may yield events, and then does its work only as they are asked for.
+            list(manager.handle_output(given, fitted) or ())
