@@ -20,6 +20,11 @@ _MOST_LISTED, _MOST_NAMED, _LONGEST_TEXT = 20, 8, 300
 # GitHub refuses a comment of more than 65,536 characters.
 _LONGEST_COMMENT = 60_000
 _SAME = "It has no result that differs from production's."
+_NOT_COMPARED = {
+    "failed": "failed or is blocked on the branch.",
+    "stale": "is out of date on the branch, so it is not compared. Materialize the branch again.",
+    "untried": "does not run on a branch, so what the change does to it is unknown.",
+}
 
 
 def show(
@@ -30,7 +35,9 @@ def show(
     if name and partition is not None:
         workspace.slot(name, partition)
     definitions = workspace.project.definitions()
-    found = Comparison(branch=engine, definitions=definitions, key=key, partition=partition).datasets(name)
+    plans = [plan for each in workspace.quick_plans().values() for plan in each]
+    compared = Comparison(branch=engine, definitions=definitions, plans=plans, key=key, partition=partition)
+    found = compared.datasets(name)
     if form == "json":
         print_json({"branch": engine.branch, "datasets": found})
     elif form == "markdown":
@@ -100,6 +107,8 @@ def _counts(**counts: int) -> str:
 def _lines(found: DatasetDiff, quote: Quote) -> Iterator[str]:
     if found.counts_only:
         yield "It is protected or held, so only counts are shown."
+    for old, new in found.labels:
+        yield f"Its label goes from {old or 'none'} to {new or 'none'}."
     if found.not_compared:
         yield f"Not compared, for lost or unreadable bytes: {counted(found.not_compared, 'partition')}."
     yield from _first([_column(each, quote) for each in found.schema], "column")
@@ -137,8 +146,8 @@ def _gate(gate: GateDiff, quote: Quote) -> Iterator[str]:
 
 def _partition(found: PartitionDiff, quote: Quote) -> str:
     name = f"Partition {quote(found.partition)}" if found.partition else "It"
-    if found.change == "failed":
-        return f"{name} failed or is blocked on the branch."
+    if found.change in _NOT_COMPARED:
+        return f"{name} {_NOT_COMPARED[found.change]}"
     verb = {"added": "is new", "changed": "changed", "removed": "is gone", "unchanged": "is the same"}
     said = [f"{name} {verb[found.change]}{f', and is {found.refused}' if found.refused else ''}."]
     if (rows := found.rows) and rows != Rows():

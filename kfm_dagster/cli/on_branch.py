@@ -8,6 +8,7 @@ import click
 from kfm_dagster.engine.branches import blocks
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.plan import Block, Plan
+from kfm_dagster.model.commands import FOR_PRODUCTION
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.records import Outcome, Slot
 
@@ -16,12 +17,6 @@ if TYPE_CHECKING:
 
     from kfm_dagster.cli.slot_runs import Ending
     from kfm_dagster.plugin.project import Project
-
-# They decide for production, keep house there, or hand its data and its standing to others.
-FOR_PRODUCTION = (
-    *("rollback", "freeze", "unfreeze", "override", "takedown", "purge"),
-    *("checkout", "export", "slo", "gate", "outbox", "places", "verify", "restore", "gc"),
-)
 
 
 def check_command(engine: Engine, context: click.Context) -> None:

@@ -14,7 +14,7 @@ from rich.progress import track
 from rich.table import Table
 from rich.text import Text
 
-from kfm_dagster.model.commands import as_called, verbatim
+from kfm_dagster.model.commands import FOR_PRODUCTION, as_called, verbatim
 
 T = TypeVar("T")
 
@@ -38,7 +38,8 @@ def pasteable(message: str) -> str:
     branch = ["--branch", root.params["branch"]] if root.params.get("branch") else []
     # A workspace of DAGs names Airflow's commands for those that only Airflow can carry out.
     message = root.obj.worded(message) if hasattr(root.obj, "worded") else message
-    return as_called(message, [*(["-f", str(file)] if file else []), *branch], verbs)
+    on_branch = dict.fromkeys(verbs.difference(FOR_PRODUCTION), branch)
+    return as_called(message, ["-f", str(file)] if file else [], verbs, on_branch)
 
 
 def printable(message: str) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from kfm_dagster.engine import lifecycle, unseen, unseen_revisions
+from kfm_dagster.engine.branches import drafts
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.definition import Upstream
 from kfm_dagster.engine.work import Result, Work
@@ -17,6 +18,8 @@ from kfm_dagster.model.records import Outcome, Revision, Slot
 def run(engine: Engine, works: Sequence[Work], known_partitions: Collection[str] = ()) -> list[Result]:
     """`lifecycle.run`, again and again while a slot has been given something that is not the latest."""
     first = works[0]
+    if engine.branch and not first.replay:
+        drafts.take_back(engine, [each.slot for work in works for each in work.outputs])
     if (
         first.replay
         or first.force

@@ -96,6 +96,11 @@ class Engine:
         return self.ledger_url or f"sqlite:///{self.home / 'ledger.db'}"
 
     @property
+    def outer_ledger(self) -> str:
+        """Production's, on a branch too."""
+        return self.ledger
+
+    @property
     def outer_home(self) -> Path:
         """The project's home, which a branch's lies in."""
         return self.home

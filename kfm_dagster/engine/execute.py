@@ -12,7 +12,7 @@ from typing import Any
 
 from kfm_dagster.engine import configs, previous
 from kfm_dagster.engine.admission import after_failed_canary, frozen, refuse_purged, retry_policy, why_stopped
-from kfm_dagster.engine.branches import blocks
+from kfm_dagster.engine.branches import blocks, tables
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.encoding import at_once, encode
 from kfm_dagster.engine.outputs import Output, previous_of, scratch_of
@@ -121,6 +121,9 @@ def run_body(
             call = partial(watched, reads, recipe, body, bases=bases, restarts=restarts, failed=writer.read)
             produced, recipe = writer.retrying(policy, call)
     writer.read[:] = recipe.reads or ()
+    # Only its first run may show that a body reads a database.
+    if branch and (reason := tables.why_blocked(branch, writer.session, definition, recipe)):
+        raise Blocked(f"{plan.slot} is blocked. {reason}")
     ran = _Ran(recipe, bases, steps[-1], time.perf_counter() - started, code, policy)
     failpoints.reached("body_ran")
     given = {definition.dataset: produced} if produced.outputs is None else produced.outputs

@@ -32,6 +32,7 @@ _declared: dict[int, set[Slot]] = {}
 told_of_loads: list[Callable[[Engine, Slot], None]] = []
 # While a `Fetch` runs, this raises for a slot that it may not load.
 check_load: ContextVar[Callable[[Slot], None]] = ContextVar("check_load", default=lambda _: None)
+_engines: dict[int, Engine] = {}
 
 
 def watched(
@@ -51,6 +52,7 @@ def watched(
     for _ in range(restarts + 1):
         declared, watch = reads.declared(recipe), surroundings.watch()
         _bases[id(watch)], _declared[id(watch)] = bases, {each.slot for each in recipe.inputs}
+        _engines[id(watch)] = reads.engine
         try:
             with watch.running(sys._getframe()):
                 produced = body()
@@ -58,7 +60,7 @@ def watched(
             failed[:] = [*declared, *surroundings.recorded(watch)[0]]
             raise
         finally:
-            del _bases[id(watch)], _declared[id(watch)]
+            del _bases[id(watch)], _declared[id(watch)], _engines[id(watch)]
         found, moved = surroundings.recorded(watch, produced.value)
         surroundings.files.wrote(watch.written, watch.appended, str(recipe.slot))
         if not (moved and restarts):
@@ -112,6 +114,9 @@ def load_as_read(engine: Engine, slot: Slot, sequence: int | None, as_of: dateti
         for tell in told_of_loads:
             tell(engine, slot)
         return engine.load(artifact)
+    if (running := _engines.get(id(watch))) and running.outer_ledger == engine.ledger != running.ledger:
+        # A manager that the body makes itself knows nothing of `IdempotentIOManager(branch=...)`.
+        engine = running
     if (
         sequence is None
         and as_of is None

@@ -6,9 +6,14 @@ options go in when it is shown. Users' text inside a message is set apart, and s
 
 import re
 import shlex
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+# They decide for production, keep house there, or hand its data and its standing to others.
+FOR_PRODUCTION = (
+    *("rollback", "freeze", "unfreeze", "override", "takedown", "purge"),
+    *("checkout", "export", "slo", "gate", "outbox", "places", "verify", "restore", "gc"),
+)
 # Unicode's marks for embedded text. They are invisible, and they nest.
 _OPEN, _CLOSE = "\u2068", "\u2069"
 _PARTS = re.compile(
@@ -62,15 +67,25 @@ def with_runs_as(message: str, words: Callable[[RunCommand], str | None]) -> str
     return _RUNS.sub(shown, message)
 
 
-def as_called(message: str, options: Sequence[str], verbs: Collection[str]) -> str:
-    """The message as it is shown, with `options` before the verb of each of our commands."""
-    depth, program = 0, shlex.join(["kfm", *options])
+def as_called(
+    message: str,
+    options: Sequence[str],
+    verbs: Collection[str],
+    more: Mapping[str, Sequence[str]] | None = None,
+) -> str:
+    """The message as it is shown, with `options` before the verb of each of our commands.
+
+    Some verbs get `more`.
+    """
+    depth, more = 0, more or {}
 
     def shown(part: re.Match[str]) -> str:
         nonlocal depth
         if part["open"] or part["close"]:
             depth = depth + 1 if part["open"] else max(depth - 1, 0)
             return ""
-        return f"{program} " if part["verb"] in verbs and not depth else part[0]
+        if depth or part["verb"] not in verbs:
+            return part[0]
+        return shlex.join(["kfm", *options, *more.get(part["verb"], ())]) + " "
 
     return _PARTS.sub(shown, message) if "kfm " in message else message

@@ -17,6 +17,7 @@ from kfm_dagster.plugin.cadence import cadences
 from kfm_dagster.plugin.checks.adopted import with_checks
 from kfm_dagster.plugin.checks.given import AssetCheck
 from kfm_dagster.plugin.declaration import (
+    COPY_TO,
     DATASET_VERSION,
     dataset_id,
     declaration_of,
@@ -191,6 +192,7 @@ class Graph:
             definition_of(assets, self.spec(key)),
             find_declared_upstream=lambda: self.declared(self.readable(key) - {key}),
             find_ancestors=lambda: [self.definition(each) for each in self._governed_ancestors(key)],
+            find_fillers=partial(self._fillers, key),
             find_beyond=partial(self._beyond, key),
             find_feeds=partial(self._feeds, key),
             find_made_from=partial(self._made_from, key),
@@ -247,13 +249,24 @@ class Graph:
             known[last] = made_from(self.dataset(last), source, [known[each] for each in parents])
         return known[key]
 
-    def _governed_ancestors(self, key: dg.AssetKey) -> list[dg.AssetKey]:
-        """Those on the same IO manager whose own declarations are at hand, upstream first."""
+    def _ancestors(self, key: dg.AssetKey) -> set[dg.AssetKey]:
         seen = set(waiting := [key])
         while waiting:
             waiting += (new := self.readable(waiting.pop()) - seen)
             seen |= new
-        nodes = {each: self._node(each) for each in seen - {key}}
+        return seen - {key}
+
+    def _fillers(self, key: dg.AssetKey) -> list[str]:
+        def fills(one: dg.AssetKey) -> bool:
+            node = self._node(one)
+            output = node and node.is_materializable and output_of(node.assets_def, one)
+            return bool(self.spec(one).metadata.get(COPY_TO) or (output and output.definition.on_publish))
+
+        return sorted(self.dataset(each) for each in self._ancestors(key) if fills(each))
+
+    def _governed_ancestors(self, key: dg.AssetKey) -> list[dg.AssetKey]:
+        """Those on the same IO manager whose own declarations are at hand, upstream first."""
+        nodes = {each: self._node(each) for each in self._ancestors(key)}
         found = {
             each
             for each, node in nodes.items()

@@ -43,7 +43,11 @@ def shown():
 def test_it_gives_partitions_schema_rows_and_verdicts_and_users_text_stays_text(tried):
     raw, counts = run("--branch fix diff --json")["datasets"]
     assert (raw["partitions"]["added"], raw["rows"]["added"]) == (1, 2)
-    assert counts["partitions"] == {"added": 1, "changed": 2, "removed": 0, "unchanged": 0, "failed": 1}
+    assert {name: n for name, n in counts["partitions"].items() if n} == {
+        "added": 1,
+        "changed": 2,
+        "failed": 1,
+    }
     assert counts["rows"] == {"added": 4, "removed": 2, "changed": 2}
     assert counts["schema"] == [
         {"name": NASTY, "old": None, "new": "int64"},

@@ -7,7 +7,7 @@ import dagster as dg
 import pytest
 
 import kfm_dagster as kfm
-from kfm_dagster.cli.on_branch import FOR_PRODUCTION
+from kfm_dagster.model.commands import FOR_PRODUCTION
 from kfm_dagster.model.errors import UsageError
 from tests.branches.world import governed
 from tests.cli.shell import PIPELINE, define, deliver, name, outcomes, run

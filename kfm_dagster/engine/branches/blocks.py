@@ -1,12 +1,15 @@
 """What may not run on a branch, since it could write somewhere else."""
 
+from collections.abc import Sequence
+
 from kfm_dagster.engine.definition import Definition
 from kfm_dagster.model.names import listed
 from kfm_dagster.model.reads import Kind, Read
-from kfm_dagster.model.records import Operation
+from kfm_dagster.model.records import Operation, Recipe
 from kfm_dagster.versioning.reads import signs
 
 _OUTWARD = {Kind.DATABASE, Kind.NETWORK, Kind.SUBPROCESS, Kind.WRITES, Kind.WRITTEN, Kind.REWRITTEN}
+_UNSEEN = {Kind.DATABASE, Kind.NETWORK, Kind.SUBPROCESS, Kind.OPAQUE}
 # Code that uses one of these is taken to reach a server, even before it has been watched.
 _CLIENTS = {
     *(signs.DATABASE_LIBRARIES - {"duckdb"}),
@@ -41,6 +44,19 @@ def why_body_is_blocked(branch: str, definition: Definition, *earlier: Operation
     if signs_of_it:
         return _said(branch, f"it reaches {listed(list(dict.fromkeys(signs_of_it)), 3)}", _IF_IT_ONLY_READS)
     return None
+
+
+def reads_outside(definition: Definition, recipes: Sequence[Recipe]) -> bool:
+    """Whether the body, or its `Fetch`, may read a database or a server."""
+    reach = definition.reaches[0]
+    kinds = {kind for kind, _ in reach.reads} | {one.kind for each in recipes for one in each.reads or ()}
+    return bool(
+        definition.takes_resource
+        or definition.fetch
+        or kinds & _UNSEEN
+        or reach.packages & _CLIENTS
+        or reach.mentions & _CALLS
+    )
 
 
 def why_fetch_is_blocked(branch: str, definition: Definition) -> str | None:

@@ -42,13 +42,14 @@ def apply(engine: Engine, session: Session, inheritance: Inheritance, news: News
     if touched and news.rolled_back:
         states = slots.states_of(inheritance.production, news.rolled_back)
         roots = {slot: found.intersection(states[slot].revoked) for slot, found in news.rolled_back.items()}
-        _take_back(engine, session, inheritance, merged(roots, holdings.derived(roots)), "rolled back")
+        reason = "Production rolled back what it was built from."
+        take_back(engine, session, inheritance, merged(roots, holdings.derived(roots)), reason)
     if erases(news):
         doomed: Bytes = {}
         if touched:
             erased = _erased(engine, session, holdings, touched, news)
             doomed = merged(erased, holdings.derived(erased))
-            _take_back(engine, session, inheritance, doomed, "erased")
+            take_back(engine, session, inheritance, doomed, "Production erased what it was built from.")
         _erase(engine, holdings, touched, doomed)
         for slot in slots.running(session):
             slots.raise_fence(session, slot)
@@ -102,8 +103,8 @@ def _given(recipe: Recipe) -> object:
     return recipe.source and keys.source_content(recipe.source), tuple(inputs)
 
 
-def _take_back(engine: Engine, session: Session, inheritance: Inheritance, doomed: Bytes, fate: str) -> None:
-    reason = f"Production {fate} what it was built from."
+def take_back(engine: Engine, session: Session, inheritance: Inheritance, doomed: Bytes, reason: str) -> None:
+    """Revoke the branch's own results among these. A slot whose head is one gets production's."""
     for slot in sorted(doomed.keys() & inheritance.touched):
         state = slots.raise_fence(session, slot)[1]
         ours = {each.artifact.checksum for each in own.results_of(session, slot)} & doomed[slot]

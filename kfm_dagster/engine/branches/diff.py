@@ -9,6 +9,7 @@ from kfm_dagster.engine.branches import own
 from kfm_dagster.engine.branches.engine import BranchEngine
 from kfm_dagster.engine.branches.results import with_ancestors
 from kfm_dagster.engine.definition import Definition
+from kfm_dagster.engine.plan import Action, Block, Plan
 from kfm_dagster.ledger import attempts, history, slots
 from kfm_dagster.model.errors import ArtifactDamaged, UsageError
 from kfm_dagster.model.labels import Label, Protection, combined
@@ -21,8 +22,8 @@ from kfm_dagster.store.compare import differences
 from kfm_dagster.store.row_changes import row_changes
 from kfm_dagster.store.tables import collected
 
-Change = Literal["added", "changed", "removed", "unchanged", "failed"]
-CHANGES: tuple[Change, ...] = ("added", "changed", "removed", "unchanged", "failed")
+Change = Literal["added", "changed", "removed", "unchanged", "failed", "stale", "untried"]
+CHANGES: tuple[Change, ...] = ("added", "changed", "removed", "unchanged", "failed", "stale", "untried")
 _KEYS_SHOWN = 5
 
 
@@ -84,6 +85,8 @@ class DatasetDiff:
     # The numbers of columns that were added, removed and given another type.
     columns: Rows
     not_compared: int
+    # Production's label and the branch's, where those differ.
+    labels: tuple[tuple[Label | None, Label | None], ...]
     schema: tuple[Column, ...]
     gates: tuple[GateDiff, ...]
     details: tuple[PartitionDiff, ...]
@@ -102,6 +105,11 @@ class _Side:
         return combined(each.protection for each in (state.latest, state.waiting, *state.marks) if each)
 
     @property
+    def label(self) -> Label | None:
+        standing = self.state.waiting or self.state.latest
+        return standing.protection.label if standing else None
+
+    @property
     def is_public(self) -> bool:
         """A gate may have rejected a result just because it shows too much."""
         return self.protection.label is Label.PUBLIC and not (self.state.waiting or self.state.fails_gates)
@@ -115,37 +123,55 @@ class _Side:
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
-    """`key` names the columns that match rows. `partition` narrows it to one."""
+    """`key` names the columns that match rows. `partition` narrows it to one.
+
+    `plans` are the branch's, upstream first.
+    """
 
     branch: BranchEngine
     definitions: Mapping[str, Definition]
+    plans: Sequence[Plan]
     key: Sequence[str] = ()
     partition: str | None = None
 
     def datasets(self, only: str | None = None) -> list[DatasetDiff]:
-        """Those in which the branch has a result of its own, or a failure. They come upstream first."""
+        """Those in which the branch has a result of its own, or could get none. They come upstream first."""
         with self.branch.session() as session:
-            names = {each for each in slots.datasets(session) if only in (None, each)}
-            touched = set(own.slots(session))
+            known, touched = slots.datasets(session), set(own.slots(session))
+        unbuilt: dict[str, dict[Slot, Change]] = {}
+        for slot, change in _unbuilt(self.plans, touched):
+            if self.partition in (None, slot.partition):
+                unbuilt.setdefault(slot.dataset, {})[slot] = change
+        names = {each for each in (*known, *unbuilt) if only in (None, each)}
         ordered = [
             *(each for each in self.definitions if each in names),
             *sorted(names - self.definitions.keys()),
         ]
-        return [found for each in ordered if (found := self._dataset(each, touched))]
+        return [found for each in ordered if (found := self._dataset(each, touched, unbuilt.get(each, {})))]
 
-    def _dataset(self, dataset: str, touched: Set[Slot]) -> DatasetDiff | None:
+    def _dataset(
+        self, dataset: str, touched: Set[Slot], unbuilt: Mapping[Slot, Change]
+    ) -> DatasetDiff | None:
         ours, failed, ancestors = self._on_branch(dataset, touched)
-        if not (wanted := sorted({*ours, *failed}, key=lambda each: natural(each.partition))):
+        lacking = {**unbuilt, **dict[Slot, Change].fromkeys(failed, "failed")}
+        if not (wanted := sorted({*ours, *lacking}, key=lambda each: natural(each.partition))):
             return None
         with self.branch.production_session() as session:
             states, heads = slots.states(session, dataset), history.head_operations(session, wanted)
             theirs = {slot: _Side(states.get(slot, SlotState()), heads.get(slot)) for slot in wanted}
+        # A dataset that came with one push and went with another is no change.
+        if all(each.state.retired for each in ours.values()) and not (
+            lacking or any(each.operation for each in theirs.values())
+        ):
+            return None
+        built = {slot: each for slot, each in ours.items() if slot not in lacking and each.operation}
+        labels = ((theirs[slot].label, each.label) for slot, each in built.items() if theirs[slot].operation)
         hidden = any(each.is_protected for each in (*ours.values(), *theirs.values()))
         hidden = hidden or self._is_protected_today(dataset, ancestors)
         is_new = not any(each.head for each in states.values())
         details = [
-            PartitionDiff(partition=slot.partition or None, change="failed")
-            if slot in failed
+            PartitionDiff(partition=slot.partition or None, change=lacking[slot])
+            if slot in lacking
             else self._partition(slot, theirs[slot], ours[slot], hidden=hidden, is_new=is_new)
             for slot in wanted
         ]
@@ -158,8 +184,9 @@ class Comparison:
             rows=_total(rows) if rows else None,
             columns=_total(Rows(not e.old, not e.new, bool(e.old and e.new)) for e in schema),
             not_compared=sum(not each.compared for each in details),
+            labels=tuple(dict.fromkeys((old, new) for old, new in labels if old != new)),
             schema=() if hidden else schema,
-            gates=tuple(_gates({s: e for s, e in ours.items() if s not in failed}, theirs, hidden=hidden)),
+            gates=tuple(_gates(built, theirs, hidden=hidden)),
             details=() if hidden else tuple(details),
         )
 
@@ -183,6 +210,8 @@ class Comparison:
                 and not (each.outcome.ok or each.outcome in (Outcome.HELD, Outcome.REJECTED))
             }
             made = {each.operation.key: each.operation for each in ours.values() if each.operation}
+            ours |= {slot: _Side(each.state, None) for slot, each in ours.items() if each.state.retired}
+            failed -= {slot for slot, each in states.items() if each.retired}
             return ours, failed, list(with_ancestors(session, made).values())
 
     def _is_protected_today(self, dataset: str, ancestors: Sequence[Operation]) -> bool:
@@ -256,6 +285,27 @@ class Comparison:
             else None,
             differences=() if hidden or schema or rows != Rows() else differences(before, after),
         )
+
+
+def _unbuilt(plans: Sequence[Plan], touched: Set[Slot]) -> Iterator[tuple[Slot, Change]]:
+    """The slots whose heads on the branch do not show what today's code makes of today's data."""
+    unsettled: set[Slot] = set()
+    for plan in plans:
+        inputs = plan.recipe.all_inputs if plan.recipe else ()
+        waiting = plan.state.waiting
+        is_refused = plan.blocked_by in (Block.HOLD, Block.REJECTION) or bool(
+            waiting and plan.operation and plan.operation.key == waiting.operation.key
+        )
+        is_due = plan.action in (Action.RUN, Action.REUSE) or (plan.action is Action.ALWAYS and plan.due)
+        is_stale = any(each.slot in unsettled for each in inputs) or (
+            is_due and not (is_refused or plan.stands_in or plan.blocked_by is Block.ROLLBACK)
+        )
+        if is_stale or (is_refused and plan.slot in touched):
+            unsettled.add(plan.slot)
+        if plan.blocked_by is Block.BRANCH:
+            yield plan.slot, "untried"
+        elif is_stale and plan.slot in touched:
+            yield plan.slot, "stale"
 
 
 def _protects(protection: Protection) -> bool:

@@ -76,6 +76,10 @@ class BranchEngine(Engine):
         return Place(self.ledger_url, self.store_url)
 
     @property
+    def outer_ledger(self) -> str:
+        return self.production.ledger
+
+    @property
     def outer_home(self) -> Path:
         return self.production.home
 

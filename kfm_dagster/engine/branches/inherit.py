@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
+from kfm_dagster.engine import previous
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.writer import close_interrupted
 from kfm_dagster.ledger import following, history, journal, slots
@@ -160,7 +161,7 @@ class Inheritance:
         if new:
             same = state.latest is not None and state.latest.key == new.key
             restored = new.artifact is not None and event.moved and new.artifact.checksum in state.revoked
-            follows = follows or same or restored
+            follows = follows or same or restored or self._is_overtaken(slot, new)
             if self.touched and new.artifact and not _OPEN.covers(new.protection):
                 self._news.protected.append((new, new.protection))
         if follows:
@@ -186,6 +187,12 @@ class Inheritance:
             self._cursors[slot] = replace(
                 cursor, key=new.key, aligned=new.sequence if aligned else cursor.aligned
             )
+
+    def _is_overtaken(self, slot: Slot, new: Publication) -> bool:
+        """An incremental head of the branch's would never get the batch that production has merged."""
+        latest = self._state(slot).latest
+        ours = latest and new.key != self._cursor(slot).key and history.operation(self._session, latest.key)
+        return bool(ours and previous.is_used_by(ours))
 
     def _decide(self, entry: Entry, event: Decided) -> None:
         slot, news, waiting = entry.slot, self._news, self._state(entry.slot).waiting

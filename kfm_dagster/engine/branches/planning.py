@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from kfm_dagster.engine.branches import blocks
+from kfm_dagster.engine.branches import blocks, tables
 from kfm_dagster.engine.plan import Action, Block, Plan
 from kfm_dagster.engine.terms import Terms
 from kfm_dagster.ledger import following
@@ -11,10 +11,16 @@ from kfm_dagster.ledger import following
 def on_branch(terms: Terms, plan: Plan) -> Plan:
     """Block what could write elsewhere. A result that is known already needs no body, and passes."""
     branch, definition = terms.engine.branch, terms.definition
-    if not branch or plan.action is Action.ABSENT or plan.blocked_by in (Block.INPUT, Block.BRANCH):
+    if not branch or plan.action is Action.ABSENT or plan.blocked_by is Block.BRANCH:
+        return plan
+    recipes = plan.recipe, plan.head and plan.head.recipe
+    runs = plan.runs_body or (plan.action is Action.MAYBE and plan.after)
+    if runs and (reason := tables.why_blocked(branch, terms.session, definition, *recipes)):
+        return plan.blocked(Block.BRANCH, reason)
+    if plan.blocked_by is Block.INPUT:
         return plan
     reason = blocks.why_fetch_is_blocked(branch, definition)
-    if not reason and (plan.runs_body or (plan.action is Action.MAYBE and plan.after)):
+    if not reason and runs:
         waiting = plan.state.waiting.operation if plan.state.waiting else None
         reason = blocks.why_body_is_blocked(branch, definition, plan.head, waiting)
     if not reason:
