@@ -83,7 +83,7 @@ def _since_last_body(session: Session, slot: Slot) -> list[tuple[Operation, date
 
 
 def _reached(session: Session, had: Input, recent: Sequence[tuple[Operation, datetime]]) -> int:
-    """The version of an input that the head stands for. A reused result names the one it was first made of."""
+    """The input's version that the head stands for. A reused result names the one it was first made of."""
     versions, place = history.of_slot(session, had.slot), (had.argument, had.slot)
     reached = 0
     for at, (operation, when) in enumerate(recent):

@@ -6,7 +6,7 @@ from tests.cli import shell
 def test_materialize_names_a_missing_public_copy_of_a_slot_that_needs_no_step(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shell.define("""
-    @kfm.asset(volatile=False, governance=kfm.Governance(care_label="public", license="MIT", steward="Office"))
+    @kfm.asset(volatile=False, governance=kfm.Governance(care_label="public", license="MIT", steward="Us"))
     def count():
         "Synthetic."
         return 1

@@ -1,9 +1,149 @@
 """No batch is lost on its way to an incremental asset."""
 
-from tests.cli.shell import define, outcomes, run
-from tests.over_time.test_incremental import CHAIN, deliver
+import json
+import re
 
-REVISED = CHAIN.replace("batch.txt", "in/{revision}.txt")
+from tests.cli.shell import define, outcomes, run
+from tests.over_time.test_incremental import APPENDS
+
+CHAIN = """
+@kfm.asset(source=kfm.Source("batch.txt"))
+def batch(step: kfm.Step):
+    return step.source.read_text()
+
+@kfm.asset
+def tidy(batch):
+    return batch.upper()
+
+@kfm.asset(gates=[lambda log: "!" not in log])
+def log(step: kfm.Step, tidy):
+    return [*(step.previous or []), tidy]
+"""
+
+
+def deliver(lab, batches, names=""):
+    for each in batches:
+        lab.write("batch.txt", each)
+        run(f"materialize {names}")
+
+
+def test_a_reader_that_fell_behind_is_given_each_version_in_turn(lab):
+    define(CHAIN)
+    deliver(lab, "a")
+    deliver(lab, "bab!c", "batch tidy")
+    assert outcomes("materialize log", code=1) == {"log": "rejected"}
+    assert outcomes("materialize log") == {"log": "published"}
+    assert (lab.io.load("log"), outcomes("materialize log")) == (list("ABABC"), {"log": "duplicate"})
+
+
+def test_a_rollback_of_what_was_merged_needs_downstream(lab):
+    define(CHAIN)
+    deliver(lab, "ab")
+    assert "merged into log" in run("rollback batch --reason bad", code=1)
+    run("rollback batch --reason bad --downstream")
+    deliver(lab, "bc")
+    deliver(lab, "d", "batch tidy")
+    run("rollback tidy --to 1 --reason bad --downstream")
+    assert lab.io.load("log") == ["A"]
+
+
+def test_a_backlog_keeps_its_good_versions_through_a_rollback_and_gc(lab):
+    define(CHAIN)
+    deliver(lab, "a")
+    deliver(lab, "bcx", "batch tidy")
+    run("rollback batch --reason bad --downstream")
+    deliver(lab, "de", "batch tidy")
+    run("gc --keep-versions 1 --older-than 0 --yes")
+    run("materialize")
+    assert lab.io.load("log") == list("ABCDE")
+
+
+def test_a_backlog_that_ends_where_it_began_is_planned_and_leaves_out_what_was_rejected(lab):
+    define(CHAIN)
+    deliver(lab, "a")
+    deliver(lab, "bx", "batch tidy")
+    define(CHAIN.replace("@kfm.asset\ndef tidy", '@kfm.asset(gates=[lambda text: text != "X"])\ndef tidy'))
+    run("materialize tidy", code=1)
+    deliver(lab, "a", "batch tidy")
+    assert "version 2 of tidy" in " ".join(run("plan log --json")["slots"][0]["reasons"])
+    run("materialize")
+    run("plan --check")
+    assert lab.io.load("log") == list("ABA")
+
+
+def test_a_rollback_of_one_input_loses_no_batch_of_another(lab):
+    define("""
+    ref = kfm.asset(name="ref", volatile=False)(lambda: Path("ref.txt").read_text())
+    batch = kfm.asset(name="batch", volatile=False)(lambda: Path("batch.txt").read_text())
+
+    @kfm.multi_asset(outs={"alerts": dg.AssetOut(is_required=False), "log": dg.AssetOut()})
+    def merged(step: kfm.Step, batch, ref):
+        yield dg.Output({**(step.previous["log"] if step.previous else {}), batch: ref}, "log")
+        if batch in "ad":
+            yield dg.Output(batch, "alerts")
+    """)
+    lab.write("ref.txt", "good")
+    deliver(lab, "ab")
+    lab.write("ref.txt", "bad")
+    deliver(lab, "bcd")
+    run("rollback ref --reason bad --downstream")
+    assert lab.io.load("log") == dict.fromkeys("ab", "good")
+    deliver(lab, "efg", "batch")
+    run("materialize")
+    assert lab.io.load("log") == dict.fromkeys("abcdefg", "good")
+
+
+REVISED = """
+@kfm.asset(
+    source={"batch": kfm.Source("in/batch_{revision}.txt"), "unit": kfm.Source("in/unit_{revision}.txt")},
+    gates=[lambda log: not any("bad" in each for each in log)],
+)
+def log(step: kfm.Step):
+    return [*(step.previous or []), step.sources["batch"].read_text() + step.sources["unit"].read_text()]
+
+@kfm.asset(source=kfm.Source("in/batch_{revision}.txt"))
+def latest(step: kfm.Step):
+    return step.source.read_text()
+"""
+
+
+def test_each_revision_of_a_source_is_merged_however_many_came_between_runs(lab):
+    def deliver(**batches):
+        for revision, text in batches.items():
+            lab.write(f"in/batch_{revision}.txt", text)
+
+    define(REVISED)
+    lab.write("in/unit_v5.txt", "!")
+    deliver(v1="a", v2="b")
+    run("materialize")
+    deliver(v9="c", v10="d", v11="e")
+    run("materialize")
+    assert lab.io.load("log") == ["a!", "b!", "c!", "d!", "e!"]
+    assert lab.state("latest").head.sequence == 2
+    assert set(outcomes("materialize").values()) == {"duplicate"}
+
+    # What was rolled back or rejected has had its turn.
+    run("rollback log --to 3 --reason wrong")
+    deliver(v12="f", v13="bad", v14="g", v15="h")
+    run("materialize log", code=1)
+    run("materialize log")
+    assert lab.io.load("log") == ["a!", "b!", "c!", "f!", "g!", "h!"]
+    assert outcomes("replay log") == {"log": "replayed"}
+
+
+def test_a_revision_that_cannot_be_merged_stops_the_later_ones_until_it_is_withdrawn(lab):
+    define(APPENDS.format(batch="int(step.source.read_text())").replace("batch.txt", "in/{revision}.txt"))
+    for revision, text in enumerate(["1", "two", "3"]):
+        lab.write(f"in/{revision}.txt", text)
+    run("materialize", code=1)
+    assert lab.io.load("log") == [1]
+    [warned] = set(re.findall(r"revision 1 .* (events withdraw \S+)", json.dumps(run("plan log --json"))))
+    run(f"{warned} --reason unreadable")
+    run("materialize")
+    assert lab.io.load("log") == [1, 3]
+
+
+REVISED_CHAIN = CHAIN.replace("batch.txt", "in/{revision}.txt")
 
 
 def arrive(lab, first, batches):
@@ -12,7 +152,7 @@ def arrive(lab, first, batches):
 
 
 def test_revisions_that_arrive_together_all_pass_through_the_assets_before_it(lab):
-    define(REVISED)
+    define(REVISED_CHAIN)
     arrive(lab, 1, "ab")
     assert "yet to add" not in run("materialize")
     arrive(lab, 3, "cdb")
@@ -28,7 +168,7 @@ def test_revisions_that_arrive_together_all_pass_through_the_assets_before_it(la
 
 
 def test_a_batch_that_comes_again_is_merged_once_each_time(lab):
-    define(REVISED)
+    define(REVISED_CHAIN)
     expected = ""
     for batches in ("abc", "ab", "aba", "c"):
         arrive(lab, len(expected) + 1, batches)
