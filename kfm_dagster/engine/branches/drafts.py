@@ -26,9 +26,34 @@ def take_back(engine: Engine, outputs: Collection[Slot]) -> None:
             consequences.take_back(engine, session, inheritance, _with_drafts(session, outputs), reason)
 
 
+def catch_up(engine: Engine, outputs: Collection[Slot]) -> None:
+    """Call it before a body that feeds an incremental one. The batches that production has had since the
+    branch's head was made get no second turn, so that head gives way to production's.
+    """
+    if not isinstance(engine, BranchEngine):
+        return
+    with engine.session() as session:
+        with engine.production_session() as production:
+            if not _overtaken(session, production, outputs):
+                return
+        with session.transaction(exclusive=True), engine.production_session() as production:
+            inheritance = Inheritance(engine, session, production)
+            for slot in filter(inheritance.has_own_head, _overtaken(session, production, outputs)):
+                inheritance.give_way(slot, "Production has taken later batches.")
+
+
+def _overtaken(session: Session, production: Session, outputs: Collection[Slot]) -> list[Slot]:
+    ours, theirs = history.latest(session, outputs), history.latest(production, outputs)
+    return [
+        slot
+        for slot in sorted(ours.keys() & theirs.keys())
+        if ours[slot].key != theirs[slot].key and ours[slot].at < theirs[slot].at
+    ]
+
+
 def _with_drafts(session: Session, outputs: Collection[Slot]) -> Bytes:
     """The drafts among the outputs' inputs, and the outputs' own results if they have merged one."""
-    found: Bytes = {}
+    found: dict[Slot, set[str]] = {}
     for slot, head in history.head_operations(session, outputs).items():
         if not previous.is_used_by(head):
             continue
