@@ -52,7 +52,7 @@ BY_TASK = {
             "erasure",
             "List where public copies go, and the former places that could not be cleared.",
         ),
-        "verify": ("maintenance", "Check the hash chains, heads, lineage, mirrors and public copies."),
+        "verify": ("maintenance", "Check the journal, heads, lineage, mirrors and all that is public."),
         "restore": (
             "maintenance",
             "Rebuild an empty ledger from the store's WAL, or bring an old one up to date.",

@@ -22,7 +22,7 @@ from kfm_dagster.model.names import counted
 @options.as_json
 @options.workspace
 def verify_command(workspace: Workspace, dataset: str | None, deep: bool, mend: bool, as_json: bool) -> None:
-    """Check the hash chains, heads, lineage, mirrors, public copies, catalogues and records."""
+    """Check the journal, heads, lineage, mirrors and all that is public."""
     dataset = None if dataset is None else workspace.dataset(dataset)
     if mend:
         repair(workspace.engine, dataset=dataset, deep=deep)

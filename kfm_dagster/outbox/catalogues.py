@@ -11,14 +11,13 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 
-from kfm_dagster.ledger import slots
+from kfm_dagster.ledger import history, slots
 from kfm_dagster.ledger.session import Session
-from kfm_dagster.model.errors import LedgerError
 from kfm_dagster.model.journal import Entry, Sealed, Settled
 from kfm_dagster.model.keys import sha256
 from kfm_dagster.model.labels import Label
 from kfm_dagster.model.names import path_segment
-from kfm_dagster.model.records import Slot
+from kfm_dagster.model.records import Operation, Slot
 from kfm_dagster.model.text import from_text, to_stored
 from kfm_dagster.outbox.listings import listing_of, operation_of
 from kfm_dagster.outbox.public import changes_copies
@@ -162,7 +161,8 @@ class _Update:
             for name in {read.dataset for each in items for read, _ in each.inputs}:
                 self._open(name)
         for listing in items:
-            self._put(item_key(listing.slot), _item(self._session, listing, self._listed.__getitem__))
+            operation = operation_of(self._session, listing.key)
+            self._put(item_key(listing.slot), _item(listing, operation, self._listed.__getitem__))
         return {each.slot for each in items}
 
     def _write_dataset(self, name: str) -> _Summary:
@@ -232,14 +232,15 @@ def as_written(
     for name in datasets:
         if name in index.datasets and (listings := list(listed(name).values())):
             yield from ((key, Slot(name), text) for key, text in _of_dataset(owner, name, listings))
+            heads = history.head_operations(session, (each.slot for each in listings))
             for each in listings:
                 # The listings of an input may have been deleted, and its link cannot be told without them.
-                if all(listed(read.dataset) for read, _ in each.inputs if read.dataset in index.datasets):
-                    with suppress(LedgerError):
-                        yield item_key(each.slot), each.slot, _item(session, each, listed)
+                linked = (listed(read.dataset) for read, _ in each.inputs if read.dataset in index.datasets)
+                if (head := heads.get(each.slot)) and head.key == each.key and all(linked):
+                    yield item_key(each.slot), each.slot, _item(each, head, listed)
 
 
-def _item(session: Session, listing: Listing, listed: Callable[[str], Mapping[Slot, Listing]]) -> str:
+def _item(listing: Listing, operation: Operation, listed: Callable[[str], Mapping[Slot, Listing]]) -> str:
     from kfm_dagster.provenance import stac
 
     parents = [
@@ -247,7 +248,7 @@ def _item(session: Session, listing: Listing, listed: Callable[[str], Mapping[Sl
         for read, version in listing.inputs
         if (parent := listed(read.dataset).get(read)) and parent.checksum == version
     ]
-    return json.dumps(stac.item(listing, operation_of(session, listing.key), parents))
+    return json.dumps(stac.item(listing, operation, parents))
 
 
 def _of_dataset(owner: Catalogues, name: str, listings: Sequence[Listing]) -> Iterator[tuple[str, str]]:

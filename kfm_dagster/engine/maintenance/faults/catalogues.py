@@ -86,9 +86,9 @@ class _Files:
         children = self._read(CATALOG_KEY, None, partial(_links, "catalog", "child")) or set()
         inline = self._read(DCAT_KEY, None, partial(_downloads, DCAT_KEY)) or {}
         for name, heads in sorted(datasets.items()):
-            whole, segment, own = Slot(name), path_segment(name), distributions_key(name)
-            items = self._read(collection_key(name), whole, partial(_links, "collection", "item"))
-            more = self._read(own, whole, partial(_downloads, own))
+            dataset, segment, own = Slot(name), path_segment(name), distributions_key(name)
+            items = self._read(collection_key(name), dataset, partial(_links, "collection", "item"))
+            more = self._read(own, dataset, partial(_downloads, own))
             assets = {slot: self._read(item_key(slot), slot, _asset) for slot in heads}
             copies = {slot: key for slot, key in heads.items() if key}
             # A head is listed only once it has its copy, and a missing copy is a fault of its own.
@@ -97,10 +97,10 @@ class _Files:
             for slot, key in heads.items():
                 self._compare(item_key(slot), slot, assets[slot], key)
             links = {f"./{item_in_collection(slot)}" for slot in copies}
-            self._compare(collection_key(name), whole, items, links or None)
+            self._compare(collection_key(name), dataset, items, links or None)
             self._compare(CATALOG_KEY, None, f"./{segment}/collection.json" in children, bool(copies))
             keys, apart = set(copies.values()), len(copies) > MOST_INLINE
-            self._compare(own, whole, more and more.get(segment), keys if apart else None)
+            self._compare(own, dataset, more and more.get(segment), keys if apart else None)
             self._compare(DCAT_KEY, None, inline.get(segment, set()), set() if apart else keys)
         # An update that was cut short may have written any dataset's files.
         for key, about, text in () if unsettled else as_written(self._session, self._store, datasets):
