@@ -1,6 +1,7 @@
 """Sharing the work of making a home between tests that each change it."""
 
 import shutil
+import subprocess
 
 import pytest
 
@@ -21,7 +22,9 @@ def made_once(make):
         else:
             monkeypatch.chdir(folder := tmp_path_factory.mktemp("home"))
             make()
-            made.extend([folder, shutil.copytree(folder, tmp_path_factory.mktemp("copy") / "home")])
+            # Closing the ledger's file in this process would drop the locks of its open connections.
+            subprocess.run(["cp", "-a", folder, copy := tmp_path_factory.mktemp("copy") / "home"], check=True)
+            made.extend([folder, copy])
         return Lab(folder)
 
     return fixture

@@ -98,4 +98,7 @@ def test_protected_or_held_data_gets_only_counts(tried, cause):
     assert "only counts are shown" in text
     assert [each for each in ("Wichita", "Abilene", "img", "2020", "place", "float") if each in text] == []
     [counts] = run("--branch fix diff counts --json")["datasets"]
-    assert (counts["rows"]["removed"], counts["columns"]["added"]) == (2, 1)
+    # The rejected result is to be judged again when the branch's own rules for it have changed.
+    stale, removed = (1, 1) if cause in ("declared", "taken down") else (0, 2)
+    assert (counts["partitions"]["stale"], counts["rows"]["removed"]) == (stale, removed)
+    assert counts["columns"]["added"] == 1

@@ -16,6 +16,7 @@ from kfm_dagster.model.records import Artifact
 from tests.branches.homes import made_once
 from tests.cli.shell import PIPELINE, define, deliver, name, outcomes, run
 from tests.plugin.launching import ASKED, Launchpad
+from tests.proof.pipeline import killed_at
 from tests.servers import ROOT
 
 STAGE = "branch stage fix --reason merged"
@@ -50,22 +51,18 @@ def has(lab, result):
     return lab.engine.store.exists(Artifact(result["checksum"], 0, ""))
 
 
-class Killed(BaseException):
-    pass
+def run_in(folder, variables, line):
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(variables)
+    run(line)
 
 
 def test_staging_is_killed_at_each_point_and_repeated_and_survives_gc_and_a_restore(tried, monkeypatch):
     heads, sent, public = tried.engine.heads("counts"), tried.events(None), tried.public()
     lineage = Path("home/openlineage.jsonl").read_text()
     for point in ("stage.one_copied", "stage.copied", "stage.before_commit", "stage.committed"):
-
-        def kill(reached, point=point):
-            if reached == point:
-                raise Killed
-
-        with monkeypatch.context() as patch, pytest.raises(Killed):  # noqa: PT012
-            patch.setattr(failpoints, "observers", [kill])
-            run(STAGE)
+        killed_at(point, run_in, Path.cwd(), dict(os.environ), STAGE)
         run("verify")
     results = stage()
     assert {slot: (each["staged"], each["reuse"]) for slot, each in results.items()} == dict.fromkeys(

@@ -38,6 +38,8 @@ ELSEWHERE = (
     "copy.",
     "fetched",
     "checkout.",
+    "stage.",
+    "branch.",
 )
 
 
