@@ -107,9 +107,9 @@ def _check(name: str, definition: Definition, arguments: dict[str, Any]) -> None
         raise UsageError(f"{name} cannot have {each}. Give it each template as an argument of its own.")
     if "copy_to" in arguments:
         raise UsageError(f"{name}: copy_to needs Dagster. Give the result to a task that loads it.")
-    for each in named.patterns(named.partitioned(definition.source, DIMENSIONS)):
-        if each.problem:
-            raise UsageError(f"{name}: {each.problem}")
+    for pattern in named.patterns(named.partitioned(definition.source, DIMENSIONS)):
+        if pattern.problem:
+            raise UsageError(f"{name}: {pattern.problem}")
     for probe in filter(None, [*definition.probes.values(), definition.fetch]):
         if probe.resources:
             raise UsageError(

@@ -13,6 +13,7 @@ from kfm_dagster.model.keys import config_digests
 from kfm_dagster.model.records import Recipe, Slot
 from kfm_dagster.sources.files import Files
 from kfm_dagster.sources.named import patterns
+from kfm_dagster.sources.source import Source
 
 
 def refuse_to_overwrite(
@@ -40,7 +41,8 @@ def refuse_to_overwrite(
 def _has_the_source(engine: Engine, definition: Definition, made: Recipe) -> bool:
     if made.source is None or made.envelope or definition.fetch:
         return bool(made.source) == bool(definition.source or definition.fetch)
-    parts = patterns(engine.anchored(definition.source))
+    located = patterns(engine.anchored(definition.source))
+    parts = [each for each in located if isinstance(each, Source | Files)]
     whole = {each.unread(made.slot).uri if isinstance(each, Files) else each.describe() for each in parts}
     return all(
         read.uri in whole or any(each.matches(made.slot.dataset, read.uri) for each in parts)

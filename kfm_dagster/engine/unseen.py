@@ -34,9 +34,9 @@ def at_next(
     if not (feeds or previous.is_used_by(head) if head else from_first):
         return upstreams
     seen = _by_place(head)
-    for place, each in _by_place(rejected(session, slot)).items():
-        before = seen.get(place) or Input(argument=each.argument, slot=each.slot)
-        seen[place] = replace(before, sequence=max(before.sequence, each.sequence - 1)) if again else each
+    for place, tried in _by_place(rejected(session, slot)).items():
+        before = seen.get(place) or Input(argument=tried.argument, slot=tried.slot)
+        seen[place] = replace(before, sequence=max(before.sequence, tried.sequence - 1)) if again else tried
     arguments = {argument for argument, _ in seen} if head else {each.argument for each in upstreams}
     asked = [
         each

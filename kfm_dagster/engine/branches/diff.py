@@ -153,7 +153,7 @@ class Comparison:
         self, dataset: str, touched: Set[Slot], unbuilt: Mapping[Slot, Change]
     ) -> DatasetDiff | None:
         ours, failed, ancestors = self._on_branch(dataset, touched)
-        lacking = {**unbuilt, **dict[Slot, Change].fromkeys(failed, "failed")}
+        lacking: dict[Slot, Change] = {**unbuilt, **dict.fromkeys(failed, "failed")}
         if not (wanted := sorted({*ours, *lacking}, key=lambda each: natural(each.partition))):
             return None
         with self.branch.production_session() as session:

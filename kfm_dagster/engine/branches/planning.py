@@ -13,7 +13,7 @@ def on_branch(terms: Terms, plan: Plan) -> Plan:
     branch, definition = terms.engine.branch, terms.definition
     if not branch or plan.action is Action.ABSENT or plan.blocked_by is Block.BRANCH:
         return plan
-    recipes = plan.recipe, plan.head and plan.head.recipe
+    recipes = plan.recipe, plan.head.recipe if plan.head else None
     runs = plan.runs_body or (plan.action is Action.MAYBE and plan.after)
     if runs and (reason := tables.why_blocked(branch, terms.session, definition, *recipes)):
         return plan.blocked(Block.BRANCH, reason)
