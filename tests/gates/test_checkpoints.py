@@ -7,6 +7,7 @@ import great_expectations.expectations as gxe
 import pandas as pd
 import pytest
 from great_expectations.checkpoint import SlackNotificationAction, UpdateDataDocsAction
+from packaging.version import Version
 
 import kfm_dagster as kfm
 from kfm_dagster.gates.base import GateError
@@ -81,8 +82,9 @@ def test_every_suite_judges_and_no_action_runs_and_no_value_leaves(team, capfd, 
 @pytest.mark.parametrize("as_path", [False, True])
 def test_a_sensor_sees_an_edit_of_the_stored_suite_and_no_body_runs(lab, team, as_path):
     given = team.folder / "checkpoints/nightly.json" if as_path else team.context.checkpoints.get("nightly")
-    # Another context has become the current one.
-    gx.get_context(mode="ephemeral")
+    if as_path or Version(gx.__version__) >= Version("1.24"):
+        # Another context has become the current one.
+        gx.get_context(mode="ephemeral")
     public = kfm.Governance(care_label="public", license="MIT", steward="Office")
 
     @kfm.asset(volatile=False, gates=[kfm.Expectations(given)], governance=public)
