@@ -99,6 +99,39 @@ def test_retention_keeps_what_a_rollback_a_replay_and_an_approval_need(tmp_path,
     assert lab.faults() == []
 
 
+def test_a_removed_version_that_came_back_is_missed_if_it_is_lost(tmp_path):
+    lab = pipeline(tmp_path)
+    for text in ("a", "bb", "ccc"):
+        lab.run(text)
+    gc(lab, keep_versions=1)
+    assert lab.run("a") == ["rebuilt", "rebuilt"]
+    returned = lab.state().artifact
+    lab.run("bb")
+    lab.run("ccc")
+    (copy,) = lab.engine.store.public.root.glob(f"data/raw/*/{lab.file(returned).name}*")
+    copy.unlink()
+    assert lab.faults() == [("public", "raw")]
+    copy.write_bytes(b"A")
+    lab.file(returned).unlink()
+    assert lab.faults() == [("artifact", "raw")]
+    gc(lab, keep_versions=1)
+    assert b"A" in lab.public()
+
+    orphan(lab, b"A")
+    assert gc(lab, keep_versions=1) == ["public copy", "version"]
+    assert lab.faults() == []
+
+
+def test_a_mark_of_the_first_release_still_accounts_for_its_version(tmp_path):
+    lab = pipeline(tmp_path)
+    for text in ("a", "bb", "ccc"):
+        lab.run(text)
+    gc(lab, keep_versions=1)
+    for mark in lab.engine.store.private.root.glob("removed/*"):
+        mark.write_text("2020-01-01T00:00:00+00:00\n")
+    assert lab.faults() == []
+
+
 def test_bytes_that_become_a_head_after_the_scan_stay(tmp_path, ledger_url):
     lab = pipeline(tmp_path, ledger_url=ledger_url)
     lab.run("a")

@@ -8,11 +8,12 @@ from typing import Literal
 
 from kfm_dagster.engine import op_outputs
 from kfm_dagster.engine.core import Engine
+from kfm_dagster.engine.maintenance import removals
 from kfm_dagster.engine.maintenance.faults.ledger import readings
 from kfm_dagster.engine.maintenance.records import Kept, Tidied, kept, tidy
 from kfm_dagster.engine.maintenance.retained import Retained
 from kfm_dagster.engine.maintenance.wal import Wal
-from kfm_dagster.ledger import maintenance
+from kfm_dagster.ledger import history, maintenance
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model import clock, failpoints
 from kfm_dagster.model.errors import LockBusy, Refused, UsageError
@@ -191,7 +192,7 @@ def _erase(session: Session, store: Store, needs: Retained, unneeded: list[Garba
             ]
             for each in batch:
                 if each.kind == "version":
-                    store.mark_removed(each.name)
+                    removals.mark(store, each.name)
                 store.erase(each.name)
         yield from batch
 
@@ -208,7 +209,10 @@ def _public_copies(
                 if checksum not in absent or checksum in needs.needed or not store.public.exists(key):
                     continue
                 # Bytes that are there after their removal have been stored again.
-                goes = (not remove) if store.exists(artifact) else store.was_removed(checksum)
+                if store.exists(artifact):
+                    goes = not remove
+                else:
+                    goes = removals.was_removed(store, checksum, history.of_slot(session, slot))
                 if goes:
                     found.append(Garbage("public copy", key, artifact.size))
                     if remove:

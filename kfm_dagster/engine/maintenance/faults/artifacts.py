@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from kfm_dagster.engine.maintenance import removals
 from kfm_dagster.engine.maintenance.faults import REPAIR, Fault
 from kfm_dagster.engine.maintenance.faults.ledger import Reading
 from kfm_dagster.ledger import maintenance, slots
@@ -61,7 +62,8 @@ class Artifacts:
             return True
         if artifact.same_content(state.artifact):
             return self._store.exists(artifact)
-        return artifact.checksum in reading.purged or self._store.was_removed(artifact.checksum)
+        checksum = artifact.checksum
+        return checksum in reading.purged or removals.was_removed(self._store, checksum, reading.publications)
 
     def _purged_but_present(self, reading: Reading) -> Iterator[Fault]:
         for decision in reading.state.standing:

@@ -3,9 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from kfm_dagster.engine.maintenance import removals
 from kfm_dagster.engine.maintenance.faults import REPAIR, Fault
 from kfm_dagster.engine.maintenance.faults.ledger import Reading
-from kfm_dagster.ledger import maintenance, slots
+from kfm_dagster.ledger import history, maintenance, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.errors import ArtifactDamaged
 from kfm_dagster.model.records import Artifact, Slot
@@ -75,7 +76,9 @@ class Copies:
     def _owed(self, slot: Slot, artifact: Artifact) -> bool:
         """An old version that gc removed is owed no copy. Missing bytes are a fault of their own."""
         head = slots.state(self._session, slot).artifact
-        retired = not artifact.same_content(head) and self._store.was_removed(artifact.checksum)
+        retired = not artifact.same_content(head) and removals.was_removed(
+            self._store, artifact.checksum, history.of_slot(self._session, slot)
+        )
         return not retired and self._store.intact(artifact)
 
     def _matches(self, key: str, artifact: Artifact) -> bool:
