@@ -1,7 +1,7 @@
 """Which stored bytes must stay. It can be asked again cheaply, about only what has changed."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from datetime import datetime
 from itertools import pairwise
@@ -13,7 +13,7 @@ from kfm_dagster.ledger import journal, maintenance, slots
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.errors import NotPublished, Refused
 from kfm_dagster.model.journal import Settled, Staged
-from kfm_dagster.model.records import Artifact, Input, Operation, Outcome, Publication, Recipe, Revision, Slot
+from kfm_dagster.model.records import Artifact, Operation, Outcome, Publication, Recipe, Revision, Slot
 from kfm_dagster.model.snapshots import snapshots
 from kfm_dagster.model.state import SlotState
 from kfm_dagster.model.text import from_text
@@ -35,19 +35,20 @@ class Retained:
         self.versions: dict[str, set[Slot]] = defaultdict(set)
         self.rejected: set[str] = set()
         self.staged: set[str] = set()
-        # Each slot's versions, and what the head of each incremental one has had of its inputs.
+        # Each slot's versions, the operations of each dataset's heads, and the incremental datasets.
         self._published: dict[Slot, list[Publication]] = {}
-        self._had: dict[Slot, Sequence[Input]] = {}
+        self._heads: dict[str, dict[Slot, Operation]] = defaultdict(dict)
+        self._incremental: set[str] = set()
 
     def update(self, expired_outputs: Collection[str] = ()) -> None:
         """Add what has come to be needed. Nothing is taken off, so a stale answer only keeps more."""
-        for slot, position in maintenance.tips(self._session).items():
-            if slot.dataset and self._tips.get(slot) != position:
-                self._tips[slot] = position
-                self._add_slot(slot)
-        for read in (each for inputs in self._had.values() for each in inputs if each.argument):
-            unseen = self._published.get(read.slot, [])[read.sequence :]
-            self.needed.update(each.artifact.checksum for each in unseen if each.artifact)
+        tips = maintenance.tips(self._session)
+        moved = [slot for slot, position in tips.items() if slot.dataset and self._tips.get(slot) != position]
+        for slot in moved:
+            self._tips[slot] = tips[slot]
+            self._add_slot(slot)
+        if moved:
+            self.needed.update(each.artifact.checksum for each in self._backlog() if each.artifact)
         # Any revision on record is chosen once the greater ones are withdrawn.
         for text in set(maintenance.revisions_in_force(self._session)) - self._revisions:
             self._revisions.add(text)
@@ -88,12 +89,33 @@ class Retained:
             self.needed.update(_made_from(operations[key]))
         if self._keep is not None:
             self._published[slot] = publications
-            if state.head and is_used_by(head := operations[state.head.key]):
-                self._had[slot] = head.recipe.inputs
+            if state.head:
+                self._heads[slot.dataset][slot] = head = operations[state.head.key]
+                if is_used_by(head):
+                    self._incremental.add(slot.dataset)
         if state.running:
             self.needed.update(_read_by(state.running.recipe))
         if state.waiting and state.waiting.outcome is Outcome.HELD:
             self.needed.update(_made_from(state.waiting.operation))
+
+    def _backlog(self) -> Iterator[Publication]:
+        """The versions that an incremental dataset, or one on the way to it, has yet to be given."""
+        takers, waiting = set(self._incremental), list(self._incremental)
+        while waiting:
+            heads = self._heads[waiting.pop()].values()
+            had: dict[Slot, int] = {}
+            for read in (each for head in heads for each in head.recipe.inputs if each.argument):
+                had[read.slot] = min(read.sequence, had.get(read.slot, read.sequence))
+            upstream = {each.dataset for each in had}
+            began = min((each.at for each in heads), default=None)
+            for slot, publications in self._published.items():
+                if slot in had:
+                    yield from publications[had[slot] :]
+                elif began and slot.dataset in upstream:
+                    # A partition that has come since, and that no head has read.
+                    yield from (each for each in publications if each.at >= began)
+            waiting += upstream - takers
+            takers |= upstream
 
     def _kept(self, slot: Slot, publications: list[Publication], count: int) -> set[str | None]:
         newest: dict[str, str | None] = {}
