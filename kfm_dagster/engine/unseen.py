@@ -45,14 +45,16 @@ def at_next(
         if each.slot.dataset != slot.dataset
     ]
     latest, found = history.latest(session, (each.slot for each in asked)), {}
-    since = cache(partial(_turned_down, session, slot))
+    turned_down = cache(partial(_turned_down, session, slot))
     recent = cache(partial(_since_last_body, session, slot))
     for each in asked:
         had = seen.get((each.argument, each.slot)) or Input(argument=each.argument, slot=each.slot)
         if each.slot in latest and latest[each.slot].sequence > had.sequence + 1:
             if head and not previous.is_used_by(head):
                 had = replace(had, sequence=max(had.sequence, _reached(session, had, recent())))
-            found[each] = _after(session, had, since(), None if head else from_first)
+            if turned_down():
+                had = replace(had, sequence=max(had.sequence, _reached(session, had, turned_down())))
+            found[each] = _after(session, had, None if head else from_first)
     return [replace(each, read=found[each]) if found.get(each) else each for each in upstreams]
 
 
@@ -116,20 +118,25 @@ def named(upstreams: Sequence[Upstream]) -> str | None:
     )
 
 
-def _turned_down(session: Session, slot: Slot) -> datetime | None:
-    """When the slot was last rolled back for its own sake. What it had been given by then stays out."""
+def _turned_down(session: Session, slot: Slot) -> list[tuple[Operation, datetime]]:
+    """Its results before it was last rolled back for its own sake. What they were given stays out."""
     events = (each.entry.event for each in journal.entries(session, slot, kind="decided"))
     own = (
         each.at
         for each in events
         if isinstance(each, Decided) and each.action == "rollback" and not each.target
     )
-    return max(own, default=None)
+    if (last := max(own, default=None)) is None:
+        return []
+    return [
+        (operation, each.at)
+        for each in history.of_slot(session, slot)
+        if each.at <= last and each.outcome is not Outcome.ROLLED_BACK
+        if (operation := history.operation(session, each.key))
+    ]
 
 
-def _after(
-    session: Session, had: Input, since: datetime | None, from_first: Callable[[Artifact], bool] | None
-) -> Input | None:
+def _after(session: Session, had: Input, from_first: Callable[[Artifact], bool] | None) -> Input | None:
     versions, state = history.of_slot(session, had.slot), slots.state(session, had.slot)
     bad = {each.artifact.checksum for each in versions if each.artifact and each.rejected} | set(
         state.revoked
@@ -137,7 +144,7 @@ def _after(
     good = [
         each
         for each in _standing(versions)
-        if each.sequence > had.sequence and each.artifact and not (since and each.at < since)
+        if each.sequence > had.sequence and each.artifact
         if each.artifact.checksum not in bad and not state.decisions("purge", each.artifact.checksum)
         # A new table does not start with what was taken down or removed before it was made.
         if not from_first or (from_first(each.artifact) and not state.marked(each.sequence).takedowns)

@@ -47,6 +47,15 @@ def test_a_rollback_of_what_was_merged_needs_downstream(lab):
     assert lab.io.load("log") == ["A"]
 
 
+def test_a_rollback_of_the_reader_leaves_out_only_what_it_had_been_given(lab):
+    define(CHAIN)
+    deliver(lab, "abc")
+    deliver(lab, "def", "batch tidy")
+    run("rollback log --to 1 --reason bad")
+    run("materialize")
+    assert lab.io.load("log") == list("ADEF")
+
+
 def test_a_backlog_keeps_its_good_versions_through_a_rollback_and_gc(lab):
     define(CHAIN)
     deliver(lab, "a")
