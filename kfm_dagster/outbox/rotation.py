@@ -45,7 +45,8 @@ def rotate(path: Path) -> None:
             lock_descriptor(file.fileno(), poll_interval=0.001)
             path.rename(aside)
     for plain in archives(path, ""):
-        with plain.open("rb") as lines, open(f"{plain}.gz", "wb", opener=partial(os.open, mode=0o660)) as out:
+        opener = partial(os.open, mode=plain.stat().st_mode & 0o660)
+        with plain.open("rb") as lines, open(f"{plain}.gz", "wb", opener=opener) as out:
             with gzip.GzipFile(fileobj=out, mode="wb", compresslevel=6) as packed:
                 shutil.copyfileobj(lines, packed)
             out.flush()

@@ -16,7 +16,6 @@ from urllib.parse import unquote, urlsplit
 
 from blake3 import blake3
 
-from kfm_dagster.model import clock
 from kfm_dagster.model.codec import Codec
 from kfm_dagster.model.errors import ArtifactDamaged, NotStorable, UsageError
 from kfm_dagster.model.records import Artifact, Profile
@@ -254,12 +253,9 @@ class Store:
     def sweep_copies(self) -> None:
         sweep(self._scratch)
 
-    def mark_removed(self, checksum: str) -> None:
-        """Note that gc removed a version. The mark lies in the store, so it outlasts a ledger."""
-        self.private.put(f"removed/{_digits(checksum)}", f"{clock.now().isoformat()}\n".encode())
-
     def was_removed(self, checksum: str) -> bool:
-        return self.private.exists(f"removed/{_digits(checksum)}")
+        """Whether gc has ever removed these bytes."""
+        return self.private.exists(removed_key(checksum))
 
     def erase_staged(self, checksums: Collection[str]) -> None:
         """Remove the local temporary files that hold these bytes, as a killed writer leaves them."""
@@ -306,6 +302,11 @@ class Store:
             chunks = [self.private.read(key)] if whole else chunks_of(self.private.open(key))
             yield from verified(chunks, artifact)
         except FileNotFoundError:
+            if self.was_removed(artifact.checksum):
+                raise ArtifactDamaged(
+                    f"Artifact {artifact.checksum} was removed by kfm gc --keep-versions. "
+                    "A run with the same inputs builds it again, or take it from a backup."
+                ) from None
             raise damaged(artifact, "is missing from the store") from None
         except ArtifactDamaged:
             if artifact.size > ALWAYS_HASHED:
@@ -313,6 +314,10 @@ class Store:
                 with suppress(Exception):
                     self.private.put(_suspect(artifact.checksum), b"")
             raise
+
+
+def removed_key(checksum: str) -> str:
+    return f"removed/{_digits(checksum)}"
 
 
 def _digits(checksum: str) -> str:

@@ -14,7 +14,7 @@ def test_batches_that_wait_before_an_asset_on_the_way_stay_until_it_has_had_them
     run("materialize")
     assert lab.io.load("log") == list("ABCDE")
     run(GC)
-    run("get batch --sequence 2 --output second", code=1)
+    assert "was removed by kfm gc" in run("get batch --sequence 2 --output second", code=1)
 
 
 def test_the_batches_of_a_partition_that_is_new_to_a_fan_in_stay(lab):

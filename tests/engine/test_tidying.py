@@ -143,9 +143,11 @@ def test_no_line_is_lost_while_a_file_is_rotated(tmp_path, monkeypatch):
     monkeypatch.setattr(rotation, "ROTATES_AT", 100)
     path, start = tmp_path / "events.jsonl", b'{"outbox_id":'
     path.write_bytes(b'{"outbox_id":-1}\n' * 9 + b'{"outbox_id":"torn')
+    path.chmod(0o600)
     assert collect(Engine(home=tmp_path), older_than=timedelta(0), remove=True).records.rotated == (
         str(path),
     )
+    assert [each.stat().st_mode & 0o777 for each in rotation.archives(path)] == [0o600]
 
     def work(number):
         for each in range(number, 120, 3):

@@ -222,6 +222,11 @@ def _change(
 
 
 def _require(stored: bool, move: Move) -> None:
+    if not stored and move.behind:
+        raise Refused(
+            f"{move.slot} would go back with {move.behind} to {move.checksum}, which was removed by kfm gc, "
+            "or is missing or damaged. Nothing was done. Leave out --downstream, then run: kfm materialize"
+        )
     if not stored:
         raise Refused(
             f"{move.slot} cannot go back to {move.checksum}, which is missing from the store or damaged. "
