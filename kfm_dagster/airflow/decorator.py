@@ -25,6 +25,8 @@ from kfm_dagster.versioning import code_version, home_of
 from kfm_dagster.versioning.reads import syntax
 
 _NOT_OPTIONS = ("python_callable", "partition", "dataset_id", "task_arguments")
+# Other operators take these, so default_args may have them for those.
+_OF_OTHERS_TOO = {"source", "retry", "read_only"}
 _ONLY_NAMES = "XCom only names its result."
 
 
@@ -186,6 +188,7 @@ def _added(result: Any) -> Any:
     operator, node = result.operator, Node.of(result.operator)
     assert node
     of_output(node.declared.definition, dataset_id=node.dataset, gates=(), governance=None)
+    _refuse_defaults(node)
     for upstream, key in XComArg.iter_xcom_references([node.written, node.expanded]):
         if Node.of(upstream) and key != "return_value":
             raise UsageError(
@@ -194,6 +197,16 @@ def _added(result: Any) -> Any:
     if operator.is_mapped:
         operator.outlets = _with_asset(operator.outlets, node.dataset)
     return result
+
+
+def _refuse_defaults(node: Node) -> None:
+    """Airflow drops a default that an operator does not take, and a lost label or gate would go unseen."""
+    operator = node.operator
+    given, group = set(operator.dag.default_args), operator.task_group
+    while group:
+        given, group = given.union(group.default_args), group.parent_group
+    for name in sorted(given & node.declared.options.keys() - _OF_OTHERS_TOO):
+        raise UsageError(f"{name} in default_args does not reach {node.task_id}. Give it to each task.")
 
 
 def _with_asset(outlets: Sequence[Any], dataset: str) -> list[Any]:

@@ -128,3 +128,31 @@ def test_a_task_never_takes_another_runs_value_and_a_removed_task_leaves_no_publ
     assert (ran.states["middle"], ran.states["last"]) == ("failed", "upstream_failed")
     assert "unpartitioned now holds what another run made from other arguments" in ran.log
     assert not any(project.engine.store.public.list("data/dropped/"))
+
+
+DEFAULTS = """
+from airflow.sdk import TaskGroup
+
+@task
+def one():
+    return 1
+
+def refused():
+    try:
+        one()
+    except kfm.KfmError as error:
+        print(error)
+
+with DAG("labelled", default_args={"governance": kfm.Governance(care_label="restricted")}):
+    refused()
+
+with DAG("gated"), TaskGroup("outer", default_args={"gates": []}), TaskGroup("inner"):
+    refused()
+"""
+
+
+def test_a_label_or_a_gate_in_default_args_is_not_silently_dropped(project):
+    project.define(DEFAULTS)
+    log = project.test("gated").log
+    assert "governance in default_args does not reach one." in log
+    assert "gates in default_args does not reach outer.inner.one." in log
