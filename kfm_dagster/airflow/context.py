@@ -1,4 +1,4 @@
-"""What a body takes from Airflow: its context, Variables and Connections. Each counts, or is a doubt."""
+"""What a body takes from Airflow: its context and its settings. Each counts, or is a doubt."""
 
 import inspect
 import sys
@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+from airflow.configuration import conf as core_conf
+from airflow.sdk.configuration import conf
 from airflow.sdk.exceptions import AirflowNotFoundException, AirflowRuntimeError, ErrorType
 
 from kfm_dagster.airflow import internals
@@ -66,6 +68,9 @@ def look_up(context: Mapping[str, Any], read: str) -> object:
                 return sorted(internals.get_variable_keys(name[:-1] or None))
             case "connection":
                 return _fields(internals.get_connection(name))
+            case "option":
+                section, _, key = name.rpartition(".")
+                return conf.getsection(section) if key == "*" else conf.get(section, key, fallback=None)
     except AirflowNotFoundException:
         return None
     except AirflowRuntimeError as error:
@@ -161,8 +166,33 @@ def _asks_for(read: str) -> None:
         _note(Kind.SETTING, read, look_up({}, read))
 
 
+def _watch_options(parser: Any) -> None:
+    """Airflow asks for its own options all the time, so only those count that the body itself asks for."""
+    get, getsection = parser.get, parser.getsection
+
+    def asked(name: str) -> None:
+        caller = sys._getframe(2)
+        while caller.f_back and str(caller.f_globals.get("__name__")).endswith("configuration.parser"):
+            caller = caller.f_back
+        if (watch := current()) and watch.callers(caller) == []:
+            watch.note(Kind.SETTING, f"option {name}", look_up({}, f"option {name}"), caller)
+
+    def option(section: str, key: str, *args: Any, **kwargs: Any) -> Any:
+        asked(f"{section}.{key}")
+        return get(section, key, *args, **kwargs)
+
+    def options(section: str, *args: Any, **kwargs: Any) -> Any:
+        asked(f"{section}.*")
+        return getsection(section, *args, **kwargs)
+
+    parser.get, parser.getsection = option, options
+
+
 @cache
 def _install() -> None:
+    _watch_options(conf)
+    _watch_options(core_conf)
+
     def variable(key: str, deserialize_json: bool) -> Any:
         _asks_for(f"variable {key}")
         return paused()(internals.get_variable)(key, deserialize_json)
