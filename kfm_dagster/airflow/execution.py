@@ -14,7 +14,7 @@ from airflow.sdk import XComArg
 from airflow.sdk.configuration import conf
 from airflow.sdk.exceptions import AirflowSkipException
 
-from kfm_dagster.airflow import assets, config, lineage, namesakes, ordering, reporting
+from kfm_dagster.airflow import assets, config, handed, lineage, namesakes, ordering, repeats, reporting
 from kfm_dagster.airflow import context as contexts
 from kfm_dagster.airflow.declaration import PARTITION
 from kfm_dagster.airflow.hints import for_task
@@ -41,6 +41,7 @@ from kfm_dagster.model.errors import KfmError, LockLost, NoResult, NotPublished,
 from kfm_dagster.model.journal import Run
 from kfm_dagster.model.keys import config_digests
 from kfm_dagster.model.labels import combined
+from kfm_dagster.model.names import listed
 from kfm_dagster.model.records import Input, Slot
 from kfm_dagster.versioning.reads.watch import note_classes
 
@@ -124,15 +125,19 @@ class _Instance:
         before = [each for edge in self.nodes.edges(node) if not edge.argument for each in self._before(edge)]
         loaded = lineage.loaded_before(self.nodes, node, self.context["ti"])
         before += lineage.indirect(node.engine, self.nodes, node, loaded)
+        # Each of these may have reached the task by way of a plain one.
+        behind = [each for each in before if each.behind or not each.in_ledger]
+        handed.refuse_as_partition(node, behind)
+        unrecorded = handed.withheld(node.engine, keyed, handed.fields(node, keyed) if behind else ())
         definition = replace(self.nodes.definition(node), look_up=partial(contexts.look_up, self.context))
         return Work(
             definition=definition,
             partition=self.slot.partition,
-            body=self._body,
+            body=partial(self._body, definition, keyed),
             upstreams=partial(self._upstreams, definition, keyed, before),
             config=keyed,
             default_config=bool(keyed) and not node.unknown,
-            recorded_config=config.recorded(keyed),
+            recorded_config=config.recorded(keyed) | unrecorded,
             run=run,
             owner=self.nodes.owner(node),
             force=run.id if flags.is_forced(given) else None,
@@ -174,10 +179,21 @@ class _Instance:
         results = references_in(XComArg(edge.upstream.operator).resolve(self.context))
         return ordering.before(self.nodes, self.node, edge, [each.slot for each in results])
 
-    def _body(self, step: Step, inputs: Sequence[Input], recorded: Mapping[str, Any] | None) -> Produced:
+    def _body(
+        self,
+        definition: Definition,
+        keyed: Mapping[str, Any],
+        step: Step,
+        inputs: Sequence[Input],
+        recorded: Mapping[str, Any] | None,
+    ) -> Produced:
         declared, engine = self.node.declared, self.node.engine
         # The inputs are fixed by now, so no other run can come between this and their loading.
-        refuse_replaced(engine, self._references if recorded is None else ())
+        if recorded is None:
+            refuse_replaced(engine, self._references)
+            repeats.skip_if_merged(self.node, definition, self.slot, keyed, inputs)
+        else:
+            handed.refuse_another(self.node, keyed, recorded)
         values = {name: self._load(name, inputs) for name in self.inputs}
         note_classes(values.values())
         rest = self.rest if recorded is None else config.replayed(declared, self.rest, recorded)
@@ -208,6 +224,7 @@ class _Instance:
         log.success(engine, result)
         if not work.replay:
             self._tidy(work)
+            self._warn_if_undone(work, result, log)
         if work.replay or engine.branch:
             self.operator.outlets = []
         elif change := assets.announce(engine, self.operator, self.context, result):
@@ -225,6 +242,18 @@ class _Instance:
             content=content_of(engine, result.head),
             claims=tuple(dict.fromkeys(claims)),
         ).as_xcom()
+
+    def _warn_if_undone(self, work: Work, result: Result, log: reporting.Log) -> None:
+        """A plain task always runs, so it may have emptied the table that a skipped effect once filled."""
+        artifact = result.head.artifact if result.head else None
+        if result.attempt.body_ran or work.definition.probes or not (artifact and artifact.is_effect):
+            return
+        if work.definition.volatile is None and (tasks := self.nodes.working_before(self.node)):
+            log.warn(
+                f"{self.slot} was not repeated, but plain tasks ran before it: {listed(tasks)}. If they undo "
+                "its work, add volatile=True, or depends_on=[a probe of what it fills]. If they do not, add "
+                "volatile=False."
+            )
 
     def _tidy(self, work: Work) -> None:
         """Airflow has no sensor of ours, so each task does a little of its work."""

@@ -44,6 +44,11 @@ def is_masked(text: str) -> bool:
     return bool(redact(text) != text)
 
 
+def is_of_a_group(value: Any) -> bool:
+    """Whether it is an argument of a mapped task group."""
+    return isinstance(value, ResolveMixin) and type(value).__name__ == "MappedArgument"
+
+
 def expansion(operator: Any) -> Mapping[str, Any] | list[Any] | ResolveMixin:
     """What `expand` or `expand_kwargs` was given."""
     given: Mapping[str, Any] = operator.op_kwargs_expand_input.value

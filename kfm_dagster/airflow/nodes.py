@@ -183,6 +183,11 @@ class Nodes:
         """The plain tasks that lead to a task with none of ours between."""
         return (self._by_plain_tasks(node) - self.all.keys()) & self.dag.task_dict.keys()
 
+    def working_before(self, node: Node) -> list[str]:
+        """Those of them that do anything."""
+        plain = map(self.dag.get_task, sorted(self.plain_before(node)))
+        return [each.task_id for each in plain if each.operator_name != "EmptyOperator"]
+
     def _by_plain_tasks(self, node: Node) -> set[str]:
         seen = set(waiting := list(node.operator.upstream_task_ids - self.all.keys()))
         while waiting:
@@ -220,8 +225,7 @@ class Nodes:
 
     def _feed(self, node: Node) -> Feed:
         """Templates, the context and plain tasks bring data where a Dagster asset would have an input."""
-        unnamed, plain = bool(node.unknown & {"", CONFIG}), map(self.dag.get_task, self.plain_before(node))
-        after_plain = any(each.operator_name != "EmptyOperator" for each in plain)
+        unnamed, after_plain = bool(node.unknown & {"", CONFIG}), bool(self.working_before(node))
         return Feed(
             by_field=lambda name: name in node.unknown or (unnamed and name not in node.config),
             by_read=lambda read: (

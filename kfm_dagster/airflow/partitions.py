@@ -5,7 +5,7 @@ from typing import Any
 
 from kfm_dagster.airflow.declaration import PARTITION
 from kfm_dagster.airflow.inputs import Given
-from kfm_dagster.airflow.internals import ResolveMixin
+from kfm_dagster.airflow.internals import is_of_a_group
 from kfm_dagster.airflow.nodes import Node, key_of
 from kfm_dagster.model.errors import UsageError
 from kfm_dagster.model.keys import sha256
@@ -22,7 +22,7 @@ def partition_of(node: Node, stated: Any, arguments: Mapping[str, Any], inputs: 
         return ""
     single = (each.references[0] for each in inputs.values() if not each.fans_in)
     inherited = dict.fromkeys(each.slot.partition for each in single if each.mapped)
-    of_the_group = [name for name, each in node.written.items() if _is_of_a_group(each)]
+    of_the_group = [name for name, each in node.written.items() if is_of_a_group(each)]
     names = arguments.keys() - node.written.keys() if node.expanded else of_the_group
     if not (key := key_of(*inherited, *(arguments[name] for name in sorted(names)))):
         raise UsageError(
@@ -30,10 +30,6 @@ def partition_of(node: Node, stated: Any, arguments: Mapping[str, Any], inputs: 
             'or a template such as partition="{{ task.op_kwargs.site.id }}".'
         )
     return key
-
-
-def _is_of_a_group(value: Any) -> bool:
-    return isinstance(value, ResolveMixin) and type(value).__name__ == "MappedArgument"
 
 
 def refuse_if_shared(instance: Any, slot: Slot) -> None:

@@ -126,3 +126,50 @@ def test_dags_from_one_factory_do_not_overwrite_each_others_results(project):
         "stated": ("success", "south"),
         "alike": ("success", "both_2"),
     }
+
+
+HANDED = """
+CLOSED = kfm.Governance(care_label="restricted", license="CC0-1.0", steward="Clinic")
+
+@task(source=kfm.Source("names.txt"), governance=CLOSED)
+def patients(step: kfm.Step):
+    "Names."
+    return step.source.read_text().split()
+
+@plain
+def names(result, params):
+    return load(result, protected=True)[: params["most"]]
+
+@task
+def counted(names, most=0):
+    return len(names) + int(most)
+
+@task
+def spread(config):
+    return len(config["rows"])
+
+@task_group
+def group(name):
+    counted.override(task_id="member")(name)
+
+with DAG("handed", params={"most": 1}):
+    found = names(patients())
+    counted(found, "{{ params.most }}"), spread({"rows": found})
+    found >> counted.override(task_id="pulled")("{{ ti.xcom_pull('names') }}")
+    counted.override(task_id="each").expand(names=found), group.expand(name=found)
+    counted.override(task_id="numbered", partition="{{ ti.map_index }}").expand(names=found)
+"""
+
+
+def test_rows_that_a_plain_task_hands_over_can_be_erased(project, kfm):
+    project.define(HANDED)
+    project.write("names.txt", "Annabel Bartholomew")
+    ran = project.test("handed")
+    assert {name for name, state in ran.states.items() if state != "success"} == {"each 0", "group.member 0"}
+    assert "each is mapped over values that may come from patients" in ran.log
+    assert set(project.test("handed", conf={"kfm/replay": True}).outcomes.values()) == {"replayed"}
+    ran = project.test("handed", conf={"kfm/replay": True, "most": 2})
+    assert "counted cannot be replayed, since a plain task now gives another names" in ran.log
+    kfm("takedown patients --reason asked --erase --yes")
+    files = (each for each in (project.folder / "home").rglob("*") if each.is_file())
+    assert [each for each in files if b"Annabel" in each.read_bytes()] == []
