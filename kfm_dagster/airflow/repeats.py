@@ -8,7 +8,6 @@ from kfm_dagster.airflow import context
 from kfm_dagster.airflow.nodes import Node
 from kfm_dagster.engine.definition import Definition
 from kfm_dagster.engine.queries import versions
-from kfm_dagster.ledger import history
 from kfm_dagster.model import keys
 from kfm_dagster.model.errors import NoResult
 from kfm_dagster.model.reads import FOUND, OF_CODE, UNWATCHED, Kind
@@ -31,13 +30,14 @@ def skip_if_merged(
     if not (head := versions.heads(node.engine, [slot]).get(slot)):
         return
     made, slots = head[1], sorted(each.slot for each in inputs)
-    with node.engine.session() as session:
-        while sorted(each.slot for each in made.recipe.inputs) != slots or any(
-            made.recipe.config.get(name) != now.get(name) for name in dated
-        ):
-            if not (base := made.recipe.previous) or not (earlier := history.operation(session, base.key)):
-                return
-            made = earlier
+    published = {each.key: each for each in versions.publications(node.engine, slot)}
+    while sorted(each.slot for each in made.recipe.inputs) != slots or any(
+        made.recipe.config.get(name) != now.get(name) for name in dated
+    ):
+        base = made.recipe.previous
+        if not base or not (earlier := versions.operation(node.engine, published.get(base.key or ""))):
+            return
+        made = earlier
     then = made.recipe
     fed = filter(definition.feed.by_field, now)
     # The engine merges the head's own batch again from the start.
