@@ -92,3 +92,13 @@ def test_text_from_polars_has_the_bytes_that_polars_own_export_gives():
         codec_named(choose(column.to_frame())).write(column.to_frame(), ours := io.BytesIO())
         parquet.write(exported.combine_chunks(), theirs := io.BytesIO())
         assert ours.getvalue() == theirs.getvalue()
+
+
+def test_the_reading_threads_get_no_memory_of_pythons(monkeypatch):
+    """A thread that frees it while the interpreter exits aborts the process."""
+    table, out, given, reader = pa.table({"n": [1, 2]}), io.BytesIO(), [], pa.BufferReader
+    parquet.write(table, out)
+    data = out.getvalue()
+    monkeypatch.setattr(pa, "BufferReader", lambda source: given.append(source) or reader(source))
+    assert parquet.read(data).equals(table)
+    assert given[0].address != pa.py_buffer(data).address

@@ -104,7 +104,10 @@ def _repeats(column: Any) -> bool:
 
 def read(data: bytes) -> Any:
     """The table with the types that it was written with, some of which Parquet itself lacks."""
-    file = pq.ParquetFile(pa.BufferReader(data), pre_buffer=False)
+    # Arrow's threads may let go of the buffer last. If it were Python's, that would abort an exiting process.
+    own = pa.allocate_buffer(len(data))
+    pa.FixedSizeBufferWriter(own).write(data)
+    file = pq.ParquetFile(pa.BufferReader(own), pre_buffer=False)
     return with_types(file.read(), schema_of(file))
 
 
