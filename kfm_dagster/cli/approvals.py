@@ -1,6 +1,6 @@
 """`kfm approve` and `kfm reject`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import click
@@ -8,6 +8,7 @@ import click
 from kfm_dagster.cli import options, signing
 from kfm_dagster.cli.output import print_json, printable, say
 from kfm_dagster.cli.workspace import Workspace
+from kfm_dagster.engine import copies
 from kfm_dagster.engine.admin import approvals
 from kfm_dagster.engine.queries import versions
 from kfm_dagster.model.commands import verbatim
@@ -67,18 +68,19 @@ def approve_command(
     if decision is None:
         return signing.write([approvals.request(engine, definition, each) for each in held], request, as_json)
     given = signing.read(keys, signatures)
-    click.echo(printable("\n\n".join(_describe(*each) for each in held.items())), err=as_json)
-    if not (
-        yes or click.confirm("Publish it?" if len(held) == 1 else f"Publish all {len(held)}?", err=as_json)
-    ):
+    together = {slot: _with_other_outputs(workspace, slot, waiting) for slot, waiting in held.items()}
+    every_output = {slot: waiting for each in together.values() for slot, waiting in each.items()}
+    click.echo(printable("\n\n".join(_describe(*each) for each in every_output.items())), err=as_json)
+    question = "Publish it?" if len(every_output) == 1 else f"Publish all {len(every_output)}?"
+    if not (yes or click.confirm(question, err=as_json)):
         raise Refused("Nothing was approved.")
-    shown = {slot: each.operation.artifact.checksum for slot, each in held.items()}
+    shown = {slot: each.operation.identity for slot, each in held.items()}
     results = approvals.approve_each(engine, definition, shown, decision, given)
     done = [each for each in results if not isinstance(each, Refused)]
     workspace.report(held)
     if not as_json:
         for each in done:
-            say(_in_words(each))
+            say("\n".join(_in_words(workspace, each, together[each.slot])))
     elif done:
         print_json([_as_json(each) for each in done] if several else _as_json(done[0]))
     if refusals := [str(each) for each in results if isinstance(each, Refused)]:
@@ -86,10 +88,27 @@ def approve_command(
     return None
 
 
-def _in_words(done: approvals.Approved) -> str:
-    if (head := done.head) is None:
-        return f"Signed. {done.slot} is still held, and needs {done.missing}."
-    return f"Approved. {done.slot} is now at version {head.sequence}{', and public' if head.public else ''}."
+def _with_other_outputs(workspace: Workspace, slot: Slot, waiting: Waiting) -> dict[Slot, Waiting]:
+    """All that an approval of this result publishes."""
+    outputs = (Slot(dataset, slot.partition) for dataset, _ in waiting.operation.outputs)
+    others = {each: versions.state(workspace.engine, each).waiting for each in outputs if each != slot}
+    if any(not each or each.operation.identity != waiting.operation.identity for each in others.values()):
+        raise Refused(f"The outputs that were held with {slot} have changed since. Run it again first.")
+    return {slot: waiting, **{other: each for other, each in others.items() if each}}
+
+
+def _in_words(workspace: Workspace, done: approvals.Approved, outputs: Iterable[Slot]) -> Iterator[str]:
+    if done.head is None:
+        yield f"Signed. {done.slot} is still held, and needs {done.missing}."
+        return
+    for slot in outputs:
+        state = versions.state(workspace.engine, slot)
+        if head := done.head if slot == done.slot else state.head:
+            public = ", and public" if head.public else ""
+            yield f"Approved. {slot} is now at version {head.sequence}{public}."
+        definition = workspace.project.definition(slot.dataset)
+        if copies.is_behind(workspace.engine, definition, state):
+            yield f"  Its copy in {definition.copy_to} is behind. Next: {slot.command('materialize')}"
 
 
 def _as_json(done: approvals.Approved) -> dict[str, object]:
@@ -117,7 +136,7 @@ def reject_command(
     held = _held(workspace, _chosen(workspace, dataset, partitions, partition_range, every, _is_held))
     for slot, waiting in held.items():
         checksum, definition = waiting.operation.artifact.checksum, workspace.project.definition(slot.dataset)
-        approvals.reject(workspace.engine, definition, slot, checksum, decision)
+        approvals.reject(workspace.engine, definition, slot, waiting.operation.identity, decision)
         done.append({"slot": slot, "checksum": checksum})
         if not as_json:
             say(f"Rejected {checksum} for {slot}. The same bytes will not be held again.")

@@ -67,6 +67,9 @@ def current(plan: Plan) -> Ending:
 
 def _recorded(attempt: Attempt, state: SlotState) -> Ending:
     ok, ending = attempt.outcome.ok, failed(attempt.slot, attempt.reason, attempt.outcome)
+    copied = state.copied
+    if ok and not attempt.body_ran and copied and copied.ended and copied.run.id == attempt.run_id:
+        ending = replace(ending, reason=f"{ending.reason} Its copy in {copied.to} was brought up to date.")
     return replace(
         ending,
         ok=ok,

@@ -12,6 +12,7 @@ from kfm_dagster.engine.queries import records
 from tests.cli.shell import PIPELINE, define, deliver, outcomes, run
 from tests.conftest import needs
 from tests.lab import SILENT
+from tests.outputs.test_multi_asset import SPLIT
 from tests.plugin.launching import ASKED, Launchpad, forms_in
 
 RAW = {"dataset": "raw", "partition": "1", **ASKED}
@@ -336,3 +337,20 @@ def test_the_plan_job_shows_the_table(lab, launch):
         ("total", "maybe"),
     ]
     assert "in/1_2.csv" in rows[0]["Why"]
+
+
+def test_a_form_names_the_bytes_of_all_the_outputs_that_it_publishes(lab):
+    def held(text):
+        lab.write("in.txt", text)
+        run("materialize", code=1)
+        return dict(forms_in(launch("held", dataset="right").text))["approve"] | ASKED
+
+    define(SPLIT)
+    launch = Launchpad(lab.instance)
+    earlier, form = held("200 3"), held("900 3")
+    assert "newer result" in launch("approve", ok=False, **earlier).text
+    alone = {"checksum": lab.state("right").waiting.operation.artifact.checksum}
+    assert "held with other outputs" in launch("approve", ok=False, **form | alone).text
+    launch("approve", **form)
+    assert "this answer already" in launch("approve", **form).text
+    assert lab.io.load("left") == 900

@@ -51,7 +51,7 @@ def approve(
     asked: Asked,
     signing: Signing | None = None,
 ) -> Approved:
-    """Publish the held result. `checksum` is the one that the approver was shown, if any."""
+    """Publish the held result. `checksum` is the identity of the one that the approver was shown, if any."""
     [done] = approve_each(engine, definition, {slot: checksum}, asked, signing or Signing())
     if isinstance(done, Refused):
         raise done
@@ -263,7 +263,9 @@ def held_result(slot: Slot, state: SlotState, checksum: str | None = None) -> Wa
     overruled = waiting and state.decisions("reject", waiting.operation.identity)
     if waiting is None or not (waiting.outcome is Outcome.HELD or overruled):
         raise Refused(f"{slot} has no result that waits for approval. See: {slot.command('why')}")
-    if checksum not in (None, waiting.operation.artifact.checksum):
+    if waiting.operation.outputs and checksum == waiting.operation.artifact.checksum:
+        raise Refused(f"{slot} is held with other outputs, and {checksum} does not name their bytes.")
+    if checksum not in (None, waiting.operation.identity):
         raise Refused(f"A newer result of {slot} has replaced {checksum}. Look at that one, and ask again.")
     return waiting
 

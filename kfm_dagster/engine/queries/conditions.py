@@ -67,7 +67,7 @@ def findings(
             steps, replays = (attempts.unresolved(session, dataset, replays=each) for each in (False, True))
             for plan in own:
                 slot = plan.slot
-                found[slot] = (
+                trouble = (
                     _interrupted(session, plan)
                     or _failed(session, plan, steps.get(slot))
                     or _diverged(plan, replays.get(slot))
@@ -75,9 +75,8 @@ def findings(
                     or _blocked(plan, found)
                     or _failed_outside(plan, failed_runs.get(slot))
                     or _rolled_back(plan)
-                    or _exposed(plan)
-                    or Finding(_calm(plan))
                 )
+                found[slot] = _still_served(plan, trouble) or trouble or Finding(_calm(plan))
     return found
 
 
@@ -167,6 +166,9 @@ def _blocked(plan: Plan, earlier: Mapping[Slot, Finding]) -> Finding | None:
     """Any block needs a person, unless it only waits for an input that is on its way."""
     if plan.blocked_by in (None, Block.FREEZE, Block.ROLLBACK):
         return None
+    if plan.blocked_by is Block.HOLD and plan.due:
+        cause = f"There is nothing to approve until a run has found this: {plan.reasons[-1]}"
+        return Finding(Condition.BLOCKED, cause, plan.slot.command("materialize"))
     if plan.blocked_by is Block.INPUT and plan.recipe:
         inputs = [
             each for each in plan.recipe.all_inputs if each.rejected or each.unfinished or not each.version
@@ -200,18 +202,27 @@ def _rolled_back(plan: Plan) -> Finding | None:
     if plan.blocked_by is not Block.ROLLBACK and not stays:
         return None
     cause = f"{'An earlier' if state.head else 'No'} version is served until a corrected one is published."
-    if plan.copies:
-        cause += " Its copy elsewhere still has what was taken back, until a run catches that up."
-        return Finding(Condition.ROLLED_BACK, cause, plan.slot.command("materialize"))
     return Finding(Condition.ROLLED_BACK, cause, plan.slot.command("history"))
 
 
-def _exposed(plan: Plan) -> Finding | None:
-    state = plan.state
-    if not (plan.tightens and state.head and state.exposes(state.head)):
+def _still_served(plan: Plan, trouble: Finding | None) -> Finding | None:
+    """Readers get what they should not, and a run ends that. No other `trouble` may hide it."""
+    state, said, condition = plan.state, [], Condition.BLOCKED
+    if plan.tightens and state.head and state.exposes(state.head):
+        said.append("It is still public, though stricter rules are declared for it now. A run applies them.")
+    rolled_back = state.head is not None and state.head.outcome is Outcome.ROLLED_BACK
+    copied, checksum = state.copied, state.artifact.checksum if state.artifact else None
+    has_other = copied is not None and (not copied.ended or copied.checksum != checksum)
+    if plan.copies and has_other and (rolled_back or state.head is None):
+        said.append("Its copy elsewhere still has what was taken back, until a run catches that up.")
+    if not said:
         return None
-    cause = "It is still public, though stricter rules are declared for it now. A run applies them."
-    return Finding(Condition.BLOCKED, cause, plan.slot.command("materialize"))
+    if trouble and trouble.condition in (Condition.FAILED, Condition.ROLLED_BACK):
+        condition = trouble.condition
+    elif rolled_back and not trouble:
+        condition = Condition.ROLLED_BACK
+    cause = " ".join([*said, trouble.cause] if trouble else said)
+    return Finding(condition, cause, plan.slot.command("materialize"))
 
 
 def _calm(plan: Plan) -> Condition:

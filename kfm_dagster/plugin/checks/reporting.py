@@ -29,7 +29,7 @@ def evaluations(
     for name, found in checks.by_gate(judged).items():
         gate = gates[name]
         if failing or all(each.spec.name != name for each in gate.graph.checks(gate.key)):
-            result = checks.result_of(found, gate.graph.io_manager_key(gate.key) or "")
+            result = checks.result_of(found, gate.graph, gate.key)
             if len(found) == 1 and (own := gate.evaluations.get(found[0].slot.partition)):
                 result = result.with_metadata({**own.metadata, **result.metadata})
             yield checks.evaluation(gate.key, name, result, checks.latest_materialization(instance, gate.key))

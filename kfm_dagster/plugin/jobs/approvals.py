@@ -6,7 +6,7 @@ from kfm_dagster.engine.admin import approvals
 from kfm_dagster.engine.queries import versions
 from kfm_dagster.model.errors import Refused, UsageError
 from kfm_dagster.model.journal import Decision as Action
-from kfm_dagster.model.records import Slot
+from kfm_dagster.model.records import Operation, Slot
 from kfm_dagster.model.state import SlotState
 from kfm_dagster.plugin import hints
 from kfm_dagster.plugin.jobs.call import Call, Decision, blank, signing
@@ -17,7 +17,9 @@ _SHORTEST = 8
 class _Answer(Decision):
     dataset: str = Field(description="The dataset whose result is held.")
     partition: str | None = blank("Its partition, if it has any.")
-    checksum: str | None = blank("The result that you looked at, as kfm_held shows it. 8 digits are enough.")
+    checksum: str | None = blank(
+        "The result that you looked at, as in the form from kfm_held. 8 digits are enough."
+    )
     checksums: dict[str, str] = Field({}, description="For several partitions: each one's checksum.")
 
 
@@ -93,23 +95,30 @@ def _named(call: Call, form: _Answer) -> dict[Slot, str]:
 
 
 def _unanswered(call: Call, form: _Answer, action: Action) -> dict[Slot, str]:
-    """The whole checksum for each slot that does not have this answer yet."""
+    """The result's identity, for each slot that does not have this answer yet."""
     found = {}
     for slot, given in _named(call, form).items():
-        state, digits = versions.state(call.engine, slot), given.lower().removeprefix("blake3:")
-        waiting = state.waiting.operation.artifact if state.waiting else None
-        known = (each.checksum for each in (waiting, state.artifact) if each and len(digits) >= _SHORTEST)
-        checksum = next((each for each in known if each.startswith(f"blake3:{digits}")), given)
-        if _has_answer(state, action, checksum, by_this_form=bool(call.earlier)):
+        state = versions.state(call.engine, slot)
+        results = (state.waiting and state.waiting.operation, versions.operation(call.engine, state.head))
+        result = next((each for each in results if each and _begins(each.identity, given)), None)
+        if result and _has_answer(state, action, result, by_this_form=bool(call.earlier)):
             call.say(f"That result of {slot} has this answer already. Nothing new was decided.")
         else:
             call.refuse_rerun(slot)
-            found[slot] = checksum
+            own = (each.artifact.checksum for each in results if each)
+            found[slot] = result.identity if result else next((e for e in own if _begins(e, given)), given)
     return found
 
 
-def _has_answer(state: SlotState, action: Action, checksum: str, *, by_this_form: bool) -> bool:
-    waits = state.waiting is not None and state.waiting.operation.artifact.checksum == checksum
+def _begins(digest: str, given: str) -> bool:
+    kind, _, whole = digest.partition(":")
+    digits = given.lower().removeprefix(f"{kind}:")
+    return len(digits) >= _SHORTEST and whole.startswith(digits)
+
+
+def _has_answer(state: SlotState, action: Action, result: Operation, *, by_this_form: bool) -> bool:
+    checksum = result.artifact.checksum
+    waits = state.waiting is not None and state.waiting.operation.identity == result.identity
     if action == "reject":
         return waits and state.undecided is None
     # An output that waited only for its body's others has no approval of its own.

@@ -6,7 +6,7 @@ from itertools import groupby
 from kfm_dagster.engine.admin import approvals
 from kfm_dagster.engine.queries.held import Unpublished, comparison, unpublished
 from kfm_dagster.model.errors import Refused
-from kfm_dagster.model.names import counted
+from kfm_dagster.model.names import counted, listed
 from kfm_dagster.plugin import hints
 from kfm_dagster.plugin.jobs.call import Call
 from kfm_dagster.plugin.jobs.views import Selection
@@ -32,7 +32,7 @@ def held(call: Call, form: Selection) -> None:
         # Nothing says how a dataset that has left the definitions is to be protected.
         load = at < _IN_DETAIL and each.slot.dataset in call.project.keys
         differs = comparison(call.engine, definitions[each.slot.dataset], each, load=load)
-        rows.append((each.slot, each.status, each.why, _label(each), _short(each), differs))
+        rows.append((each.slot, each.status, each.why, _label(each), _short(each.checksum), differs))
         if at < _IN_DETAIL:
             _tell(call, each, differs)
     for dataset, group in groupby(waiting, lambda each: each.slot.dataset):
@@ -48,8 +48,8 @@ def held(call: Call, form: Selection) -> None:
     call.table("results", _HEADERS, rows)
 
 
-def _short(result: Unpublished) -> str:
-    return result.checksum.removeprefix("blake3:")[:16]
+def _short(digest: str) -> str:
+    return digest.partition(":")[2][:16]
 
 
 def _label(result: Unpublished) -> str:
@@ -60,10 +60,12 @@ def _label(result: Unpublished) -> str:
 def _tell(call: Call, result: Unpublished, differs: str) -> None:
     slot = result.slot
     lines = [f"{slot} is {result.status}. Label: {_label(result)}.", f"Why: {result.why}", differs]
+    if others := [name for name, _ in result.waiting.operation.outputs if name != slot.dataset]:
+        lines.append(f"An answer also applies to {listed(others)}, which the same body made.")
     if slot.dataset not in call.project.keys:
         call.say("\n".join([*lines, "This code location does not declare it, and so cannot answer it."]))
         return
-    form = {**hints.form_of(slot), "checksum": _short(result), **hints.UNSIGNED}
+    form = {**hints.form_of(slot), "checksum": _short(result.waiting.operation.identity), **hints.UNSIGNED}
     answerable = result.is_held or result.declined
     if answerable:
         lines.append(f"To publish it, {call.launch('approve', form)}")
@@ -84,6 +86,6 @@ def _tell(call: Call, result: Unpublished, differs: str) -> None:
 
 def _answer_all(call: Call, dataset: str, results: Sequence[Unpublished]) -> None:
     if len(results) > 1 and dataset in call.project.keys:
-        checksums = {each.slot.partition: _short(each) for each in results}
+        checksums = {each.slot.partition: _short(each.waiting.operation.identity) for each in results}
         form = {"dataset": dataset, "checksums": checksums, **hints.UNSIGNED}
         call.say(f"To publish all {len(results):,} of {dataset}, {call.launch('approve', form)}")

@@ -26,7 +26,7 @@ def by_gate(judged: Iterable[Judged]) -> dict[str, list[Judged]]:
     return found
 
 
-def result_of(judged: Sequence[Judged], io_manager_key: str) -> dg.AssetCheckResult:
+def result_of(judged: Sequence[Judged], graph: Graph, key: dg.AssetKey) -> dg.AssetCheckResult:
     """One gate's result for some slots."""
     worst = min(judged, key=lambda each: (each.check.verdict.passed, each.check.verdict.action == "warn"))
     check, verdict = worst.check, worst.check.verdict
@@ -35,7 +35,8 @@ def result_of(judged: Sequence[Judged], io_manager_key: str) -> dg.AssetCheckRes
         description += " (This is about a candidate that was not published.)"
     if check.fails("hold") and check.checksum != worst.head:
         description += f" To publish it: {worst.slot.command('approve')} --reason REASON."
-        description = with_jobs(description, io_manager_key=io_manager_key, held={worst.slot: check.checksum})
+        held = {worst.slot: check.checksum} if len(graph.outputs(key)) < 2 else {}
+        description = with_jobs(description, io_manager_key=graph.io_manager_key(key) or "", held=held)
     failed = sum(not each.check.verdict.passed for each in judged)
     shown = {
         CHECKSUM: check.checksum or None,
@@ -99,7 +100,7 @@ def correct(
     gates = {name: found for name, found in by_gate([*own, *others]).items() if name in names}
     latest, last = latest_materialization(instance, key), internals.last_checks(instance, key, gates)
     for name, found in gates.items():
-        result = result_of(found, graph.io_manager_key(key) or "")
+        result = result_of(found, graph, key)
         if not (name in last and _may_stay(last[name], latest, result, found, own_step=name in adopted)):
             instance.report_runless_asset_event(evaluation(key, name, result, latest))
 

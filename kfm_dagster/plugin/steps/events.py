@@ -119,7 +119,7 @@ class Events:
         chosen = self.context.selected_asset_check_keys
         selected = {check.name for check in chosen if check.asset_key == self.key}
         for name, found in checks.by_gate(verdicts).items():
-            result = own.get(name, checks.result_of(found, self._graph.io_manager_key(self.key) or ""))
+            result = own.get(name, checks.result_of(found, self._graph, self.key))
             # Dagster ties a result to the partition's last good materialization, and hides it if that is not
             # the asset's latest. And a replay has no spec, which would show as skipped after every other run.
             if name == REPLAY or (failing and name in selected):

@@ -38,10 +38,11 @@ def failure(
     counts = {"failed": tried - named, "not tried": len(failed) - tried}
     more = [f"Further partitions {fate}: {count}." for fate, count in counts.items() if count]
     first = failed[0]
+    # One checksum cannot answer for several outputs.
     held = {
         each.attempt.slot: each.checks[0].checksum
         for each in failed
-        if each.attempt.outcome is Outcome.HELD and each.checks
+        if each.attempt.outcome is Outcome.HELD and each.checks and len(definition.find_outputs()) < 2
     }
     raised = dg.Failure(
         with_jobs("\n".join(reasons[:named] + more), io_manager_key=io_manager_key, held=held),
