@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -116,6 +116,12 @@ def doubt(names: set[str]) -> None:
     """The running body was handed these parts of the context. We cannot see what it does with an object."""
     for name in names - VALUES - _WATCHED:
         note(Kind.OPAQUE, UNSEEN + name)
+
+
+def doubt_after(tasks: Sequence[str]) -> None:
+    """A plain task always runs, so it may have emptied the table that the running effect fills."""
+    for name in tasks:
+        note(Kind.OPAQUE, f"the work of the plain task {name} before it")
 
 
 def _note(kind: Kind, name: str, found: object = None) -> None:

@@ -41,7 +41,6 @@ from kfm_dagster.model.errors import KfmError, LockLost, NoResult, NotPublished,
 from kfm_dagster.model.journal import Run
 from kfm_dagster.model.keys import config_digests
 from kfm_dagster.model.labels import combined
-from kfm_dagster.model.names import listed
 from kfm_dagster.model.records import Input, Slot
 from kfm_dagster.versioning.reads.watch import note_classes
 
@@ -211,6 +210,8 @@ class _Instance:
                 value = asyncio.run(value) if inspect.iscoroutine(value) else value
         except AirflowSkipException:
             raise NoResult("The body skipped its task, so nothing was published.") from None
+        if value is None:
+            contexts.doubt_after(self.nodes.acting_before(self.node))
         return Produced(value=value, borrowed=values)
 
     def _load(self, name: str, inputs: Sequence[Input]) -> Any:
@@ -224,7 +225,6 @@ class _Instance:
         log.success(engine, result)
         if not work.replay:
             self._tidy(work)
-            self._warn_if_undone(work, result, log)
         if work.replay or engine.branch:
             self.operator.outlets = []
         elif change := assets.announce(engine, self.operator, self.context, result):
@@ -242,18 +242,6 @@ class _Instance:
             content=content_of(engine, result.head),
             claims=tuple(dict.fromkeys(claims)),
         ).as_xcom()
-
-    def _warn_if_undone(self, work: Work, result: Result, log: reporting.Log) -> None:
-        """A plain task always runs, so it may have emptied the table that a skipped effect once filled."""
-        artifact = result.head.artifact if result.head else None
-        if result.attempt.body_ran or work.definition.probes or not (artifact and artifact.is_effect):
-            return
-        if work.definition.volatile is None and (tasks := self.nodes.working_before(self.node)):
-            log.warn(
-                f"{self.slot} was not repeated, but plain tasks ran before it: {listed(tasks)}. If they undo "
-                "its work, add volatile=True, or depends_on=[a probe of what it fills]. If they do not, add "
-                "volatile=False."
-            )
 
     def _tidy(self, work: Work) -> None:
         """Airflow has no sensor of ours, so each task does a little of its work."""

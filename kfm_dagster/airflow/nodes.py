@@ -8,7 +8,7 @@ from graphlib import TopologicalSorter
 from typing import Any
 
 import pendulum
-from airflow.sdk import DAG, XComArg
+from airflow.sdk import DAG, BaseSensorOperator, XComArg
 
 from kfm_dagster.airflow import config, context, internals
 from kfm_dagster.airflow.declaration import CONFIG, PARTITION, Declaration
@@ -187,6 +187,14 @@ class Nodes:
         """Those of them that do anything."""
         plain = map(self.dag.get_task, sorted(self.plain_before(node)))
         return [each.task_id for each in plain if each.operator_name != "EmptyOperator"]
+
+    def acting_before(self, node: Node) -> list[str]:
+        """Those of them that do more than wait, or choose what runs."""
+        return [
+            each.task_id
+            for each in map(self.dag.get_task, self.working_before(node))
+            if not (issubclass(each.operator_class, BaseSensorOperator) or each.inherits_from_skipmixin)
+        ]
 
     def _by_plain_tasks(self, node: Node) -> set[str]:
         seen = set(waiting := list(node.operator.upstream_task_ids - self.all.keys()))

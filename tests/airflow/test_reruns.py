@@ -55,19 +55,28 @@ def empty():
 @task(source=kfm.Source("rows.txt"))
 def fill(step: kfm.Step) -> None: ...
 
+@plain.sensor
+def ready():
+    return True
+
+@plain.short_circuit
+def go_on():
+    return True
+
 with DAG("around"):
+    ready() >> go_on() >> fill.override(task_id="awaited")()
     one(), section()
     empty() >> [fill(), fill.override(task_id="settled", volatile=False)()]
 """
 
 
-def test_an_option_is_a_read_and_an_effect_after_a_plain_task_warns(project):
+def test_an_option_is_a_read_and_an_effect_after_a_plain_task_is_in_doubt(project):
     project.define(AROUND)
     project.write("rows.txt", "1")
-    assert "was not repeated" not in project.test("around").log
+    assert set(project.test("around").states.values()) == {"success"}
     options = {"AIRFLOW__SHOP__RATE": "2", "AIRFLOW__EMAIL__RATE": "3"}
     ran = project.test("around", **options)
     assert (project.load("one"), project.load("section")) == (2, 3), ran.log
-    assert "fill was not repeated, but plain tasks ran before it: empty" in ran.log
-    assert "settled was not repeated" not in ran.log
+    assert [ran.outcomes[each] for each in ("fill", "settled", "awaited")] == ["blocked", *["duplicate"] * 2]
+    assert "the work of the plain task empty before it" in ran.log
     assert not project.test("around", **options).bodies
