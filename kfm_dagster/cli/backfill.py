@@ -42,8 +42,8 @@ class Backfill:
         self._project, self._instance = self._workspace.dagster.project, self._workspace.instance
         self._graph = ProjectGraph(self._project, self._instance, launcher.run_config)
         self._endings: dict[Slot, Ending] = {}
-        # Slots whose `copy_to` resource still has data that was erased or rolled back, with no head left.
-        self._to_empty: set[Slot] = set()
+        # Slots whose `copy_to` resource still has data that was erased or rolled back.
+        self._taken_back: set[Slot] = set()
 
     def materialize(self, names: Sequence[str] = (), span: Span | None = None) -> list[Ending]:
         """With no names, every asset. With no span, every partition that has something to build from."""
@@ -121,7 +121,7 @@ class Backfill:
             remember(engine, source)
             if source.error:
                 self._endings[Slot(dataset)] = failed(Slot(dataset), str(source.error))
-        self._to_empty.update(each.slot for each in plans if each.copies and each.state.head is None)
+        self._taken_back.update(each.slot for each in plans if each.copies and _is_taken_back(each))
         edges = self._edges_to_failures(key)
         if asked is None:
             plans = [
@@ -262,7 +262,7 @@ class Backfill:
             return False
         graph = self._project.graph
         slots = [Slot(graph.dataset(each), partition) for each in graph.inseparable(key)]
-        if self._to_empty.intersection(slots):
+        if self._taken_back.intersection(slots):
             return False
         for slot in slots:
             self._endings[slot] = failed(slot, f"It depends on {cause}, which did not succeed.", SKIPPED)
@@ -286,3 +286,7 @@ def _of_one_body(plans: Sequence[Plan]) -> bool:
     heads = [each.head for each in plans if each.head]
     made = tuple(sorted((each.recipe.slot.dataset, each.artifact.checksum) for each in heads))
     return all(each.outputs == made for each in heads)
+
+
+def _is_taken_back(plan: Plan) -> bool:
+    return plan.state.head is None or plan.state.head.outcome is Outcome.ROLLED_BACK

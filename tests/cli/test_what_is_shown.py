@@ -76,6 +76,15 @@ def test_a_warehouse_that_has_what_was_taken_back_needs_attention(lab, warehouse
     assert "taken back" not in run("status")
 
 
+def test_a_warehouse_follows_a_rollback_though_the_input_fails(lab, warehouse):
+    lab.write("in.txt", "2")
+    run("materialize")
+    run("rollback raw --downstream --reason bad")
+    lab.write("in.txt", "bad")
+    run("materialize", code=1)
+    assert rows() == [(1,)]
+
+
 def test_an_approval_says_that_the_warehouse_waits_and_the_run_that_it_was_filled(lab, warehouse):
     lab.write("in.txt", "500")
     run("materialize", code=1)

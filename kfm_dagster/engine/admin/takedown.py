@@ -307,7 +307,7 @@ class Takedown:
                 for name, each in self.definitions.items()
                 if each.copy_to and name in datasets
             ),
-            *(f"{each}, which another IO manager stores" for each in self.stored_elsewhere(datasets)),
+            *(f"{each}, which is stored elsewhere" for each in self.stored_elsewhere(datasets)),
             *checkout.holding(self.engine, datasets),
             *(f"the history of the sink {each.name}" for each in sinks if not isinstance(each, ExportSink)),
             *(
