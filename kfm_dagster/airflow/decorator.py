@@ -1,6 +1,7 @@
 """`@task`: a function becomes an Airflow task that goes through the lifecycle."""
 
 import inspect
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -12,6 +13,7 @@ from airflow.sdk.bases.decorator import DecoratedOperator
 from kfm_dagster.airflow import internals
 from kfm_dagster.airflow.declaration import PARTITION, Declaration
 from kfm_dagster.airflow.execution import execute
+from kfm_dagster.airflow.inputs import replacing
 from kfm_dagster.airflow.manager import checked
 from kfm_dagster.airflow.nodes import DIMENSIONS, Node
 from kfm_dagster.engine.arguments import DependsOn, Gates, of_body, of_output
@@ -27,6 +29,7 @@ from kfm_dagster.versioning.reads import syntax
 _NOT_OPTIONS = ("python_callable", "partition", "dataset_id", "task_arguments")
 # Other operators take these, so default_args may have them for those.
 _OF_OTHERS_TOO = {"source", "retry", "read_only"}
+_PULLED = re.compile(r"""xcom_pull\(task_ids=['"](.+?)['"]""")
 _ONLY_NAMES = "XCom only names its result."
 
 
@@ -189,6 +192,7 @@ def _added(result: Any) -> Any:
     assert node
     of_output(node.declared.definition, dataset_id=node.dataset, gates=(), governance=None)
     _refuse_defaults(node)
+    _refuse_in_text(node)
     for upstream, key in XComArg.iter_xcom_references([node.written, node.expanded]):
         if Node.of(upstream) and key != "return_value":
             raise UsageError(
@@ -197,6 +201,20 @@ def _added(result: Any) -> Any:
     if operator.is_mapped:
         operator.outlets = _with_asset(operator.outlets, node.dataset)
     return result
+
+
+def _refuse_in_text(node: Node) -> None:
+    """An f-string makes a template of a result, and no dependency, so the task could be given "None"."""
+
+    def look(_: str, part: Any) -> Any:
+        for task_id in _PULLED.findall(part) if isinstance(part, str) else ():
+            if (pulled := node.operator.dag.task_dict.get(task_id)) and Node.of(pulled):
+                raise UsageError(
+                    f"{node.task_id} has the result of {task_id} inside a text. Pass the result itself."
+                )
+        return part
+
+    replacing("", dict(node.written), look)
 
 
 def _refuse_defaults(node: Node) -> None:

@@ -55,6 +55,11 @@ with DAG("misused", default_args={"dataset_id": "of_bigquery", "do_xcom_push": T
             wrong()
         except kfm.KfmError as error:
             print(error)
+    try:
+        with DAG("in_text"):
+            doubled([f"x {listed()}"])
+    except kfm.KfmError as error:
+        print(error)
     same.expand(number=[1, 2])
     each.expand(item=listed())
     needing(nothing := skipping()), lenient(nothing)
@@ -67,6 +72,7 @@ def test_what_would_give_a_wrong_value_is_refused(project):
     ran = project.test("misused")
     assert sorted([ran.states["same 0"], ran.states["same 1"]]) == ["failed", "success"], ran.log
     assert "would both make same[2024-01-01]" in ran.log
+    assert "doubled has the result of listed inside a text" in ran.log
     assert "each is mapped over the result of listed" in ran.log
     assert [ran.states[each] for each in ("skipping", "needing", "lenient")] == [
         "skipped",
