@@ -19,10 +19,7 @@ def run(engine: Engine, works: Sequence[Work], known_partitions: Collection[str]
     """`lifecycle.run`, again and again while a slot has been given something that is not the latest."""
     first = works[0]
     if engine.branch and not first.replay:
-        asked = [each.slot for work in works for each in work.outputs]
-        if _feeds(first):
-            drafts.catch_up(engine, asked)
-        drafts.take_back(engine, asked)
+        drafts.prepare(engine, works)
     if (
         first.replay
         or first.force

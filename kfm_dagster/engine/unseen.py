@@ -50,7 +50,7 @@ def at_next(
     for each in asked:
         had = seen.get((each.argument, each.slot)) or Input(argument=each.argument, slot=each.slot)
         if each.slot in latest and latest[each.slot].sequence > had.sequence + 1:
-            if head and not previous.is_used_by(head):
+            if head:
                 had = replace(had, sequence=max(had.sequence, _reached(session, had, recent())))
             if turned_down():
                 had = replace(had, sequence=max(had.sequence, _reached(session, had, turned_down())))
@@ -64,35 +64,42 @@ def rejected(session: Session, slot: Slot) -> Operation | None:
     return waiting.operation if waiting and waiting.outcome is Outcome.REJECTED else None
 
 
-def _since_last_body(session: Session, slot: Slot) -> list[tuple[Operation, datetime]]:
-    """The last result that was computed here, and those that were reused after it, with when."""
+def _since_last_body(session: Session, slot: Slot) -> list[tuple[Operation, datetime | None]]:
+    """The last result that was first made here, and those that came again after it, with when."""
     kept: list[Publication] = []
-    for each in history.of_slot(session, slot):
+    for each in (versions := history.of_slot(session, slot)):
         back = each.outcome is Outcome.ROLLED_BACK
         same = [at for at, one in enumerate(kept) if one.key == each.key] if back else []
         if same:
             del kept[same[-1] + 1 :]
+        elif back and not each.artifact:
+            kept.clear()
         else:
             kept.append(each)
-    firsts = {each.key: each for each in reversed(kept)}
+    firsts = {each.key: each for each in reversed(versions)}
     found = []
     for each in reversed(kept):
         if operation := history.operation(session, each.key) if each.artifact else None:
-            found.append((operation, each.at))
-            if firsts[each.key] is each and not operation.branch:
+            is_first = firsts[each.key] is each and not operation.branch
+            found.append((operation, None if is_first else each.at))
+            if is_first:
                 break
     return found[::-1]
 
 
-def _reached(session: Session, had: Input, recent: Sequence[tuple[Operation, datetime]]) -> int:
+def _reached(session: Session, had: Input, recent: Sequence[tuple[Operation, datetime | None]]) -> int:
     """The input's version that the head stands for. A reused result names the one it was first made of."""
-    versions, place = history.of_slot(session, had.slot), (had.argument, had.slot)
-    reached = 0
-    for at, (operation, when) in enumerate(recent):
+    every, place = history.of_slot(session, had.slot), (had.argument, had.slot)
+    versions, reached = _standing(every), 0
+    for operation, when in recent:
         if (read := _by_place(operation).get(place)) is None or read.artifact is None:
             continue
-        if at == 0 and not operation.branch:
-            reached = read.sequence
+        if when is None:
+            # A branch may get a version of production's later than a result that was made of it.
+            found = (
+                each.sequence for each in every if each.sequence >= read.sequence and each.key == read.key
+            )
+            reached = next(found, read.sequence)
             continue
         same = (
             each.sequence
@@ -118,7 +125,7 @@ def named(upstreams: Sequence[Upstream]) -> str | None:
     )
 
 
-def _turned_down(session: Session, slot: Slot) -> list[tuple[Operation, datetime]]:
+def _turned_down(session: Session, slot: Slot) -> list[tuple[Operation, datetime | None]]:
     """Its results before it was last rolled back for its own sake. What they were given stays out."""
     events = (each.entry.event for each in journal.entries(session, slot, kind="decided"))
     own = (
@@ -129,7 +136,7 @@ def _turned_down(session: Session, slot: Slot) -> list[tuple[Operation, datetime
     if (last := max(own, default=None)) is None:
         return []
     return [
-        (operation, each.at)
+        (operation, each.at if each.sequence > 1 or operation.branch else None)
         for each in history.of_slot(session, slot)
         if each.at <= last and each.outcome is not Outcome.ROLLED_BACK
         if (operation := history.operation(session, each.key))
@@ -170,4 +177,6 @@ def _standing(versions: Sequence[Publication]) -> list[Publication]:
             kept = kept[: same[-1] + 1] if same else [*kept, each]
         elif each.artifact:
             kept.append(each)
+        elif each.outcome is Outcome.ROLLED_BACK:
+            kept = []
     return kept

@@ -7,7 +7,7 @@ from functools import cache
 
 from kfm_dagster.engine import op_outputs
 from kfm_dagster.engine.admin.erasure import Bytes, Holdings, merged, snapshot_of
-from kfm_dagster.engine.branches import own
+from kfm_dagster.engine.branches import batches, own
 from kfm_dagster.engine.branches.inherit import Inheritance, News
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.definition import Definition
@@ -53,6 +53,7 @@ def apply(engine: Engine, session: Session, inheritance: Inheritance, news: News
         _erase(engine, holdings, touched, doomed)
         for slot in slots.running(session):
             slots.raise_fence(session, slot)
+    batches.follow(session, inheritance, news.merged)
 
 
 def under_way(session: Session, worked_on: Sequence[Slot]) -> tuple[Slot, ...]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 
 from kfm_dagster.engine import previous
+from kfm_dagster.engine.branches import own
 from kfm_dagster.engine.core import Engine
 from kfm_dagster.engine.writer import close_interrupted
 from kfm_dagster.ledger import following, history, journal, slots
@@ -53,6 +54,8 @@ class News:
     rolled_back: dict[Slot, set[str]] = field(default_factory=dict)
     takedowns: list[Decided] = field(default_factory=list)
     protected: list[tuple[Publication, Protection]] = field(default_factory=list)
+    # The incremental slots that have a new head.
+    merged: set[Slot] = field(default_factory=set)
     # Whether any rule or envelope came.
     declared: bool = False
 
@@ -103,11 +106,33 @@ class Inheritance:
 
     def give_way(self, slot: Slot, reason: str) -> None:
         """Drop the slot's own head, so that it has production's and follows it again."""
+        theirs = slots.state(self.production, slot)
+        self._move(slot, theirs.latest, theirs, reason)
+
+    def rejoin(self, slot: Slot, reason: str) -> None:
+        """Give way, so that a reader in turn gets the versions that production has had, and none of ours."""
+        ours, theirs = history.of_slot(self._session, slot), slots.state(self.production, slot)
+        shared = ours[: len(ours) - len(own.lead(self._session, slot))]
+        versions = [each for each in history.of_slot(self.production, slot) if each.artifact]
+        places = {each.key: at for at, each in enumerate(versions)}
+        last = places.get(shared[-1].key) if shared else None
+        if last is None:
+            self._move(slot, None, theirs, reason)
+        for each in versions[last:]:
+            assert each.artifact
+            checksum = each.artifact.checksum
+            is_gone = checksum in theirs.revoked or theirs.decisions("purge", checksum) or each.rejected
+            if each.sequence != theirs.sequence and not is_gone:
+                self._move(slot, each, theirs, reason)
+        if theirs.artifact or last is not None:
+            self._move(slot, theirs.latest, theirs, reason)
+
+    def _move(self, slot: Slot, version: Publication | None, theirs: SlotState, reason: str) -> None:
         self._states.pop(slot, None)
-        ours, theirs = self._state(slot).latest, slots.state(self.production, slot)
+        ours = self._state(slot).latest
         assert ours
-        latest = theirs.latest or replace(ours, key=None, artifact=None, public=False, sha256=None)
-        protection = combined([latest.protection, theirs.marked(theirs.sequence)])
+        latest = version or replace(ours, key=None, artifact=None, public=False, sha256=None)
+        protection = combined([latest.protection, theirs.marked((version or theirs).sequence)])
         event = Settled(
             attempt=str(uuid.uuid4()),
             run=Run(),
@@ -162,6 +187,8 @@ class Inheritance:
             same = state.latest is not None and state.latest.key == new.key
             restored = new.artifact is not None and event.moved and new.artifact.checksum in state.revoked
             follows = follows or same or restored or self._is_overtaken(slot, new)
+            if self.touched and follows and event.operation and previous.is_used_by(event.operation):
+                self._news.merged.add(slot)
             if self.touched and new.artifact and not _OPEN.covers(new.protection):
                 self._news.protected.append((new, new.protection))
         if follows:

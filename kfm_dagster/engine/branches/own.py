@@ -1,9 +1,11 @@
 """What a branch has done itself, apart from what it has inherited from production."""
 
-from kfm_dagster.ledger import following, journal
+from itertools import takewhile
+
+from kfm_dagster.ledger import following, history, journal
 from kfm_dagster.ledger.session import Session
 from kfm_dagster.model.journal import Settled
-from kfm_dagster.model.records import Operation, Slot
+from kfm_dagster.model.records import Operation, Publication, Slot
 
 # The `group` of the journal entries that a branch makes itself.
 OWN = "branch"
@@ -17,6 +19,12 @@ def slots(session: Session) -> list[Slot]:
 def endings(session: Session, slot: Slot) -> list[Settled]:
     entries = (each.entry for each in journal.entries(session, slot, kind="settled"))
     return [each.event for each in entries if each.group == OWN and isinstance(each.event, Settled)]
+
+
+def lead(session: Session, slot: Slot) -> list[Publication]:
+    """The versions that it has published since the slot last had production's head, latest first."""
+    ours = {each.publication.sequence for each in endings(session, slot) if each.publication}
+    return list(takewhile(lambda each: each.sequence in ours, reversed(history.of_slot(session, slot))))
 
 
 def results_of(session: Session, slot: Slot) -> list[Operation]:
