@@ -125,9 +125,16 @@ def inputs_at(
 
 
 def attempts_of_run(engine: Engine, run_id: str) -> dict[Slot, tuple[Attempt, SlotState]]:
-    """The run's last attempt at each slot, with the slot as it is now."""
+    """The run's last attempt at each slot, with the slot as it is now.
+
+    A duplicate does not hide the run's own success: a range has turns until its last slot has caught up.
+    """
+    found: dict[Slot, Attempt] = {}
     with engine.session() as session:
-        found = {each.slot: each for each in attempts.of_run(session, run_id)}
+        for each in attempts.of_run(session, run_id):
+            earlier = found.get(each.slot)
+            if not (earlier and earlier.outcome.ok and each.outcome is Outcome.DUPLICATE):
+                found[each.slot] = each
         now = slots.states_of(session, found)
     return {slot: (each, now.get(slot, SlotState())) for slot, each in found.items()}
 
