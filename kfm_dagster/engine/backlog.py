@@ -105,9 +105,10 @@ class _Turn:
                 latest,
                 feeds=feeds,
                 again=not self.earlier_inputs,
+                given=[each for turn in self.earlier_inputs for each in turn],
                 from_first=self.engine.store.exists if feeds or self.work.definition.is_incremental else None,
             )
-        if list(found) == list(latest) or found in self.earlier_inputs:
+        if list(found) == list(latest):
             return latest
         if not self.given:
             self._note(unseen.named(found))

@@ -21,12 +21,14 @@ def at_next(
     *,
     feeds: bool = False,
     again: bool = False,
+    given: Sequence[Upstream] = (),
     from_first: Callable[[Artifact], bool] | None = None,
 ) -> Sequence[Upstream]:
     """Each upstream is `read` at the first version that the body has not had, unless that is its latest.
 
     A body that `feeds` an incremental one takes turns as that does. With `again`, a version whose result
     was rejected has another turn. With no head, it starts at the first version that `from_first` accepts.
+    What this step has `given` it has had its turn, even if that moved no head.
     """
     heads = history.head_operations(session, outputs)
     # An optional output may have been left out of the last run.
@@ -47,8 +49,10 @@ def at_next(
     latest, found = history.latest(session, (each.slot for each in asked)), {}
     turned_down = cache(partial(_turned_down, session, slot))
     recent = cache(partial(_since_last_body, session, slot))
+    passed = {(each.argument, each.slot): each.read.sequence for each in given if each.read}
     for each in asked:
         had = seen.get((each.argument, each.slot)) or Input(argument=each.argument, slot=each.slot)
+        had = replace(had, sequence=max(had.sequence, passed.get((each.argument, each.slot), 0)))
         if each.slot in latest and latest[each.slot].sequence > had.sequence + 1:
             if head:
                 had = replace(had, sequence=max(had.sequence, _reached(session, had, recent())))

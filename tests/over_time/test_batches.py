@@ -56,6 +56,15 @@ def test_a_rollback_of_the_reader_leaves_out_only_what_it_had_been_given(lab):
     assert lab.io.load("log") == list("ADEF")
 
 
+def test_a_batch_that_gives_what_was_rolled_back_does_not_take_the_later_ones_with_it(lab):
+    define(CHAIN)
+    deliver(lab, "ab")
+    deliver(lab, "abcd", "batch tidy")
+    run("rollback log --reason bad")
+    run("materialize")
+    assert lab.io.load("log") == list("ACD")
+
+
 def test_a_backlog_keeps_its_good_versions_through_a_rollback_and_gc(lab):
     define(CHAIN)
     deliver(lab, "a")
