@@ -111,7 +111,7 @@ class _Turn:
         if list(found) == list(latest):
             return latest
         if not self.given:
-            self._note(unseen.named(found))
+            self._note(unseen.named(found, self.engine.branch))
         self.inputs = found
         return found
 

@@ -104,7 +104,8 @@ class DatasetPlan:
             return plan
         outputs = [Slot(each.dataset, plan.slot.partition) for each in self._definition.find_outputs()]
         upstreams = self._dependencies[plan.slot.partition].upstreams
-        reason = unseen.named(unseen.at_next(self._session, outputs or [plan.slot], upstreams, feeds=feeds))
+        found = unseen.at_next(self._session, outputs or [plan.slot], upstreams, feeds=feeds)
+        reason = unseen.named(found, self._engine.branch)
         if (reason := reason or self._unseen_revision(plan, outputs or [plan.slot])) is None:
             return plan
         reasons = (*(plan.reasons if plan.runs_body else ()), reason)

@@ -118,15 +118,13 @@ def _by_place(operation: Operation | None) -> dict[tuple[str, Slot], Input]:
     return {(each.argument, each.slot): each for each in operation.recipe.inputs} if operation else {}
 
 
-def named(upstreams: Sequence[Upstream]) -> str | None:
-    """What a step is given first, and how to pass that over."""
+def named(upstreams: Sequence[Upstream], branch: str | None) -> str | None:
+    """What a step is given first, and how production can pass that over."""
     if (read := next((each.read for each in upstreams if each.read), None)) is None:
         return None
-    return (
-        f"It has yet to add version {read.sequence} of {read.slot}, which comes before the latest. If that "
-        f"can never be added, erase it: {read.slot.command('purge')} --checksum {read.version} --only "
-        "--reason REASON"
-    )
+    said = f"It has yet to add version {read.sequence} of {read.slot}, which comes before the latest."
+    purge = f"{read.slot.command('purge')} --checksum {read.version} --only --reason REASON"
+    return said if branch else f"{said} If that can never be added, erase it: {purge}"
 
 
 def _turned_down(session: Session, slot: Slot) -> list[tuple[Operation, datetime | None]]:
