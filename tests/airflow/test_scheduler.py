@@ -103,13 +103,14 @@ def test_a_publication_reaches_its_consumers_once_though_its_task_died_and_was_c
         # The first try committed and was killed, so the second is a duplicate that tells Airflow.
         produced = ended("producer", 1)
         assert (produced.states, produced.tries) == ({"day": "success"}, {"day": 2})
-        assert (produced.outcomes, produced.told) == ({"day[2024-01-01]": "duplicate"}, ["day[2024-01-01]"])
+        assert (produced.outcomes, produced.told) == ({"day[2024-01-01]": "published"}, ["day[2024-01-01]"])
         assert ended("consumer", 1).states == {"follower": "success"}
         assert project.load("follower", "2024-01-01") == "RAINY"
 
         code, log = project.command("tasks", "clear", "producer", "--yes")
         assert code == 0, log
         assert ended("producer", 3).told == ["day[2024-01-01]"]
-    [log] = airflow.home.glob("logs/dag_id=producer/*/task_id=day/attempt=3.log")
-    assert "duplicate. Nothing changed" in log.read_text()
+    for attempt in (2, 3):
+        [log] = airflow.home.glob(f"logs/dag_id=producer/*/task_id=day/attempt={attempt}.log")
+        assert "duplicate. Nothing changed" in log.read_text()
     assert airflow.rows("SELECT count(*) FROM dag_run WHERE dag_id = 'consumer'") == [(1,)]
