@@ -4,6 +4,7 @@ Every load gets a real copy, since a write through a link would reach the store.
 copies in one folder and holds a lock on it, so that later processes can tell when to remove it.
 """
 
+import glob
 import os
 import shutil
 import threading
@@ -79,9 +80,10 @@ def room(scratch: Path) -> Iterator[Path]:
 
 
 def erase_copies(scratch: Path, checksum: str) -> None:
-    for folder in scratch.glob(f"copies/*/{checksum.partition(':')[2]}.*"):
+    # Path.glob fails if another process sweeps a folder away meanwhile.
+    for folder in glob.glob(f"copies/*/{checksum.partition(':')[2]}.*", root_dir=scratch):  # noqa: PTH207
         with suppress(FileNotFoundError):
-            shutil.rmtree(folder)
+            shutil.rmtree(scratch / folder)
 
 
 def sweep(scratch: Path) -> None:

@@ -1,7 +1,10 @@
 """The store, tried with one small object that is removed again."""
 
+import glob
+import stat
 import uuid
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -53,10 +56,13 @@ def _half(engine: Engine, blobs: Blobs, *, private: bool) -> Finding:
 
 
 def _closed_to_others(blobs: LocalBlobs) -> Path | None:
-    inside = [blobs.root, *blobs.root.rglob("[!.]*")] if blobs.root.exists() else []
-    return next(
-        (each for each in inside if not each.stat().st_mode & (0o001 if each.is_dir() else 0o004)), None
-    )
+    # A step may withdraw a copy meanwhile, on which Path.rglob fails.
+    for name in ("", *glob.glob("**", root_dir=blobs.root, recursive=True)):  # noqa: PTH207
+        with suppress(FileNotFoundError):
+            mode = (blobs.root / name).stat().st_mode
+            if not mode & (0o001 if stat.S_ISDIR(mode) else 0o004):
+                return blobs.root / name
+    return None
 
 
 def _probe(engine: Engine, blobs: Blobs, name: str, *, secret: bool) -> Finding | None:
