@@ -69,10 +69,12 @@ class TcpProxy:
                     _end(client)
                     continue
                 link = (client, server)
+                # Once the link is listed, a cut may close it, and an error here would end the proxy.
+                for side in link:
+                    side.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 with self._changed:
                     self._links.add(link)
                 for source, sink in (link, link[::-1]):
-                    source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._pass_on, args=(link, source, sink), daemon=True).start()
 
     def _pass_on(self, link, source, sink):
