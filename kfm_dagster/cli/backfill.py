@@ -121,7 +121,7 @@ class Backfill:
             remember(engine, source)
             if source.error:
                 self._endings[Slot(dataset)] = failed(Slot(dataset), str(source.error))
-        self._taken_back.update(each.slot for each in plans if each.copies and _is_taken_back(each))
+        self._taken_back.update(each.slot for each in plans if each.copies and each.state.is_taken_back)
         edges = self._edges_to_failures(key)
         if asked is None:
             plans = [
@@ -286,7 +286,3 @@ def _of_one_body(plans: Sequence[Plan]) -> bool:
     heads = [each.head for each in plans if each.head]
     made = tuple(sorted((each.recipe.slot.dataset, each.artifact.checksum) for each in heads))
     return all(each.outputs == made for each in heads)
-
-
-def _is_taken_back(plan: Plan) -> bool:
-    return plan.state.head is None or plan.state.head.outcome is Outcome.ROLLED_BACK

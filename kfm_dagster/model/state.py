@@ -110,6 +110,11 @@ class SlotState:
         return None if waiting and self.decisions("reject", waiting.operation.identity) else waiting
 
     @property
+    def is_taken_back(self) -> bool:
+        """Whether it has no head, or one that a rollback put in place."""
+        return self.head is None or self.head.outcome is Outcome.ROLLED_BACK
+
+    @property
     def fails_gates(self) -> bool:
         """Whether the gates' latest word rejects the head."""
         return self.head is not None and rejects(self.checks)

@@ -14,7 +14,7 @@ def mark(store: Store, checksum: str) -> None:
     store.private.put(removed_key(checksum), f"{text}\n".encode(), overwrite=True)
 
 
-def was_removed(store: Store, checksum: str, publications: Iterable[Publication] = ()) -> bool:
+def was_removed(store: Store, checksum: str, publications: Iterable[Publication]) -> bool:
     """Whether gc removed these bytes after they were last among a slot's `publications`."""
     try:
         at = datetime.fromisoformat(json.loads(store.private.read(removed_key(checksum)))["at"])

@@ -213,7 +213,7 @@ def _still_served(plan: Plan, trouble: Finding | None) -> Finding | None:
     rolled_back = state.head is not None and state.head.outcome is Outcome.ROLLED_BACK
     copied, checksum = state.copied, state.artifact.checksum if state.artifact else None
     has_other = copied is not None and (not copied.ended or copied.checksum != checksum)
-    if plan.copies and has_other and (rolled_back or state.head is None):
+    if plan.copies and has_other and state.is_taken_back:
         said.append("Its copy elsewhere still has what was taken back, until a run catches that up.")
     if not said:
         return None
